@@ -1,0 +1,37 @@
+"""`python -m convert` and `jaxloop convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jaxloop.commands import flags
+
+EPILOG = """\b
+Example:
+  python -m convert Qwen/Qwen2.5-7B-Instruct qwen-7b
+  python -m eval.counting --model qwen-7b
+"""
+
+
+def command(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub id or a Hugging Face folder.")],
+    dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
+    dtype: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Store float32 or bfloat16.", show_default="the source's"),
+    ] = None,
+    revision: flags.Revision = None,
+) -> None:
+    """Convert safetensors to a self-contained Orbax folder.
+
+    The folder holds the weights, config, tokenizer, chat template and stop ids, and loads on any
+    mesh. Each layer is read back and compared with the source. An interrupted conversion is marked
+    as such, and the same command starts it again; nothing else is ever overwritten.
+
+    Converting is optional: --model also takes a hub id or a Hugging Face folder.
+    """
+    from convert.to_orbax import to_orbax
+
+    to_orbax(source, dest, dtype=dtype, revision=revision)
+    print(f"Converted and verified: {dest}")

@@ -1,0 +1,1 @@
+"""Experiments: tasks, one runner, and the run folder that it fills."""

@@ -1,0 +1,36 @@
+"""The ways of answering that an experiment compares."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxloop.defaults import DEFAULT_LOOP
+from jaxloop.errors import InputError, quote
+from jaxloop.schedule import Schedule, distinct_schedules
+
+METHODS = ("baseline", "loop", "cot")
+COT_TOKENS = 4096
+
+
+class Method(NamedTuple):
+    name: str  # as in the records; for a loop, its canonical schedule
+    schedule: Schedule
+    reasoning: bool
+
+
+def resolve_methods(kinds: Sequence[str], loops: Sequence[str], num_layers: int) -> list[Method]:
+    """In the order of METHODS, with `loop` standing for each of `loops`."""
+    for kind in kinds or [""]:
+        if kind not in METHODS:
+            raise InputError(f"Unknown method {quote(kind)}. Choose from {', '.join(METHODS)}.")
+    if loops and "loop" not in kinds:
+        raise InputError(f"The loop {quote(loops[0])} would not run: add loop to the methods.")
+    plain = Schedule.parse(None, num_layers)
+    methods = []
+    if "baseline" in kinds:
+        methods.append(Method("baseline", plain, reasoning=False))
+    if "loop" in kinds:
+        schedules = distinct_schedules(loops or [DEFAULT_LOOP], num_layers)
+        methods += [Method(str(schedule), schedule, reasoning=False) for schedule in schedules]
+    if "cot" in kinds:
+        methods.append(Method("cot", plain, reasoning=True))
+    return methods

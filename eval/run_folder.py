@@ -1,0 +1,126 @@
+"""A run folder: the only module that knows its files."""
+
+import csv
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from jaxloop.errors import InputError, quote
+from jaxloop.files import LOCK, read_versioned, scratch_name, write_json, write_whole
+
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One item under one method."""
+
+    id: str
+    method: str
+    length: int
+    input: str
+    target: int
+    prompt: str  # the exact text given to the tokenizer
+    reply: str
+    prediction: int | None  # None if the reply is invalid
+    new_tokens: int  # without the stop token
+    finish: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One batch."""
+
+    method: str
+    length: int
+    size: int
+    compile_seconds: float
+    run_seconds: float
+    devices: int
+    device_kind: str
+    mesh: str
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._run = path / "run.json"
+        self._records = path / "records.jsonl"
+        self._timings = path / "timings.jsonl"
+        self._summary = path / "summary.csv"
+
+    @staticmethod
+    def default_path(settings: dict[str, Any]) -> Path:
+        model = re.sub(r"[^\w.-]", "_", Path(settings["model"]).name)[:100]
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        return Path("runs", f"{settings['task']}-{model}-{digest[:8]}")
+
+    def check(self, settings: dict[str, Any]) -> None:
+        """Refuse the folder unless it is unused, or holds a run with these very settings."""
+        if not self._run.exists():
+            ours = (LOCK, scratch_name(self._run).name)
+            if others := [path.name for path in self.path.glob("*") if path.name not in ours]:
+                raise InputError(
+                    f"{self.path} holds {others[0]} and is not a run folder. Choose another."
+                )
+            return
+        stored = read_versioned(self._run, FORMAT_VERSION).get("settings", {})
+        for name, value in settings.items():
+            if stored.get(name) != value:
+                raise InputError(
+                    f"{self.path} holds a run with {name} {quote(stored.get(name))}, not "
+                    f"{quote(value)}. It is left as it is; choose another folder."
+                )
+
+    def begin(self, settings: dict[str, Any], details: dict[str, Any]) -> None:
+        """Write `run.json`, or ready an interrupted run for more lines."""
+        if not self._run.exists():
+            write_json(
+                self._run, {"format_version": FORMAT_VERSION, "settings": settings} | details
+            )
+        for path in (self._records, self._timings):
+            whole = sum(map(len, _whole_lines(path)))
+            with path.open("ab") as file:
+                file.truncate(whole)
+
+    def append(self, records: Sequence[Record], timing: Timing) -> None:
+        # The timing goes first, so that no stored record is without one.
+        for path, rows in ((self._timings, [timing]), (self._records, records)):
+            with path.open("ab") as file:
+                file.write("".join(json.dumps(asdict(row)) + "\n" for row in rows).encode())
+
+    def records(self) -> Iterator[Record]:
+        return _read(self._records, Record)
+
+    def timings(self) -> Iterator[Timing]:
+        return _read(self._timings, Timing)
+
+    def write_summary(self, rows: Sequence[dict[str, Any]]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        write_whole(self._summary, text.getvalue())
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """A last line without its newline was torn by an interruption."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
+
+
+def _read(path: Path, row_type: type[T]) -> Iterator[T]:
+    for number, line in enumerate(_whole_lines(path), 1):
+        if line.strip():
+            try:
+                yield row_type(**json.loads(line))
+            except (ValueError, TypeError) as error:
+                raise InputError(f"Line {number} of {path} is damaged: {error}.") from error

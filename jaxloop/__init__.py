@@ -1,0 +1,49 @@
+"""Test-time layer recurrence for Qwen2.5 and Llama models, in JAX and Flax."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxloop.config import Config
+from jaxloop.errors import InputError
+from jaxloop.schedule import Schedule
+
+if TYPE_CHECKING:
+    from jaxloop.checkpoint.loading import load
+    from jaxloop.generation.generating import generate
+    from jaxloop.generation.scoring import score
+    from jaxloop.model.block import Block
+    from jaxloop.model.decoder import Model
+    from jaxloop.tokenizer import load_tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Block",
+    "Config",
+    "InputError",
+    "Model",
+    "Schedule",
+    "generate",
+    "load",
+    "load_tokenizer",
+    "score",
+]
+
+# JAX and transformers take seconds to import, which a help page should not wait for.
+_LAZY = {
+    "Block": "jaxloop.model.block",
+    "Model": "jaxloop.model.decoder",
+    "generate": "jaxloop.generation.generating",
+    "load": "jaxloop.checkpoint.loading",
+    "load_tokenizer": "jaxloop.tokenizer",
+    "score": "jaxloop.generation.scoring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxloop' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from jaxloop.commands.main import main
+
+main()

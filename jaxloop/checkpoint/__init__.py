@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors in, Orbax in and out. Nothing else knows either format."""

@@ -1,0 +1,75 @@
+"""The weights of a converted folder: one Orbax checkpoint for each layer, and one for the rest.
+
+Memory then follows a layer's size and not the model's, and each part restores on to any mesh.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from jaxloop.checkpoint.store import Shapes
+from jaxloop.errors import InputError
+
+WEIGHTS = "weights"
+_CHUNK_BYTES = 32 * 2**20  # so that a device can read its shard without the whole tensor
+
+
+def part_name(layer: int | None) -> str:
+    return "outer" if layer is None else f"layer-{layer:03}"
+
+
+def save_part(folder: Path, part: str, tensors: dict[str, np.ndarray]) -> None:
+    chunks = dict.fromkeys(tensors, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder.resolve() / WEIGHTS / part, tensors, save_args=chunks)
+
+
+class OrbaxStore:
+    """`parts` maps each tensor's name to the part that holds it. One read stays within one part."""
+
+    def __init__(self, folder: Path, parts: Mapping[str, str]) -> None:
+        weights = folder.resolve() / WEIGHTS
+        self._paths = {name: weights / part for name, part in parts.items()}
+        self.tensors: Shapes = {}
+        for path in dict.fromkeys(self._paths.values()):
+            with _reading(path) as checkpointer:
+                for name, stored in checkpointer.metadata(path).item_metadata.tree.items():
+                    if self._paths.get(name) == path:
+                        self.tensors[name] = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+
+    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
+        return self._restore(
+            {
+                name: ocp.ArrayRestoreArgs(sharding=target.sharding, dtype=target.dtype)
+                for name, target in wanted.items()
+            }
+        )
+
+    def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
+        return self._restore(dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
+
+    def _restore(self, requests: dict[str, Any]) -> dict[str, Any]:
+        (path,) = {self._paths[name] for name in requests}
+        item = {name: self.tensors[name] for name in requests}
+        arguments = ocp.args.PyTreeRestore(item, restore_args=requests, partial_restore=True)
+        with _reading(path) as checkpointer:
+            return dict(checkpointer.restore(path, args=arguments))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    if not path.is_dir():
+        raise InputError(f"{path} is missing. Copy the whole folder, or convert the model again.")
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            yield checkpointer
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(f"{path} is damaged ({cause}). Convert the model again.") from error

@@ -1,0 +1,93 @@
+"""Reads the safetensors files of a Hugging Face checkpoint, a slice at a time."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxloop.checkpoint.source import INDEX, Source
+from jaxloop.checkpoint.store import Shapes
+from jaxloop.errors import InputError, quote
+from jaxloop.files import read_json, refuse_lfs_pointer
+
+_SINGLE = "model.safetensors"
+_DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+
+
+class SafetensorsStore:
+    """Opening it checks every file's header and size, and reads no weights."""
+
+    def __init__(self, source: Source) -> None:
+        self.tensors: Shapes = {}
+        self._paths: dict[str, Path] = {}
+        for path in _shards(source):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    self._add(name, file.get_slice(name), path)
+
+    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
+        return {name: self._read(name, target) for name, target in wanted.items()}
+
+    def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
+        return {name: self._slice(name, (slice(None),)) for name in names}
+
+    def _read(self, name: str, target: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.make_array_from_callback(
+            target.shape,
+            target.sharding,
+            lambda index: self._slice(name, index).astype(target.dtype, copy=False),
+        )
+
+    def _slice(self, name: str, index: tuple[slice, ...] | None) -> np.ndarray:
+        # Opened for each read: the pages of a file that stays mapped stay in the process's memory.
+        with _open(self._paths[name]) as file:
+            return np.asarray(file.get_slice(name)[index])
+
+    def _add(self, name: str, header: Any, path: Path) -> None:
+        if name in self._paths:
+            raise InputError(f"The tensor {name} is in both {self._paths[name]} and {path}.")
+        if header.get_dtype() not in _DTYPES:
+            raise InputError(
+                f"The tensor {name} in {path} has dtype {header.get_dtype()}, so it looks "
+                "quantised. Use a release in bfloat16, float16 or float32."
+            )
+        shape, dtype = tuple(header.get_shape()), _DTYPES[header.get_dtype()]
+        self.tensors[name] = jax.ShapeDtypeStruct(shape, dtype)
+        self._paths[name] = path
+
+
+def _shards(source: Source) -> list[Path]:
+    """The files that the index names, or else the single file. Never a glob."""
+    index = source.folder / INDEX
+    names = _indexed_files(index) if index.exists() else [_SINGLE]
+    source.fetch(names)
+    for name in names:
+        if (source.folder / name).is_file():
+            continue
+        if index.exists():
+            raise InputError(f"The shard {name}, which {index} names, is missing. Fetch it again.")
+        raise source.lacks(f"{_SINGLE} or {INDEX}")
+    return [source.folder / name for name in names]
+
+
+def _indexed_files(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{index} has no weight_map.")
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        # By name, since the files of the hub's cache are links that lead out of their folder.
+        if Path(name).anchor or ".." in PurePosixPath(name.replace("\\", "/")).parts:
+            raise InputError(f"{index} names {quote(name)}, which is outside its folder.")
+    return names
+
+
+def _open(path: Path) -> Any:
+    try:
+        refuse_lfs_pointer(path)
+        return safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error

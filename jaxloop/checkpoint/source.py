@@ -1,0 +1,137 @@
+"""A hub id or a folder -> local files. Imports no JAX."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partialmethod
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from jaxloop.checkpoint import manifest
+from jaxloop.errors import InputError, quote
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+INDEX = "model.safetensors.index.json"
+# All that describes a model, besides its weights. A converted folder keeps copies.
+DESCRIPTION = (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_OTHER_FORMATS = {
+    r"adapter_config\.json": "a LoRA adapter. Merge it into its base model with peft first",
+    r".*\.gguf": "a GGUF file. Use the model's original safetensors release",
+    r"pytorch_model.*\.bin|.*\.pth?": (
+        "pickled PyTorch weights, which jaxloop never loads. "
+        "Save them as safetensors with transformers' save_pretrained"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint whose small files are on disk. A hub's weights come with `fetch`."""
+
+    name: str  # the hub id, or the folder's absolute path
+    folder: Path
+    commit: str | None = None  # None for a local folder
+
+    @classmethod
+    def find(cls, source: str | os.PathLike[str] | Source, revision: str | None = None) -> Source:
+        if isinstance(source, Source):
+            return source
+        name = os.fspath(source)
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on `~typo`)
+        if name and path.is_dir():
+            if revision is not None:
+                raise InputError(f"A revision pins a hub id, and {quote(name)} is a local folder.")
+            manifest.refuse_unfinished(path)
+            found = cls(str(path.resolve()), path.resolve())
+        elif path.is_file():
+            _refuse_other_formats(name, [path.name])
+            raise InputError(f"{quote(name)} is a file. Give the folder that holds the checkpoint.")
+        elif _HUB_ID.fullmatch(name):
+            folder = _download(name, revision, [*DESCRIPTION, INDEX], quiet=True)
+            found = cls(name, folder, folder.name)
+        else:
+            raise InputError(
+                f"There is no folder {quote(name)}. Give a checkpoint's folder, or a hub id such "
+                "as Qwen/Qwen2.5-7B-Instruct."
+            )
+        if not (found.folder / CONFIG).is_file():
+            raise found.lacks(CONFIG)
+        return found
+
+    @property
+    def identity(self) -> dict[str, str | None]:
+        """Where the weights came from. A converted folder answers for its source."""
+        if manifest.is_converted(self.folder):
+            return manifest.read(self.folder).source
+        return {"name": self.name, "revision": self.commit}
+
+    def fetch(self, files: Iterable[str]) -> None:
+        """Download those of `files` that the hub has and the disk lacks."""
+        missing = [file for file in files if not (self.folder / file).exists()]
+        if self.commit and missing:
+            _download(self.name, self.commit, missing, quiet=False)
+
+    def lacks(self, file: str) -> InputError:
+        """The error for a missing file. Raises a better one if the source is in another format."""
+        files = [path.name for path in self.folder.glob("*")]
+        if self.commit:
+            with suppress(OSError):
+                files = hub.list_repo_files(self.name, revision=self.commit)
+        _refuse_other_formats(self.name, files)
+        return InputError(f"{self.name} has no {file}. Is it a whole Hugging Face checkpoint?")
+
+
+class _NoBar(tqdm):
+    __init__ = partialmethod(tqdm.__init__, disable=True)  # type: ignore[assignment]
+
+
+def _download(name: str, revision: str | None, files: list[str], *, quiet: bool) -> Path:
+    try:
+        folder = hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=[glob.escape(file) for file in files],
+            tqdm_class=_NoBar if quiet else None,
+        )
+    except errors.GatedRepoError as error:
+        raise _hub_error(name, "is gated. Accept its terms and run `hf auth login`") from error
+    except errors.RevisionNotFoundError as error:
+        raise _hub_error(name, f"has no revision {quote(revision)}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise _hub_error(name, "is unknown or private, and is not a folder either") from error
+    except Exception as error:  # the hub's client raises whatever its HTTP library does
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        problem = f"is not a folder or in the cache, and the hub is unreachable ({cause})"
+        raise _hub_error(name, problem) from error
+    return Path(folder)
+
+
+def _hub_error(name: str, problem: str) -> InputError:
+    return InputError(f"The hub id {quote(name)} {problem}. A local folder works too.")
+
+
+def _refuse_other_formats(name: str, files: list[str]) -> None:
+    for pattern, what in _OTHER_FORMATS.items():
+        for file in files:
+            if re.fullmatch(pattern, file):
+                raise InputError(f"{name} holds {file}, {what}.")

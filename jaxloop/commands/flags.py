@@ -1,0 +1,69 @@
+"""The flags that several commands take. Each has one meaning in all of them."""
+
+from typing import Annotated
+
+from typer import Option
+
+from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL
+
+# \b keeps the help page from wrapping the paragraph that follows it.
+SCHEDULES_HELP = """\b
+Schedules, with their paths on 8 layers. Spans are 0-based and half-open, a bound may be a
+percentage of the depth, and xR is the total number of passes.
+  none                     the plain model     0 1 2 3 4 5 6 7
+  layer:2:4x3              each layer          0 1 2 2 2 3 3 3 4 5 6 7
+  layer:2:7:2x2            every second layer  0 1 2 2 3 4 4 5 6 6 7
+  block:2:5x2              one block           0 1 2 3 4 2 3 4 5 6 7
+  block:1:6/2x2            blocks of 2         0 1 2 1 2 3 4 3 4 5 5 6 7
+  model:x2                 the whole model     0 ... 7 0 ... 7
+  layer:1:2x2+block:4:6x2  several spans       0 1 1 2 3 4 5 4 5 6 7
+  path:0:3,5,5,4:8         any order           0 1 2 5 5 4 5 6 7
+"""
+
+ModelFlag = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="SOURCE",
+        help="A hub id, a Hugging Face folder or a converted folder.",
+        show_default=SMALL_MODEL,
+    ),
+]
+Revision = Annotated[
+    str | None, Option(metavar="REF", help="A branch, tag or commit of the hub id.")
+]
+Dtype = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="float32 or bfloat16.",
+        show_default="float32 on a CPU, otherwise bfloat16",
+    ),
+]
+MeshFlag = Annotated[
+    str | None,
+    Option(
+        "--mesh",
+        metavar="SIZES",
+        help="Devices on each axis, as in data=2,model=4.",
+        show_default="the least model parallelism that fits",
+    ),
+]
+Loops = Annotated[
+    list[str] | None,
+    Option(
+        "--loop",
+        metavar="SCHEDULE",
+        help="A schedule (see below). Repeat the flag to compare several.",
+        show_default=DEFAULT_LOOP,
+    ),
+]
+MaxNewTokens = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="The token budget of a reply, other than a chain of thought.",
+        show_default=f"{ANSWER_TOKENS}, or what the context leaves",
+    ),
+]

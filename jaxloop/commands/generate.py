@@ -1,0 +1,78 @@
+"""`jaxloop generate`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jaxloop.commands import flags
+from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
+from jaxloop.errors import InputError
+from jaxloop.schedule import distinct_schedules
+
+EPILOG = f"""{flags.SCHEDULES_HELP}
+\b
+Example:
+  jaxloop generate "Why is the sky blue?" --loop block:13:17x2 --loop model:x2 --max-new-tokens 40
+"""
+
+
+def command(
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What the user says to the model.")],
+    model: flags.ModelFlag = None,
+    loops: flags.Loops = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    raw: Annotated[bool, Option("--raw", help="Apply no chat template.")] = False,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="Sample at this temperature.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Sample from the likeliest tokens, up to mass P.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", min=0, help="The seed for sampling.")] = 0,
+    revision: flags.Revision = None,
+    dtype: flags.Dtype = None,
+    mesh: flags.MeshFlag = None,
+) -> None:
+    """Show one prompt's replies under several schedules, side by side.
+
+    The plain model's reply comes first. Decoding is pure argmax unless --temperature, --top-k or
+    --top-p is given.
+    """
+    from jaxloop import generate, load, load_tokenizer
+    from jaxloop.checkpoint.hf_config import read_config
+    from jaxloop.checkpoint.source import Source
+    from jaxloop.generation.sampling import Sampler
+    from jaxloop.terminal import print_side_by_side, progress_bar
+    from jaxloop.tokenizer import Chat
+
+    if not prompt:
+        raise InputError("The prompt is empty.")
+    Sampler.of(temperature, top_k, top_p)  # to refuse a bad value before the weights are read
+    source = Source.find(SMALL_MODEL if model is None else model, revision)
+    config = read_config(source)
+    schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
+    chat = Chat(load_tokenizer(source), raw=raw)
+    ids = chat.encode(chat.prompt(prompt))
+    budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
+
+    replies = {}
+    with progress_bar("Generating", len(schedules)) as advance:
+        loaded = load(source, dtype=dtype, mesh=mesh)
+        for schedule in schedules:
+            (reply,) = generate(
+                loaded,
+                [ids],
+                schedule=schedule,
+                max_new_tokens=budget,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                seed=seed,
+            )
+            cut = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
+            replies[f"{schedule}\n{len(schedule.path)} steps{cut}"] = chat.decode(reply)
+            advance(1)
+    print_side_by_side(replies)

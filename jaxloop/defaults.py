@@ -1,0 +1,26 @@
+"""Defaults that are the same on every machine, and how a default budget gives way."""
+
+import logging
+
+from jaxloop.config import Config
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_LOOP = "layer:25%:50%x2"
+ANSWER_TOKENS = 16
+
+logger = logging.getLogger(__name__)
+
+
+def token_budget(config: Config, prompt_tokens: int, given: int | None, default: int) -> int:
+    """The user's budget, which must fit the context, or else the default, cut to fit."""
+    config.check_context(prompt_tokens, 1 if given is None else given)
+    if given is not None:
+        return given
+    room = config.context_length - prompt_tokens
+    if room < default:
+        logger.warning(
+            "The budget of %d tokens is cut to %d, which is what a prompt of %d leaves of the "
+            "model's context of %d.",
+            *(default, room, prompt_tokens, config.context_length),
+        )
+    return min(default, room)

@@ -1,0 +1,77 @@
+"""What every reader and writer of a folder shares."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxloop.errors import InputError
+
+LOCK = ".lock"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise InputError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+            )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        refuse_lfs_pointer(path)
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """One of our own JSON files, which must be in the format `version`."""
+    content = read_json(path)
+    if content.get("format_version") != version:
+        raise InputError(
+            f"{path} has format version {content.get('format_version')!r}, and this jaxloop reads "
+            f"version {version}. Upgrade jaxloop if a newer one wrote it."
+        )
+    return content
+
+
+def scratch_name(path: Path) -> Path:
+    """Where `write_whole` builds `path`, and so what an interrupted write leaves."""
+    return path.with_name(path.name + ".tmp")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write so that an interruption leaves the old file or the new one, never a part."""
+    scratch_name(path).write_text(text, encoding="utf-8", newline="")
+    scratch_name(path).replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(content, indent=2) + "\n")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Create `folder` if need be, and be its only writer."""
+    from filelock import FileLock, Timeout  # slow to import, and only writers need it
+
+    lock = FileLock(folder / LOCK, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another process is writing to {folder}. Wait for it.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()

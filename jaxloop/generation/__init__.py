@@ -1,0 +1,1 @@
+"""Prompts in; replies or log-probabilities out."""

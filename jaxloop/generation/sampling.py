@@ -1,0 +1,77 @@
+"""The choice of the next token."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop.errors import InputError, quote, require_integer
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Sampler:
+    """Pure argmax at temperature 0. Otherwise temperature, then `top_k`, then `top_p`."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @classmethod
+    def of(cls, temperature: float | None, top_k: int | None, top_p: float | None) -> Sampler:
+        if temperature is None:
+            temperature = 0.0 if top_k is None and top_p is None else 1.0
+        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+            raise InputError(f"temperature must be 0 or more, not {quote(temperature)}.")
+        if top_k is not None:
+            require_integer("top_k", top_k)
+        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, not {quote(top_p)}.")
+        return cls(temperature, top_k, top_p)
+
+    def choose(self, logits: jax.Array, keys: jax.Array, index: jax.Array) -> jax.Array:
+        """Token number `index` of each row, from `logits` [batch, vocab] and that row's key."""
+        if self.temperature == 0:
+            return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+
+        def draw(key: jax.Array, logits: jax.Array) -> jax.Array:
+            key = jax.random.wrap_key_data(key, impl="threefry2x32")
+            return jax.random.categorical(jax.random.fold_in(key, index), logits)
+
+        return jax.vmap(draw)(keys, self.filtered(logits)).astype(jnp.int32)
+
+    def filtered(self, logits: jax.Array) -> jax.Array:
+        """The logits to draw from, minus infinity for the tokens that are ruled out."""
+        logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
+        if self.top_k is None and self.top_p is None:
+            return logits
+        vocab = logits.shape[-1]
+        best = jax.lax.top_k(logits, min(self.top_k or vocab, vocab))[0]
+        if self.top_p is not None and self.top_p < 1:
+            probabilities = jax.nn.softmax(best)
+            mass_before = jnp.cumsum(probabilities, axis=-1) - probabilities
+            best = jnp.where(mass_before < self.top_p, best, jnp.inf)
+        return jnp.where(logits >= best.min(axis=-1, keepdims=True), logits, -jnp.inf)
+
+
+def prompt_keys(prompts: Sequence[np.ndarray], seed: int) -> np.ndarray:
+    """Key data, uint32 [prompts, 2], from the seed and each prompt's own tokens.
+
+    Neither the batch nor the order changes a sample, and copies of a prompt get different ones.
+    """
+    require_integer("seed", seed, least=0)
+    copies: Counter[bytes] = Counter()
+    digests = []
+    for prompt in prompts:
+        tokens = prompt.astype("<i4").tobytes()
+        copies[tokens] += 1
+        digests.append(hashlib.sha256(f"{seed}/{copies[tokens]}/".encode() + tokens).digest()[:8])
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)

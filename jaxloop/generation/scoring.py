@@ -1,0 +1,64 @@
+"""`score`: the log-probability of given continuations."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop.errors import InputError
+from jaxloop.footprint import Footprint
+from jaxloop.generation.batching import as_token_lists, bucket, in_batches, pad_left
+from jaxloop.model.decoder import Model, forward, head, steps_for
+from jaxloop.model.recurrence import Steps
+from jaxloop.schedule import Schedule
+from jaxloop.sharding import data_size
+
+
+def score(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    continuations: Sequence[Sequence[int]],
+    *,
+    schedule: str | Schedule | None = None,
+    batch_size: int | None = None,
+) -> list[float]:
+    """For each prompt, the natural log of its continuation's probability, summed over the tokens.
+
+    Prompts and continuations are lists of token ids of any lengths. An empty continuation scores 0.
+    """
+    steps = steps_for(model, schedule)
+    starts = as_token_lists(prompts, "prompts", model.config)
+    ends = as_token_lists(continuations, "continuations", model.config, may_be_empty=True)
+    if len(starts) != len(ends):
+        raise InputError(f"There are {len(starts)} prompts but {len(ends)} continuations.")
+    if not starts:
+        return []
+    for start, end in zip(starts, ends, strict=True):
+        model.config.check_context(len(start), len(end))
+    rows = [np.concatenate(pair) for pair in zip(starts, ends, strict=True)]
+    lengths = [len(row) for row in rows]
+    if batch_size is None:
+        footprint = Footprint(model.config, model.dtype, model.mesh)
+        a_row = footprint.working_bytes(1, bucket(max(lengths)), bucket(max(map(len, ends))))
+        batch_size = footprint.batch_size(len(rows), a_row)
+
+    def total(batch: list[int]) -> list[float]:
+        ids, mask = pad_left([rows[index] for index in batch], data_size(model.mesh))
+        sizes = [len(ends[index]) for index in batch]
+        last = min(bucket(max(sizes)), ids.shape[1] - 1)
+        each = np.asarray(_last_log_probabilities(model, ids, mask, steps, last=last), np.float64)
+        return [float(each[row, last - size :].sum()) for row, size in enumerate(sizes)]
+
+    return in_batches(total, lengths, batch_size)
+
+
+@partial(jax.jit, static_argnames="last")
+def _last_log_probabilities(
+    model: Model, ids: jax.Array, mask: jax.Array, steps: Steps, *, last: int
+) -> jax.Array:
+    """Of each row's `last` tokens. Only their positions go through the head."""
+    first = ids.shape[1] - last
+    logits = head(model, forward(model, ids, mask, steps)[:, first - 1 : -1])
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), ids[:, first:, None], axis=-1)[..., 0]

@@ -1,0 +1,1 @@
+"""The decoder as Flax NNX modules, and the recurrence over its layers."""

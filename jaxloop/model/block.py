@@ -1,0 +1,56 @@
+"""One decoder layer."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxloop.config import Config
+from jaxloop.model.attention import Attention
+from jaxloop.model.cache import Cache
+from jaxloop.model.inputs import as_mask
+from jaxloop.model.layers import Linear, RMSNorm
+from jaxloop.model.positions import Positions
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        linear = partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
+        hidden, wide = config.hidden_size, config.intermediate_size
+        self.gate_proj = linear((wide, hidden), ("mlp", None))
+        self.up_proj = linear((wide, hidden), ("mlp", None))
+        self.down_proj = linear((hidden, wide), (None, "mlp"))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nnx.Module):
+    """One decoder layer. Its attributes have the names that checkpoints give their tensors."""
+
+    def __init__(self, config: Config, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
+        self.config = config
+        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
+        self.self_attn = Attention(config, dtype=dtype, rngs=rngs)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
+        self.mlp = MLP(config, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: ArrayLike, attention_mask: ArrayLike | None = None) -> jax.Array:
+        """Run the layer, causally, on `x` [batch, time, hidden]."""
+        x = jnp.asarray(x)
+        mask = as_mask(attention_mask, x.shape[:2])
+        return self.run(x, Positions.of(self.config, mask, 0, x.shape[1]))[0]
+
+    def run(
+        self,
+        x: jax.Array,
+        positions: Positions,
+        cache: Cache | None = None,
+        slot: jax.Array | None = None,
+    ) -> tuple[jax.Array, Cache | None]:
+        """The layer as the recurrence runs it, with shared positions and a slot of the cache."""
+        attended, cache = self.self_attn(self.input_layernorm(x), positions, cache, slot)
+        x += attended
+        return x + self.mlp(self.post_attention_layernorm(x)), cache

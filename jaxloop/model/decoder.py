@@ -1,0 +1,124 @@
+"""The whole model: the embedding, the layers in a schedule's order, the final norm and the head."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxloop.config import Config
+from jaxloop.model.block import Block
+from jaxloop.model.cache import Cache
+from jaxloop.model.inputs import as_ids_and_mask
+from jaxloop.model.layers import Linear, RMSNorm
+from jaxloop.model.positions import Positions
+from jaxloop.model.recurrence import Steps, Stream, scan_steps
+from jaxloop.schedule import Schedule
+from jaxloop.sharding import constrain
+
+
+class Model(nnx.Module):
+    """A Qwen2 or Llama decoder that runs its layers in any order.
+
+    The constructor draws random weights; `jaxloop.load` gives trained ones, on a mesh.
+    """
+
+    def __init__(self, config: Config, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
+        table = partial(
+            Linear, (config.vocab_size, config.hidden_size), ("vocab", None), dtype=dtype, rngs=rngs
+        )
+        keys = jax.random.split(rngs.params(), config.num_layers)
+        self.config = config
+        self.mesh: Mesh | None = None
+        self.embed_tokens = table()
+        self.layers = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key), dtype=dtype))(keys)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
+        self.lm_head = None if config.tied_head else table()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.norm.weight[...].dtype
+
+    def __call__(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        schedule: str | Schedule | None = None,
+    ) -> jax.Array:
+        """The logits, float32 [batch, time, vocab]. Padding on either side changes nothing."""
+        ids, mask = as_ids_and_mask(input_ids, attention_mask, self.config)
+        logits: jax.Array = _logits(self, ids, mask, steps_for(self, schedule))
+        return logits
+
+    def hidden_states(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        schedule: str | Schedule | None = None,
+    ) -> jax.Array:
+        """The embeddings and each step's output, [steps + 1, batch, time, hidden], not normed."""
+        ids, mask = as_ids_and_mask(input_ids, attention_mask, self.config)
+        states: jax.Array = _hidden_states(self, ids, mask, steps_for(self, schedule))
+        return states
+
+
+def steps_for(model: Model, schedule: str | Schedule | None) -> Steps:
+    return Steps.of(Schedule.parse(schedule, model.config.num_layers))
+
+
+def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
+    # Padding may hold any id. A real id past the table, which a trace hides from the host's
+    # check, gives NaN and not the last row.
+    rows = model.embed_tokens.weight[...].at[jnp.where(mask, ids, 0)]
+    hidden = rows.get(mode="fill", wrap_negative_indices=False)
+    return constrain(hidden, model.mesh, ("batch", None, None))
+
+
+def head(model: Model, hidden: jax.Array) -> jax.Array:
+    """Float32 logits from hidden states [batch, time, hidden]."""
+    table = model.embed_tokens if model.lm_head is None else model.lm_head
+    return constrain(table(model.norm(hidden), jnp.float32), model.mesh, ("batch", None, "vocab"))
+
+
+def forward(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
+    """The last step's hidden states for whole sequences."""
+    positions = Positions.of(model.config, mask, 0, ids.shape[1])
+    stream = Stream(embed(model, ids, mask), None)
+    return scan_steps(model.layers, steps, stream, positions, model.mesh)[0].hidden
+
+
+def extend(
+    model: Model, cache: Cache, ids: jax.Array, mask: jax.Array, steps: Steps
+) -> tuple[jax.Array, Cache]:
+    """Append tokens to the cache; return the logits [batch, vocab] after the last, and the cache.
+
+    The caller sees to it that they fit.
+    """
+    time = ids.shape[1]
+    cache = cache.marked(mask).sharded(model.mesh)
+    positions = Positions.of(model.config, cache.mask, cache.filled, time)
+    stream = Stream(embed(model, ids, mask), cache)
+    (hidden, written), _ = scan_steps(model.layers, steps, stream, positions, model.mesh)
+    assert written is not None
+    return head(model, hidden[:, -1:])[:, 0], written._replace(filled=cache.filled + time)
+
+
+@jax.jit
+def _logits(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
+    return head(model, forward(model, ids, mask, steps))
+
+
+@jax.jit
+def _hidden_states(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
+    positions = Positions.of(model.config, mask, 0, ids.shape[1])
+    first = Stream(embed(model, ids, mask), None)
+    _, states = scan_steps(model.layers, steps, first, positions, model.mesh, keep_states=True)
+    assert states is not None
+    return jnp.concatenate([first.hidden[None], states])

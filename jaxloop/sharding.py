@@ -1,0 +1,98 @@
+"""The mesh, and the one table that maps logical axes on to it.
+
+Users see the axes `data` and `model`. Inside, `model` is factored in two, because Qwen2.5 has as
+few as two key/value heads: attention splits over `model_heads`, which always divides them, and the
+MLP and the vocabulary split over both factors.
+"""
+
+import math
+import re
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxloop.config import Config
+from jaxloop.errors import InputError, quote
+
+Axes = tuple[str | None, ...]  # the logical names of an array's last dimensions
+AnyMesh = Mesh | AbstractMesh
+
+_MESH_AXES = {
+    "batch": ("data",),
+    "heads": ("model_heads",),
+    "mlp": ("model_heads", "model_rest"),
+    "vocab": ("model_heads", "model_rest"),
+}
+_AUTO = AxisType.Auto
+
+
+def sharding_for(mesh: AnyMesh, shape: tuple[int, ...], axes: Axes) -> NamedSharding:
+    """Split each named dimension over those of its mesh axes that divide it."""
+    spec: list[tuple[str, ...] | None] = []
+    for size, axis in zip(shape, (None,) * (len(shape) - len(axes)) + axes, strict=True):
+        names = _MESH_AXES[axis] if axis else ()
+        while size % math.prod(mesh.shape[name] for name in names):
+            names = names[:-1]
+        spec.append(names or None)
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def constrain(x: jax.Array, mesh: Mesh | None, axes: Axes) -> jax.Array:
+    """Tell the compiler how `x` is split. A model without a mesh leaves that to its caller."""
+    if mesh is None:
+        return x
+    constrained: jax.Array = jax.lax.with_sharding_constraint(x, sharding_for(mesh, x.shape, axes))
+    return constrained
+
+
+def abstract_mesh(data: int, model: int, config: Config) -> AbstractMesh:
+    """The factored mesh of these sizes, whether or not its devices are attached."""
+    sizes = {"data": data} | _factor(model, config)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (_AUTO,) * 3)
+
+
+def parse_mesh(text: str) -> tuple[int, int]:
+    """The sizes of `data` and `model` in text such as `data=2,model=4`. One left out is 1."""
+    sizes: dict[str, int] = {}
+    for part in str(text).lower().split(","):
+        match = re.fullmatch(r"\s*(data|model)\s*=\s*([1-9][0-9]{0,5})\s*", part)
+        if match is None or match[1] in sizes:
+            raise InputError(f"Bad mesh {quote(text)}: write it as in data=2,model=4.")
+        sizes[match[1]] = int(match[2])
+    return sizes.get("data", 1), sizes.get("model", 1)
+
+
+def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:
+    """The factored form of a user's mesh, with its devices in the same order."""
+    if not isinstance(mesh, Mesh):
+        sizes = parse_mesh(mesh)
+        count = math.prod(sizes)
+        if count > jax.device_count():
+            raise InputError(
+                f"The mesh {quote(mesh)} needs {count} devices, and JAX sees {jax.device_count()}."
+            )
+        mesh = jax.make_mesh(sizes, ("data", "model"), (_AUTO,) * 2, devices=jax.devices()[:count])
+
+    if not {"data", "model"} >= set(mesh.shape):
+        raise InputError(f"A mesh's axes must be 'data' and 'model', not {mesh.axis_names}.")
+    factored: dict[str, int] = {}
+    for name in dict.fromkeys([*mesh.axis_names, "data", "model"]):
+        size = mesh.shape.get(name, 1)
+        factored |= _factor(size, config) if name == "model" else {name: size}
+    return Mesh(np.reshape(mesh.devices, tuple(factored.values())), tuple(factored), (_AUTO,) * 3)
+
+
+def data_size(mesh: AnyMesh | None) -> int:
+    return 1 if mesh is None else int(mesh.shape["data"])
+
+
+def mesh_text(mesh: AnyMesh | None) -> str:
+    """A factored mesh as users write it."""
+    model = 1 if mesh is None else mesh.size // data_size(mesh)
+    return f"data={data_size(mesh)},model={model}"
+
+
+def _factor(model: int, config: Config) -> dict[str, int]:
+    heads = math.gcd(model, config.num_kv_heads)
+    return {"model_heads": heads, "model_rest": model // heads}

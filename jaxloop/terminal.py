@@ -1,0 +1,52 @@
+"""Results on standard output and progress on standard error. Text is never read as markup."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def print_figures(header: Sequence[str], groups: Iterable[Iterable[Sequence[str]]]) -> None:
+    """A table of a name and figures in each row, never cut or wrapped to fit a terminal."""
+    columns = [Column(header[0]), *(Column(name, justify="right") for name in header[1:])]
+    table = Table(*columns, box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1))
+    table.pad_edge = False
+    for group in groups:
+        for row in group:
+            table.add_row(*map(Text, row))
+        table.add_section()
+    Console(width=1_000_000).print(table)
+
+
+def print_side_by_side(texts: dict[str, str]) -> None:
+    """A column for each title and its text."""
+    columns = (Column(Text(title), overflow="fold") for title in texts)
+    table = Table(*columns, box=box.MINIMAL, show_edge=False, pad_edge=False)
+    table.add_row(*(Text(_printable(text)) for text in texts.values()))
+    Console().print(table)
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances the bar. Only a terminal shows it."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        yield partial(progress.advance, progress.add_task(label, total=total))
+
+
+def _printable(text: str) -> str:
+    """A broken model emits control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -1,0 +1,70 @@
+"""Text <-> token ids. The only module that knows transformers' tokenizers."""
+
+import logging
+import os
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+
+from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
+from jaxloop.errors import InputError, quote
+from jaxloop.files import read_json
+
+logger = logging.getLogger(__name__)
+
+
+def load_tokenizer(
+    source: str | os.PathLike[str] | Source, *, revision: str | None = None
+) -> PreTrainedTokenizerFast:
+    """The transformers tokenizer of a hub id, a Hugging Face folder or a converted folder.
+
+    It follows the checkpoint's tokenizer.json, where `AutoTokenizer` may swap in other rules.
+    """
+    source = Source.find(source, revision)
+    if not (source.folder / TOKENIZER).is_file():
+        raise InputError(f"{source.name} has no {TOKENIZER}. Save the model's tokenizer there.")
+    try:
+        return PreTrainedTokenizerFast.from_pretrained(source.folder, local_files_only=True)
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        for name in DESCRIPTION:  # transformers' errors do not name the file; ours do
+            if name.endswith(".json") and (source.folder / name).exists():
+                read_json(source.folder / name)
+        raise InputError(f"Cannot read the tokenizer of {source.name}: {error!r}.") from error
+
+
+class Chat:
+    """One user's turn in, the reply's text out. With `raw`, no chat template is applied."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, *, raw: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self.templated = not raw and bool(tokenizer.chat_template)
+        if not raw and not self.templated:
+            logger.warning("The model has no chat template, so prompts go in as plain text.")
+
+    def prompt(self, message: str) -> str:
+        """The exact text for the tokenizer."""
+        if not self.templated:
+            return message
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise InputError(f"The model's chat template failed: {error}.") from error
+        return text
+
+    def encode(self, prompt: str) -> list[int]:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:  # stray bytes on a command line
+            raise InputError(f"The prompt {quote(prompt)} is not valid Unicode.") from error
+        # A template writes its own BOS, if the model wants one.
+        special = not self.templated
+        return list(self._tokenizer.encode(prompt, add_special_tokens=special, verbose=False))
+
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens, and spare ids that the tokenizer has no text for, are left out."""
+        text: str = self._tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
