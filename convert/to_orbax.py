@@ -59,7 +59,7 @@ def to_orbax(
             _copy_part(store, names, folder, part_name(layer), stored_dtype)
             parts |= dict.fromkeys(names, part_name(layer))
             advance(1)
-        manifest.write(folder, manifest.Manifest(found.identity, parts))
+        manifest.write(folder, manifest.Manifest(store.identity(stored_dtype), parts))
         (folder / manifest.UNFINISHED).unlink()
 
 

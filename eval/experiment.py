@@ -79,15 +79,12 @@ class Experiment:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As JSON values, all that decides the records, except the dtype."""
-        identity = self.source.identity
+        """As JSON values, all that decides the records, except the weights and their dtype."""
         budgets: dict[str, dict[str, int]] = {"max_new_tokens": {}, "cot_tokens": {}}
         for cell in self.cells:
             name = "cot_tokens" if cell.method.reasoning else "max_new_tokens"
             budgets[name][str(cell.length)] = cell.budget
         return {
-            "model": identity["name"],
-            "revision": identity["revision"],
             "config": asdict(self.config) | {"stop_ids": list(self.config.stop_ids)},
             **self.task.settings,
             "methods": list(dict.fromkeys(cell.method.name for cell in self.cells)),

@@ -107,7 +107,8 @@ class RunFolder:
         writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        write_whole(self._summary, text.getvalue())
+        if not self._summary.exists():  # only a finished run has one
+            write_whole(self._summary, text.getvalue())
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

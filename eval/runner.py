@@ -19,12 +19,13 @@ from eval.run_folder import Record, RunFolder, Timing
 from eval.summary import Row, summarise
 from eval.tasks import Item
 from jaxloop import Model, __version__, generate, load
+from jaxloop.checkpoint.loading import identify
 from jaxloop.errors import require_integer
 from jaxloop.files import claimed
 from jaxloop.generation.generating import default_batch_size
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.parameters import compute_dtype
-from jaxloop.sharding import mesh_text
+from jaxloop.sharding import device_mesh, mesh_text
 from jaxloop.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,9 @@ def run(
     """Compute the records that the folder lacks. Return the folder and its summary."""
     if batch_size is not None:
         require_integer("batch_size", batch_size)
-    settings = experiment.settings | {"dtype": compute_dtype(dtype).name}
+    if mesh is not None:
+        device_mesh(mesh, experiment.config)  # to refuse a bad one before any download
+    settings = _settings(experiment, dtype)
     folder = RunFolder(RunFolder.default_path(settings) if out is None else Path(out))
     with claimed(folder.path):
         folder.check(settings)
@@ -125,6 +128,19 @@ def _hardware(model: Model) -> dict[str, Any]:
     assert model.mesh is not None
     kind = model.mesh.devices.flat[0].device_kind
     return {"devices": model.mesh.size, "device_kind": kind, "mesh": mesh_text(model.mesh)}
+
+
+def _settings(experiment: Experiment, dtype: DTypeLike | None) -> dict[str, Any]:
+    """What `run.json` records that must stay the same when a run is carried on."""
+    dtype_name = compute_dtype(dtype).name
+    weights = identify(experiment.source)
+    return {
+        "model": weights.name,
+        "revision": weights.revision,
+        "fingerprint": weights.fingerprint,
+        "dtype": dtype_name,
+        **experiment.settings,
+    }
 
 
 def _details(experiment: Experiment, model: Model, batch_size: int | None) -> dict[str, Any]:

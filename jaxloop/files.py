@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,7 @@ def claimed(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout  # slow to import, and only writers need it
 
     lock = FileLock(folder / LOCK, blocking=False)
+    is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -74,4 +75,8 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        with suppress(OSError):  # Windows keeps an open file, and a folder with work in it stays
+            (folder / LOCK).unlink()
+            if is_new:
+                folder.rmdir()
         lock.release()

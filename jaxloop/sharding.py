@@ -7,6 +7,7 @@ MLP and the vocabulary split over both factors.
 
 import math
 import re
+from contextlib import AbstractContextManager, nullcontext
 
 import jax
 import numpy as np
@@ -44,6 +45,11 @@ def constrain(x: jax.Array, mesh: Mesh | None, axes: Axes) -> jax.Array:
         return x
     constrained: jax.Array = jax.lax.with_sharding_constraint(x, sharding_for(mesh, x.shape, axes))
     return constrained
+
+
+def on_mesh(mesh: Mesh | None) -> AbstractContextManager[object]:
+    """Trace for the factored mesh, whichever mesh the caller has set with `jax.set_mesh`."""
+    return nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def abstract_mesh(data: int, model: int, config: Config) -> AbstractMesh:

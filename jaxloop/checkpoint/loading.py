@@ -16,7 +16,7 @@ from jaxloop.checkpoint.store import Contents, Store
 from jaxloop.footprint import default_mesh
 from jaxloop.model.decoder import Model
 from jaxloop.model.parameters import assemble, compute_dtype, parameters
-from jaxloop.sharding import device_mesh, sharding_for
+from jaxloop.sharding import device_mesh, on_mesh, sharding_for
 
 
 def load(
@@ -39,10 +39,33 @@ def load(
     source = Source.find(source, revision)
     config = read_config(source)
     mesh = device_mesh(default_mesh(config, dtype) if mesh is None else mesh, config)
-    store = open_store(source)
+    store = _open_store(source)
     contents = Contents(store, config, source.name)
+    with on_mesh(mesh):
+        arrays = _read_parameters(store, contents, dtype, mesh)
+    return assemble(contents.config, mesh, arrays)
 
-    # The stacks are filled in place, so the host never holds more than one part.
+
+def identify(source: Source) -> manifest.Identity:
+    if manifest.is_converted(source.folder):
+        return manifest.read(source.folder).source
+    store = SafetensorsStore(source)
+    Contents(store, read_config(source), source.name)  # only a whole model has an identity
+    return store.identity()
+
+
+def _open_store(source: Source) -> Store:
+    if not manifest.is_converted(source.folder):
+        return SafetensorsStore(source)
+    from jaxloop.checkpoint.orbax_store import OrbaxStore  # Orbax is slow to import
+
+    return OrbaxStore(source.folder, manifest.read(source.folder).tensors)
+
+
+def _read_parameters(
+    store: Store, contents: Contents, dtype: DTypeLike, mesh: Mesh
+) -> dict[str, jax.Array]:
+    """The stacks are filled in place, so the host never holds more than one part."""
     arrays = {
         p.name: jnp.zeros(p.shape, dtype, device=sharding_for(mesh, p.shape, p.axes))
         for p in parameters(contents.config)
@@ -60,15 +83,7 @@ def load(
         if layer is not None:
             tensors = _set_layer({name: arrays[name] for name in tensors}, tensors, layer)
         arrays |= jax.block_until_ready(tensors)
-    return assemble(contents.config, mesh, arrays)
-
-
-def open_store(source: Source) -> Store:
-    if not manifest.is_converted(source.folder):
-        return SafetensorsStore(source)
-    from jaxloop.checkpoint.orbax_store import OrbaxStore  # Orbax is slow to import
-
-    return OrbaxStore(source.folder, manifest.read(source.folder).tensors)
+    return arrays
 
 
 @partial(jax.jit, donate_argnames="stacks")

@@ -12,8 +12,17 @@ UNFINISHED = "jaxloop.unfinished"  # marks a folder that the converter began, an
 
 
 @dataclass(frozen=True)
+class Identity:
+    """Which weights these are. A converted folder answers for its source."""
+
+    name: str  # a hub id, or a folder's absolute path
+    revision: str | None  # the hub's commit
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class Manifest:
-    source: dict[str, str | None]  # the name and revision of what was converted
+    source: Identity
     tensors: dict[str, str]  # each tensor's name -> the Orbax checkpoint that holds it
 
 
@@ -31,7 +40,7 @@ def refuse_unfinished(folder: Path) -> None:
 def read(folder: Path) -> Manifest:
     content = read_versioned(folder / MANIFEST, FORMAT_VERSION)
     try:
-        return Manifest(dict(content["source"]), dict(content["tensors"]))
+        return Manifest(Identity(**content["source"]), dict(content["tensors"]))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged. Convert the model again.") from error
 

@@ -1,13 +1,16 @@
 """Reads the safetensors files of a Hugging Face checkpoint, a slice at a time."""
 
+import hashlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
+from jaxloop.checkpoint.manifest import Identity
 from jaxloop.checkpoint.source import INDEX, Source
 from jaxloop.checkpoint.store import Shapes
 from jaxloop.errors import InputError, quote
@@ -21,6 +24,7 @@ class SafetensorsStore:
     """Opening it checks every file's header and size, and reads no weights."""
 
     def __init__(self, source: Source) -> None:
+        self._source = source
         self.tensors: Shapes = {}
         self._paths: dict[str, Path] = {}
         for path in _shards(source):
@@ -33,6 +37,17 @@ class SafetensorsStore:
 
     def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
         return {name: self._slice(name, (slice(None),)) for name in names}
+
+    def identity(self, dtype: DTypeLike | None = None) -> Identity:
+        """The fingerprint tells retrained weights under an old name from the old ones.
+
+        It hashes the first row of each tensor, rounded to `dtype`, so it is quick at any size.
+        """
+        digest = hashlib.sha256()
+        for name in sorted(self.tensors):
+            row = self._slice(name, (slice(1),))
+            digest.update(name.encode() + row.astype(dtype or row.dtype).astype("<f4").tobytes())
+        return Identity(self._source.name, self._source.commit, digest.hexdigest()[:16])
 
     def _read(self, name: str, target: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.make_array_from_callback(
@@ -60,16 +75,19 @@ class SafetensorsStore:
 
 
 def _shards(source: Source) -> list[Path]:
-    """The files that the index names, or else the single file. Never a glob."""
+    """The single file or else those that the index names, as transformers chooses. Never a glob."""
     index = source.folder / INDEX
-    names = _indexed_files(index) if index.exists() else [_SINGLE]
+    if not index.exists():
+        source.fetch([_SINGLE])
+    if (source.folder / _SINGLE).is_file():
+        return [source.folder / _SINGLE]
+    if not index.exists():
+        raise source.lacks(f"{_SINGLE} or {INDEX}")
+    names = _indexed_files(index)
     source.fetch(names)
     for name in names:
-        if (source.folder / name).is_file():
-            continue
-        if index.exists():
+        if not (source.folder / name).is_file():
             raise InputError(f"The shard {name}, which {index} names, is missing. Fetch it again.")
-        raise source.lacks(f"{_SINGLE} or {INDEX}")
     return [source.folder / name for name in names]
 
 

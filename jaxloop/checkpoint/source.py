@@ -78,13 +78,6 @@ class Source:
             raise found.lacks(CONFIG)
         return found
 
-    @property
-    def identity(self) -> dict[str, str | None]:
-        """Where the weights came from. A converted folder answers for its source."""
-        if manifest.is_converted(self.folder):
-            return manifest.read(self.folder).source
-        return {"name": self.name, "revision": self.commit}
-
     def fetch(self, files: Iterable[str]) -> None:
         """Download those of `files` that the hub has and the disk lacks."""
         missing = [file for file in files if not (self.folder / file).exists()]
@@ -96,13 +89,13 @@ class Source:
         files = [path.name for path in self.folder.glob("*")]
         if self.commit:
             with suppress(OSError):
-                files = hub.list_repo_files(self.name, revision=self.commit)
+                files = hub.HfApi().list_repo_files(self.name, revision=self.commit)
         _refuse_other_formats(self.name, files)
         return InputError(f"{self.name} has no {file}. Is it a whole Hugging Face checkpoint?")
 
 
 class _NoBar(tqdm):
-    __init__ = partialmethod(tqdm.__init__, disable=True)  # type: ignore[assignment]
+    __init__ = partialmethod(tqdm.__init__, disable=True)
 
 
 def _download(name: str, revision: str | None, files: list[str], *, quiet: bool) -> Path:

@@ -38,7 +38,6 @@ def run_app(app: typer.Typer, name: str) -> None:
         logger = logging.getLogger(package)
         logger.addHandler(_NOTICES)
         logger.setLevel(logging.INFO)
-        logger.propagate = False
     try:
         app(prog_name=name)
     except InputError as error:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxloop.generation.sampling import Sampler
 from jaxloop.model.cache import Cache
@@ -17,10 +18,10 @@ class Job(NamedTuple):
     """What stays fixed while a batch decodes. All but the sampler is traced."""
 
     steps: Steps
-    budget: jax.Array  # int32 []: the most new tokens
-    stop_ids: jax.Array  # int32 [stops]
+    budget: np.int32  # the most new tokens
+    stop_ids: np.ndarray  # int32 [stops]
     sampler: Sampler
-    keys: jax.Array  # uint32 [batch, 2]
+    keys: np.ndarray  # uint32 [batch, 2]
 
 
 class State(NamedTuple):

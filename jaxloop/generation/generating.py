@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from jaxloop.defaults import ANSWER_TOKENS
@@ -15,7 +15,7 @@ from jaxloop.generation.sampling import Sampler, prompt_keys
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.decoder import Model, steps_for
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import data_size
+from jaxloop.sharding import data_size, on_mesh
 
 _FIRST_ROOM = 128  # new tokens that a cache has room for before it first grows
 
@@ -70,12 +70,13 @@ def generate(
 
     def reply(batch: list[int]) -> list[list[int]]:
         ids, mask = pad_left([rows[index] for index in batch], data_size(model.mesh))
-        batch_keys = jnp.asarray(np.resize(keys[batch], (len(ids), 2)))
-        job = Job(steps, jnp.int32(budget), jnp.asarray(stops, jnp.int32), sampler, batch_keys)
+        batch_keys = np.resize(keys[batch], (len(ids), 2))
+        job = Job(steps, np.int32(budget), np.asarray(stops, np.int32), sampler, batch_keys)
         tokens = _decode_batch(model, job, ids, mask, stopwatch or Stopwatch())[: len(batch)]
         return [list(takewhile(lambda token: token not in stops, row)) for row in tokens.tolist()]
 
-    return in_batches(reply, lengths, batch_size)
+    with on_mesh(model.mesh):
+        return in_batches(reply, lengths, batch_size)
 
 
 def default_batch_size(model: Model, steps: int, items: int, prompt: int, budget: int) -> int:
@@ -99,7 +100,8 @@ def _decode_batch(
     state = stopwatch.run(prefill, model, job, ids, mask, capacity=capacity)
     while True:
         state = stopwatch.run(decode, model, job, state)
-        if state.chosen == budget or np.all(state.stopped):
-            return np.asarray(state.tokens)[:, : int(state.chosen)]
+        tokens, chosen, stopped = jax.device_get((state.tokens, state.chosen, state.stopped))
+        if chosen == budget or stopped.all():
+            return np.asarray(tokens[:, :chosen])
         capacity = min(2 * capacity, bucket(width + budget))
         state = stopwatch.run(grow, state, capacity=capacity)

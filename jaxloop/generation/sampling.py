@@ -12,6 +12,7 @@ from numbers import Real
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxloop.errors import InputError, quote, require_integer
 
@@ -37,13 +38,13 @@ class Sampler:
             raise InputError(f"top_p must be above 0 and at most 1, not {quote(top_p)}.")
         return cls(temperature, top_k, top_p)
 
-    def choose(self, logits: jax.Array, keys: jax.Array, index: jax.Array) -> jax.Array:
+    def choose(self, logits: jax.Array, keys: ArrayLike, index: jax.Array) -> jax.Array:
         """Token number `index` of each row, from `logits` [batch, vocab] and that row's key."""
         if self.temperature == 0:
             return jnp.argmax(logits, axis=-1).astype(jnp.int32)
 
-        def draw(key: jax.Array, logits: jax.Array) -> jax.Array:
-            key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        def draw(data: ArrayLike, logits: jax.Array) -> jax.Array:
+            key = jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
             return jax.random.categorical(jax.random.fold_in(key, index), logits)
 
         return jax.vmap(draw)(keys, self.filtered(logits)).astype(jnp.int32)

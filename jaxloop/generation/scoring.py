@@ -13,7 +13,7 @@ from jaxloop.generation.batching import as_token_lists, bucket, in_batches, pad_
 from jaxloop.model.decoder import Model, forward, head, steps_for
 from jaxloop.model.recurrence import Steps
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import data_size
+from jaxloop.sharding import data_size, on_mesh
 
 
 def score(
@@ -51,7 +51,8 @@ def score(
         each = np.asarray(_last_log_probabilities(model, ids, mask, steps, last=last), np.float64)
         return [float(each[row, last - size :].sum()) for row, size in enumerate(sizes)]
 
-    return in_batches(total, lengths, batch_size)
+    with on_mesh(model.mesh):
+        return in_batches(total, lengths, batch_size)
 
 
 @partial(jax.jit, static_argnames="last")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -19,7 +20,7 @@ from jaxloop.model.layers import Linear, RMSNorm
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import Steps, Stream, scan_steps
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import constrain
+from jaxloop.sharding import constrain, on_mesh, sharding_for
 
 
 class Model(nnx.Module):
@@ -52,9 +53,7 @@ class Model(nnx.Module):
         schedule: str | Schedule | None = None,
     ) -> jax.Array:
         """The logits, float32 [batch, time, vocab]. Padding on either side changes nothing."""
-        ids, mask = as_ids_and_mask(input_ids, attention_mask, self.config)
-        logits: jax.Array = _logits(self, ids, mask, steps_for(self, schedule))
-        return logits
+        return _run(_logits, self, input_ids, attention_mask, schedule)
 
     def hidden_states(
         self,
@@ -64,9 +63,7 @@ class Model(nnx.Module):
         schedule: str | Schedule | None = None,
     ) -> jax.Array:
         """The embeddings and each step's output, [steps + 1, batch, time, hidden], not normed."""
-        ids, mask = as_ids_and_mask(input_ids, attention_mask, self.config)
-        states: jax.Array = _hidden_states(self, ids, mask, steps_for(self, schedule))
-        return states
+        return _run(_hidden_states, self, input_ids, attention_mask, schedule)
 
 
 def steps_for(model: Model, schedule: str | Schedule | None) -> Steps:
@@ -108,6 +105,23 @@ def extend(
     (hidden, written), _ = scan_steps(model.layers, steps, stream, positions, model.mesh)
     assert written is not None
     return head(model, hidden[:, -1:])[:, 0], written._replace(filled=cache.filled + time)
+
+
+def _run(
+    program: Callable[[Model, jax.Array, jax.Array, Steps], jax.Array],
+    model: Model,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None,
+    schedule: str | Schedule | None,
+) -> jax.Array:
+    steps = steps_for(model, schedule)
+    ids, mask = as_ids_and_mask(input_ids, attention_mask, model.config)
+    if model.mesh is not None:  # they may be on the caller's own, unfactored mesh
+        ids, mask = jax.device_put(
+            (ids, mask), sharding_for(model.mesh, ids.shape, ("batch", None))
+        )
+    with on_mesh(model.mesh):
+        return program(model, ids, mask, steps)
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """The table of a model's parameters, read from the modules' own declarations."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -53,9 +54,9 @@ def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
     """The dtype that a model runs in: by default float32 on a CPU, and bfloat16 elsewhere."""
     if dtype is None:
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    for supported in (np.dtype(jnp.float32), np.dtype(jnp.bfloat16)):
-        if supported == dtype:
-            return supported
+    with suppress(TypeError, ValueError, SyntaxError):  # what NumPy makes of an unknown name
+        if np.dtype(dtype) in (jnp.float32, jnp.bfloat16):
+            return np.dtype(dtype)
     raise InputError(f"The dtype must be float32 or bfloat16, not {quote(dtype)}.")
 
 

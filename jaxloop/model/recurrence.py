@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jaxloop.model.block import Block
 from jaxloop.model.cache import Cache
@@ -18,13 +20,13 @@ from jaxloop.sharding import constrain
 class Steps(NamedTuple):
     """A row for each step. It is data, so schedules of one length share a compiled program."""
 
-    layer: jax.Array  # int32 [steps]
-    slot: jax.Array  # int32 [steps]: never shared, as if the layers were copied out
+    layer: jax.Array | np.ndarray  # int32 [steps]
+    slot: jax.Array | np.ndarray  # int32 [steps]: never shared, as if the layers were copied out
 
     @classmethod
     def of(cls, schedule: Schedule) -> Steps:
-        layer = jnp.asarray(schedule.path, jnp.int32)
-        return cls(layer, jnp.arange(len(layer), dtype=jnp.int32))
+        layer = np.asarray(schedule.path, np.int32)
+        return cls(layer, np.arange(len(layer), dtype=np.int32))
 
 
 class Stream(NamedTuple):
@@ -34,7 +36,7 @@ class Stream(NamedTuple):
     cache: Cache | None
 
 
-def layer_at(layers: Block, index: jax.Array | int) -> Block:
+def layer_at(layers: Block, index: ArrayLike) -> Block:
     """One layer out of a Block whose parameters are stacked on a leading axis."""
     layer: Block = jax.tree.map(lambda stacked: stacked[index], layers)
     return layer
@@ -43,9 +45,8 @@ def layer_at(layers: Block, index: jax.Array | int) -> Block:
 def step(
     layers: Block, row: Steps, stream: Stream, positions: Positions, mesh: Mesh | None
 ) -> Stream:
-    hidden, cache = layer_at(layers, row.layer).run(
-        stream.hidden, positions, stream.cache, row.slot
-    )
+    layer = layer_at(layers, row.layer)
+    hidden, cache = layer.run(stream.hidden, positions, stream.cache, jnp.asarray(row.slot))
     return Stream(constrain(hidden, mesh, ("batch", None, None)), cache and cache.sharded(mesh))
 
 

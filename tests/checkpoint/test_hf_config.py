@@ -1,0 +1,120 @@
+import json
+
+import pytest
+from transformers import AutoConfig
+
+import jaxloop
+from jaxloop import InputError
+from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.source import Source
+from tests.checkpoints import QWEN_7B
+
+
+def read(folder, changes, removed=()):
+    raw = {key: value for key, value in (QWEN_7B | changes).items() if key not in removed}
+    (folder / "config.json").write_text(json.dumps(raw))
+    return read_config(Source.find(folder))
+
+
+def test_qwen_2_5_whose_window_does_nothing(tmp_path):
+    assert read(tmp_path, {}) == jaxloop.Config(
+        vocab_size=152064,
+        hidden_size=3584,
+        intermediate_size=18944,
+        num_layers=28,
+        num_heads=28,
+        num_kv_heads=4,
+        head_dim=128,
+        context_length=32768,
+        rope_theta=1e6,
+        norm_eps=1e-6,
+        qkv_bias=True,
+        stop_ids=(151645,),
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "removed"),
+    [
+        ({"rope_scaling": None}, ()),
+        ({}, ["rope_theta", "rms_norm_eps", "max_position_embeddings", "tie_word_embeddings"]),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 130000}}, ["rope_theta"]),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 130000}}, ()),
+        ({"rope_parameters": {"rope_type": "default"}}, ()),
+        ({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 5.0}}, ()),
+        ({"dtype": "float16"}, ["torch_dtype"]),
+        ({"use_sliding_window": True, "max_window_layers": 28}, ()),
+        ({"num_key_value_heads": None}, ()),
+        (
+            {"model_type": "llama"},
+            ["architectures", "num_key_value_heads", "rope_theta", "max_position_embeddings"],
+        ),
+    ],
+)
+def test_keys_are_resolved_as_transformers_does(tmp_path, changes, removed):
+    ours = read(tmp_path, changes, removed)
+    theirs = AutoConfig.from_pretrained(tmp_path)
+    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.norm_eps == theirs.rms_norm_eps
+    assert ours.num_kv_heads == theirs.num_key_value_heads
+    assert ours.context_length == theirs.max_position_embeddings
+    assert ours.tied_head == theirs.tie_word_embeddings
+    assert "sliding_attention" not in (getattr(theirs, "layer_types", None) or [])
+
+
+@pytest.mark.parametrize(
+    ("generation", "stop_ids"),
+    [
+        ({"eos_token_id": [151645, 151643]}, (151645, 151643)),
+        ({"eos_token_id": 0}, (0,)),
+        ({}, (151645,)),
+    ],
+)
+def test_stop_ids_come_from_the_generation_config_first(tmp_path, generation, stop_ids):
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert read(tmp_path, {}).stop_ids == stop_ids
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "qwen3"),
+        ({"model_type": "mistral", "architectures": None}, "mistral"),
+        ({"model_type": "qwen2_moe"}, "qwen2_moe"),
+        ({"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "yarn"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"use_sliding_window": True, "max_window_layers": 20}, "sliding window"),
+        ({"layer_types": ["full_attention"] * 27 + ["sliding_attention"]}, "sliding window"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
+        ({"quantization_config": {"load_in_8bit": True}}, "quantised with bitsandbytes"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "quantised with MLX"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_hidden_layers": "28"}, "num_hidden_layers"),
+        ({"num_hidden_layers": 10**12}, "limit of 10,000"),
+        ({"eos_token_id": "</s>"}, "</s>"),
+    ],
+)
+def test_what_is_not_built_is_refused_by_name(tmp_path, changes, named):
+    with pytest.raises(InputError, match=named):
+        read(tmp_path, changes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    clean = read(tmp_path, {})
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_7B, indent=2), encoding, newline="\r\n")
+    assert read_config(Source.find(tmp_path)) == clean
+
+
+@pytest.mark.parametrize("text", ["", '{"a": 1,}', "[]"])
+def test_a_broken_config_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(InputError, match=r"config\.json"):
+        jaxloop.load(tmp_path)

@@ -1,0 +1,128 @@
+"""Small random checkpoints, saved by transformers, and ways to alter them."""
+
+import json
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 272  # the tokenizer has 259, so there are spare ids, as in Qwen2.5
+STOP_IDS = (258, 256)
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+KINDS = {
+    "qwen-untied": {"model_type": "qwen2"},
+    "qwen-tied-14-2": {
+        "model_type": "qwen2",
+        "tie_word_embeddings": True,
+        "hidden_size": 112,
+        "num_attention_heads": 14,
+    },
+    "qwen-28-4": {
+        "model_type": "qwen2",
+        "hidden_size": 112,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    },
+    "llama": {"model_type": "llama", "rms_norm_eps": 1e-5},
+    "llama-biases": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 24,
+        "num_key_value_heads": 4,
+    },
+}
+QWEN_7B = {  # the keys of Qwen2.5-7B-Instruct's config.json that matter here
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "eos_token_id": 151645,
+    "sliding_window": 131072,
+    "max_window_layers": 28,
+    "use_sliding_window": False,
+}
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
+
+
+def save_random(folder, *, max_shard_size="5GB", dtype=torch.float32, **settings):
+    """Biases and norms are random too: transformers' zeros and ones would hide faults."""
+    defaults = {
+        "model_type": "qwen2",
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 130_000.0},
+        "eos_token_id": STOP_IDS[0],
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**defaults | settings))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.data = 1 + 0.3 * noise
+        else:
+            parameter.data = noise * (0.1 if name.endswith("bias") else noise.shape[1] ** -0.5)
+    # As in Qwen2.5-Instruct: a second stop id, sampling, and a penalty.
+    model.generation_config.update(
+        eos_token_id=list(STOP_IDS), do_sample=True, temperature=0.7, repetition_penalty=1.5
+    )
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
+    )
+
+
+def random_ids(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape)
+
+
+def random_prompts(*lengths):
+    return [random_ids(length, seed=seed).tolist() for seed, length in enumerate(lengths)]
+
+
+def edit_json(path, *removed, **changed):
+    content = json.loads(path.read_text()) | changed
+    path.write_text(json.dumps({key: content[key] for key in content if key not in removed}))
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes the dict of tensors in place."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def contents(folder):
+    """Every file's bytes and time, to show that nothing touched them."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer
+
+from jaxloop.terminal import print_side_by_side
+from tests import reference
+from tests.checkpoints import QWEN_7B, STOP_IDS
+
+
+@pytest.mark.parametrize("command", ["count", "convert", "generate", "plan"])
+def test_each_command_has_a_help_page_with_an_example(cli, command):
+    assert command in cli("--help").out
+    result = cli(command, "--help")
+    assert result.code == 0
+    assert "Example" in result.out
+
+
+def test_plan_needs_only_a_config_and_no_devices(cli, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_7B))
+    flags = "--dtype bfloat16 --mesh data=16,model=4 --batch-size 160 --prompt-tokens 240".split()
+    result = cli("plan", "--model", tmp_path, *flags)
+    assert "7,615,616,512 parameters" in result.out
+    assert "data=16,model=4" in result.out
+    assert "\n0 1 2 3 4 5 6 7 7 8 8 9 9 10 10 11 11 12 12 13 13 14 15 " in result.out
+    # A quarter of 15.2 GB, and keys and values for 35 steps, 10 rows, 1 head and 256 tokens.
+    cache = 2 * 35 * 10 * 256 * 128 * 2
+    assert f"layer:7:14x2 35 3.8 GB {cache / 1e6:.1f} MB" in " ".join(result.out.split())
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_generate_shows_transformers_replies(cli, saved, monkeypatch, raw):
+    shown = {}
+    monkeypatch.setattr("jaxloop.terminal.print_side_by_side", shown.update)
+    flags = "--loop block:2:5x2 --max-new-tokens 8 --mesh data=1".split() + ["--raw"] * raw
+    assert cli("generate", "Hi", "--model", saved(), *flags).code == 0
+    tokenizer = Tokenizer.from_file(str(saved() / "tokenizer.json"))
+    text = "Hi" if raw else "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    for schedule, (title, reply) in zip(["none", "block:2:5x2"], shown.items(), strict=True):
+        theirs = reference.load(saved(), reference.PATHS[schedule])
+        assert title.startswith(schedule)
+        expected = reference.greedy(theirs, tokenizer.encode(text).ids, 8, STOP_IDS)
+        assert reply == tokenizer.decode(expected)
+
+
+def test_replies_stay_text_in_the_terminal(capsys):
+    print_side_by_side({"left": "[bold]x[/] :smile:", "right": "\x1b[2Jy"})
+    assert "[bold]x[/] :smile: │ \\x1b[2Jy" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", ""], "empty"),
+        (["generate", "\udcff"], "not valid Unicode"),
+        (["generate", "x" * 2048], "limit of 2048"),
+        (["generate", "Hi", "--top-p", "2"], "top_p"),
+        (["generate", "Hi", "--loop", "block:5:2x2"], "'block:5:2x2'"),
+        (["plan", "--loop", "layer:0:9x2"], "'layer:0:9x2'"),
+        (["plan", "--mesh", "2x4"], "'2x4'"),
+        (["plan", "--prompt-tokens", "5000"], "limit of 2048"),
+    ],
+)
+def test_bad_input_exits_2_before_any_weights_are_read(cli, folder, arguments, message):
+    (folder / "model.safetensors").unlink()
+    result = cli(*arguments, "--model", folder)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err

@@ -1,0 +1,72 @@
+import functools
+import shutil
+import sys
+from typing import NamedTuple
+
+import hypothesis
+import jax
+import pytest
+import torch
+
+import jaxloop
+from jaxloop.commands.main import main
+from tests import checkpoints
+
+jax.config.update("jax_num_cpu_devices", 8)
+# Compiling is most of the suite's time. The trained model runs in subprocesses, fully optimised.
+jax.config.update("jax_disable_most_optimizations", True)
+torch.set_num_threads(1)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(kind) is a checkpoint's folder, shared by all tests. Do not alter it."""
+
+    @functools.cache
+    def save(kind="qwen-untied"):
+        return checkpoints.save_random(tmp_path_factory.mktemp(kind), **checkpoints.KINDS[kind])
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def loaded(saved):
+    @functools.cache
+    def load(kind="qwen-untied", dtype="float32", mesh="data=1"):
+        return jaxloop.load(saved(kind), dtype=dtype, mesh=mesh)
+
+    return load
+
+
+@pytest.fixture
+def model(loaded):
+    return loaded()
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    """A checkpoint that the test may alter."""
+    return shutil.copytree(saved(), tmp_path / "checkpoint")
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs `jaxloop ARGUMENTS` in this process, in an empty folder. A traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["jaxloop", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return Result(exited.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,175 @@
+import json
+import shutil
+
+import chex
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import jaxloop
+from convert import to_orbax as converter
+from convert.to_orbax import to_orbax
+from jaxloop import InputError
+from jaxloop.checkpoint.orbax_store import OrbaxStore
+from jaxloop.files import claimed
+from tests import reference
+from tests.checkpoints import STOP_IDS, TEMPLATE, contents, edit_json, random_ids, save_random
+from tests.processes import python
+
+IDS = random_ids(2, 24)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save_random(tmp_path / "source", num_hidden_layers=2, dtype=torch.float16)
+
+
+@pytest.fixture
+def dest(tmp_path):
+    return tmp_path / "converted"
+
+
+def stored(folder):
+    parts = json.loads((folder / "jaxloop.json").read_text())["tensors"]
+    store = OrbaxStore(folder, parts)
+    return {name: store.read_whole([name])[name] for name in parts}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_converted_folder_works_moved_on_any_mesh_with_its_source_deleted(cli, tmp_path, tied):
+    source = save_random(
+        tmp_path / "source", tie_word_embeddings=tied, dtype=torch.bfloat16, max_shard_size="200KB"
+    )
+    expected = reference.logits(reference.load(source, reference.PATHS["block:2:5x2"]), IDS)
+    assert cli("convert", source, "new/converted").code == 0
+    shutil.rmtree(source)
+    moved = (tmp_path / "new/converted").rename(tmp_path / "moved")
+    model = jaxloop.load(moved, dtype="float32", mesh="data=1" if tied else "data=2,model=4")
+    reference.assert_close(model(IDS, schedule="block:2:5x2"), expected)
+    assert model.config.stop_ids == STOP_IDS
+    assert jaxloop.load_tokenizer(moved).chat_template == TEMPLATE
+
+
+def test_tensors_keep_their_bits_unless_a_dtype_is_given(source, dest, tmp_path):
+    tensors = load_file(source / "model.safetensors")
+    to_orbax(source, dest)
+    chex.assert_trees_all_equal(stored(dest), tensors, strict=True)
+    to_orbax(source, tmp_path / "rounded", dtype="bfloat16")
+    rounded = jax.tree.map(lambda tensor: tensor.astype("bfloat16"), tensors)
+    chex.assert_trees_all_equal(stored(tmp_path / "rounded"), rounded, strict=True)
+
+
+def test_a_tied_config_over_two_different_tables_stays_untied(source, dest):
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    to_orbax(source, dest)
+    chex.assert_trees_all_equal(jaxloop.load(dest), jaxloop.load(source))
+
+
+def test_an_interrupted_conversion_never_looks_complete_and_can_be_redone(
+    source, dest, monkeypatch
+):
+    save_part = converter.save_part
+
+    def interrupted(folder, part, tensors):
+        save_part(folder, part, tensors)
+        if part == "layer-001":  # the last
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(converter, "save_part", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            to_orbax(source, dest)
+    for reader in (jaxloop.load, jaxloop.load_tokenizer):
+        with pytest.raises(InputError, match="incomplete"):
+            reader(dest)
+    to_orbax(source, dest)
+    chex.assert_trees_all_equal(jaxloop.load(dest), jaxloop.load(source))
+
+
+def test_a_wrong_bit_in_what_was_written_is_caught(source, dest, monkeypatch):
+    save_part = converter.save_part
+
+    def faulty(folder, part, tensors):
+        tensors = {name: tensor.copy() for name, tensor in tensors.items()}
+        tensors["model.norm.weight"].view(np.uint8)[-2] ^= 1
+        save_part(folder, part, tensors)
+
+    monkeypatch.setattr(converter, "save_part", faulty)
+    with pytest.raises(OSError, match=r"model\.norm\.weight"):
+        to_orbax(source, dest)
+    with pytest.raises(InputError, match="incomplete"):
+        jaxloop.load(dest)
+
+
+def test_nothing_is_overwritten(cli, source, dest):
+    to_orbax(source, dest)
+    before = contents(source.parent)
+    for target, cause in [
+        (dest, "already holds"),
+        (source, "not empty"),
+        (source / "config.json", "Cannot write"),
+    ]:
+        result = cli("convert", source, target)
+        assert (result.code, cause in result.err) == (2, True)
+    assert contents(source.parent) == before
+
+
+def test_a_folder_that_is_being_written_is_refused(source, dest):
+    with claimed(dest), pytest.raises(InputError, match="Another process"):
+        to_orbax(source, dest)
+
+
+def test_a_bad_source_leaves_no_folder(cli, source, dest):
+    (source / "model.safetensors").write_bytes(b"\0" * 100)
+    result = cli("convert", source, dest)
+    assert result.code == 2
+    assert "model.safetensors" in result.err
+    assert not dest.exists()
+
+
+def empty_the_data(part):
+    for path in part.glob("ocdbt.*/d/*"):
+        path.write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda dest: edit_json(dest / "jaxloop.json", format_version=2), "format version 2"),
+        (lambda dest: edit_json(dest / "jaxloop.json", "tensors"), "damaged"),
+        (lambda dest: shutil.rmtree(dest / "weights/layer-001"), "layer-001 is missing"),
+        (lambda dest: empty_the_data(dest / "weights/outer"), "outer is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_refused(source, dest, damage, message):
+    to_orbax(source, dest)
+    damage(dest)
+    with pytest.raises(InputError, match=message):
+        jaxloop.load(dest)
+
+
+PEAKS = """
+import psutil, sys, threading, time
+from convert.to_orbax import to_orbax
+
+def watch():
+    while True:
+        peaks[-1] = max(peaks[-1], psutil.Process().memory_info().rss)
+        time.sleep(0.005)
+
+peaks = [0]
+threading.Thread(target=watch, daemon=True).start()
+for source in sys.argv[1:]:
+    to_orbax(source, source + "-converted")
+    print(peaks[-1])
+    peaks.append(0)
+"""
+
+
+def test_peak_memory_does_not_follow_the_depth(tmp_path):
+    width = {"hidden_size": 512, "intermediate_size": 2048}  # 16 MB a layer
+    sources = [save_random(tmp_path / str(n), num_hidden_layers=n, **width) for n in (4, 24)]
+    shallow, deep = map(int, python("-c", PEAKS, *sources).split())
+    assert deep - shallow < 0.4 * 20 * 16e6

@@ -1,0 +1,119 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eval.tasks.answers import read_answer_only, read_chain_of_thought
+
+WORDS = st.text("abcXYZ '*`$\\{}[]():=!?的个", max_size=20)
+COUNTS = st.integers(0, 10**6)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("15", 15),
+        (" 15.\n", 15),
+        ("**15**", 15),
+        ("0", 0),
+        ("015", 15),
+        ("15.0", 15),
+        ("1,000", 1000),
+        ("-3", -3),
+        ("- 15", 15),
+        ("count-15", 15),
+        ("So...15", 15),
+        ("有15个", 15),
+        ("", None),
+        ("fifteen", None),
+        ("14 15 16", None),
+        ("15 15", None),
+        ("14,15", None),
+        ("14-15", None),
+        ("15/30", None),
+        ("15.5", None),
+        (".5", None),
+        ("1e3", None),
+        ("1" * 5000, None),
+    ],
+)
+def test_an_answer_only_reply_holds_exactly_one_whole_number(reply, answer):
+    assert read_answer_only(reply, cut_off=False) == answer
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("7 + 8 = 15\n15", 15),
+        ("7 + 8\r\nAnswer: 15\r\n\r\n", 15),
+        ("7 + 8\n\\[\n\\boxed{15}\n\\]", 15),
+        ("```\n15\n```", 15),
+        ("15\nI hope that helps.", None),
+        ("7 + 8 = 15", None),
+        ("\n\n", None),
+    ],
+)
+def test_a_chain_of_thought_is_read_on_its_last_line(reply, answer):
+    assert read_chain_of_thought(reply, cut_off=False) == answer
+
+
+# Replies of SmolLM2-135M-Instruct to the default prompts: plain, looped, and reasoning.
+@pytest.mark.parametrize(
+    ("reader", "reply", "cut_off", "answer"),
+    [
+        (read_answer_only, "The letter 'a' appears 3 times in the given string.", False, 3),
+        (read_answer_only, "The number of the letters in the string is 1000.", False, 1000),
+        (read_answer_only, "The number of the letters in the string is 1 + 2 + ", True, None),
+        (
+            read_answer_only,
+            "The letter a is repeated three times in the given string.",
+            False,
+            None,
+        ),
+        (read_answer_only, "The letter a a b b b a b a a b b a b a", True, None),
+        (
+            read_chain_of_thought,
+            "Step 4: Write the number alone on the last line.\n\n"
+            "The number of times 'a' appears in the string is 1.",
+            False,
+            1,
+        ),
+        (
+            read_chain_of_thought,
+            "The number of times 'a' appears in the string is 1 + ",
+            True,
+            None,
+        ),
+    ],
+)
+def test_real_replies(reader, reply, cut_off, answer):
+    assert reader(reply, cut_off=cut_off) == answer
+
+
+def test_an_answer_only_reply_that_was_cut_off_is_read_unless_the_cut_touches_its_number():
+    assert read_answer_only("There are 15 of them in the", cut_off=True) == 15
+    assert read_answer_only("There are 1", cut_off=True) is None
+
+
+@given(WORDS, COUNTS, WORDS)
+def test_one_number_among_any_words_is_read(before, count, after):
+    assert read_answer_only(f"{before}{count}{after}", cut_off=False) == count
+
+
+@given(st.lists(COUNTS, min_size=2), WORDS)
+def test_several_numbers_are_never_read(counts, between):
+    reply = f"{between} ".join(map(str, counts))
+    assert read_answer_only(reply, cut_off=False) is None
+    assert read_chain_of_thought(reply, cut_off=False) is None
+
+
+@given(st.text(), WORDS, COUNTS, st.text(" \n*`", max_size=5))
+def test_nothing_above_the_last_line_matters_unless_the_budget_ran_out(work, words, count, end):
+    reply = f"{work}\n{words}{count}{end}"
+    assert read_chain_of_thought(reply, cut_off=False) == count
+    assert read_chain_of_thought(reply, cut_off=True) is None
+
+
+@given(st.text() | st.text("0129.,-²٣ \n"), st.booleans())
+def test_any_text_gives_a_number_or_none(reply, cut_off):
+    for reader in (read_answer_only, read_chain_of_thought):
+        assert isinstance(reader(reply, cut_off=cut_off), int | None)

@@ -1,0 +1,162 @@
+"""`jaxloop count`, from its flags to its run folder."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer
+
+from eval import runner
+from jaxloop.files import claimed
+from tests import reference
+from tests.checkpoints import STOP_IDS, contents, edit_json, edit_tensors
+
+SMALL = "--lengths 6,4 --samples 3 --max-new-tokens 4 --cot-tokens 6 --mesh data=1".split()
+SMALL += ["--prompt", "Count: {string}", "--cot-prompt", "Think: {string}"]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def count(cli, folder):
+    return lambda *flags: cli("count", "--model", folder, *SMALL, *flags)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_records_hold_transformers_replies_for_all_three_methods(count, folder, out):
+    result = count("--out", out, "--loop", "layer:25%:50%x3", "--loop", "layer:2:4x3")
+    assert result.code == 0
+    records = lines(out / "records.jsonl")
+    methods = ["baseline", "layer:2:4x3", "cot"]
+    assert [(r["length"], r["method"]) for r in records] == [
+        (length, method) for length in (4, 6) for method in methods for _ in range(3)
+    ]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    theirs = {name: reference.load(folder, reference.PATHS.get(name)) for name in methods}
+    for record in records:
+        word, budget = ("Think", 6) if record["method"] == "cot" else ("Count", 4)
+        message = f"{word}: {' '.join(record['input'])}"
+        assert record["prompt"] == f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
+        assert record["target"] == record["input"].count("a")
+        prompt = tokenizer.encode(record["prompt"]).ids
+        ids = reference.greedy(theirs[record["method"]], prompt, budget, STOP_IDS)
+        assert (record["reply"], record["new_tokens"]) == (tokenizer.decode(ids), len(ids))
+        assert record["finish"] == ("length" if len(ids) == budget else "stop")
+
+    summary = list(csv.DictReader((out / "summary.csv").read_text().splitlines()))
+    assert [row["method"] for row in summary] == [*methods, "constant"] * 2
+    assert {"length", "n", "accuracy", "valid", "mae", "bias", "seconds"} < set(summary[0])
+    assert result.out.count("\nconstant ") == 2
+    assert "[18/18]" in result.err
+
+
+def test_the_run_folder_says_how_it_was_made(count, folder, tmp_path):
+    result = count("--batch-size", "2", "--seed", "7", "--methods", "Loop")
+    (out,) = (tmp_path / "runs").iterdir()
+    assert out.name.startswith("counting-checkpoint-")
+    assert out.name in result.out
+    names = {"run.json", "records.jsonl", "timings.jsonl", "summary.csv"}
+    assert {path.name for path in out.iterdir()} == names
+    run = json.loads((out / "run.json").read_text())
+    assert (run["format_version"], run["batch_size"], run["mesh"]) == (1, 2, "data=1,model=1")
+    expected = {"model": str(folder), "seed": 7, "methods": ["layer:2:4x2"], "separator": " "}
+    assert {name: run["settings"][name] for name in expected} == expected
+    assert {"jax", "flax", "transformers"} < set(run["versions"])
+    timings = lines(out / "timings.jsonl")
+    assert [(t["length"], t["size"]) for t in timings] == [(4, 2), (4, 1), (6, 2), (6, 1)]
+    assert all(t["run_seconds"] > 0 and t["compile_seconds"] > 0 for t in timings)
+
+
+def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out, monkeypatch):
+    first = count("--out", out)
+    before = contents(out)
+    monkeypatch.delattr(runner, "load")
+    assert count("--out", out, "--batch-size", "1").out == first.out
+    for flags, named in [
+        (["--seed", "1"], "seed 0, not 1"),
+        (["--dtype", "bfloat16"], "dtype 'float32', not 'bfloat16'"),
+        (["--separator", ","], "separator"),
+        (["--cot-tokens", "5"], "cot_tokens"),
+    ]:
+        result = count("--out", out, *flags)
+        assert (result.code, named in result.err) == (2, True)
+    edit_tensors(folder, lambda tensors: tensors["model.layers.6.mlp.up_proj.weight"].mul_(1.01))
+    assert "fingerprint" in count("--out", out).err
+    assert contents(out) == before
+
+
+def test_an_interrupted_run_carries_on(count, out, tmp_path):
+    count("--out", out)
+    whole = (out / "records.jsonl").read_bytes()
+    broken = shutil.copytree(out, tmp_path / "broken")
+    (broken / "summary.csv").unlink()
+    (broken / "records.jsonl").write_bytes(whole[: whole.index(b'"cot"')])  # torn, in record 7
+    (broken / "timings.jsonl").write_text("")
+    assert count("--out", broken).code == 0
+    assert (broken / "records.jsonl").read_bytes() == whole
+    assert sum(timing["size"] for timing in lines(broken / "timings.jsonl")) == 18 - 6
+
+
+def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(count, folder, out):
+    before = contents(folder)
+    assert "not a run folder" in count("--out", folder).err
+    assert contents(folder) == before
+    with claimed(out):
+        assert "Another process" in count("--out", out).err
+
+
+def test_a_default_budget_is_cut_to_the_context_with_a_notice(cli, folder, out):
+    edit_json(folder / "config.json", max_position_embeddings=32)
+    flags = "--lengths 4 --samples 2 --methods cot --mesh data=1 --cot-prompt {string}".split()
+    result = cli("count", "--model", folder, "--out", out, *flags)
+    assert "4096 tokens is cut to 6" in result.err  # 19 tokens of template, and 7 of the string
+    assert max(record["new_tokens"] for record in lines(out / "records.jsonl")) == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--loop", "blok:2:5x2"], "'blok:2:5x2'"),
+        (["--loop", "block:3:3x2"], "'block:3:3x2'"),
+        (["--loop", "model:x99999999999"], "limit of 10,000"),
+        (["--loop", "model:x2", "--methods", "cot"], "add loop to the methods"),
+        (["--methods", "baseline,magic"], "'magic'"),
+        (["--methods", ""], "Unknown method"),
+        (["--lengths", "3", "--samples", "9"], "only 8 distinct strings"),
+        (["--lengths", "30", "--samples", "100001"], "limit of 100,000"),
+        (["--samples", "0"], "samples"),
+        (["--lengths", "30,4x"], "'30,4x'"),
+        (["--lengths", "0"], "not 0"),
+        (["--lengths", ","], "at least one length"),
+        (["--lengths", "99999999999"], "limit of 1,000,000"),
+        (["--lengths", "4,1100"], "limit of 2048"),
+        (["--cot-tokens", "2048"], "limit of 2048"),
+        (["--max-new-tokens", "2048"], "limit of 2048"),
+        (["--prompt", "How many?"], "'How many?' needs {string}"),
+        (["--separator", " and "], "' and '"),
+        (["--dtype", "half"], "'half'"),
+        (["--mesh", "data=64"], "'data=64' needs 64 devices"),
+        (["--batch-size", "0"], "--batch-size"),
+        (["--model", "./nowhere"], "'./nowhere'"),
+    ],
+)
+def test_bad_input_exits_2_before_any_weights_are_read(count, folder, tmp_path, flags, message):
+    (folder / "model.safetensors").unlink()
+    result = count(*flags)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_bad_weights_exit_2_and_leave_no_run(count, folder, out):
+    edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
+    result = count("--out", out)
+    assert (result.code, "model.norm.weight" in result.err) == (2, True)
+    assert not out.exists()

@@ -1,0 +1,75 @@
+"""Each component against transformers', so that a failure names its place."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
+
+from jaxloop.model.decoder import embed, head
+from jaxloop.model.positions import Positions
+from jaxloop.model.recurrence import layer_at
+from tests import reference
+from tests.checkpoints import random_ids
+from tests.reference import assert_close
+
+BATCH, TIME, LAYER = 2, 12, 3
+MASK = jnp.ones((BATCH, TIME), bool)
+
+
+class Pair:
+    """One checkpoint in both frameworks, and an input for a layer."""
+
+    def __init__(self, ours, theirs):
+        self.ours, self.theirs = ours, theirs
+        self.our_layer, self.their_layer = layer_at(ours.layers, LAYER), theirs.model.layers[LAYER]
+        self.x = np.random.default_rng(0).normal(size=(BATCH, TIME, ours.config.hidden_size))
+        self.our_x, self.their_x = jnp.float32(self.x), torch.tensor(self.x).float()
+        self.positions = Positions.of(ours.config, MASK, 0, TIME)
+        self.context = {
+            "position_embeddings": theirs.model.rotary_emb(self.their_x, torch.arange(TIME)[None]),
+            "attention_mask": torch.full((1, 1, TIME, TIME), -torch.inf).triu(1),
+        }
+
+
+@pytest.fixture(scope="module", params=["qwen-untied", "qwen-tied-14-2", "llama-biases"])
+def pair(request, saved, loaded):
+    return Pair(loaded(request.param), reference.load(saved(request.param)))
+
+
+def test_embedding(pair):
+    ids = random_ids(BATCH, TIME)
+    theirs = pair.theirs.model.embed_tokens(torch.tensor(ids))
+    np.testing.assert_array_equal(embed(pair.ours, ids, MASK), theirs)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-3])  # at the small scale, epsilon matters
+def test_norm(pair, scale):
+    ours = pair.our_layer.input_layernorm(pair.our_x * scale)
+    assert_close(ours, pair.their_layer.input_layernorm(pair.their_x * scale))
+
+
+@pytest.mark.parametrize("start", [0, 2000])
+def test_rope(pair, start):
+    x = torch.randn(BATCH, 3, TIME, pair.ours.config.head_dim, generator=torch.manual_seed(0))
+    cos, sin = pair.theirs.model.rotary_emb(x, start + torch.arange(TIME)[None])
+    positions = Positions.of(pair.ours.config, jnp.ones((BATCH, start + TIME), bool), start, TIME)
+    assert_close(positions.rotate(jnp.asarray(x)), apply_rotary_pos_emb(x, x, cos, sin)[0])
+
+
+def test_attention(pair):
+    ours, _ = pair.our_layer.self_attn(pair.our_x, pair.positions)
+    assert_close(ours, pair.their_layer.self_attn(pair.their_x, **pair.context)[0])
+
+
+def test_mlp(pair):
+    assert_close(pair.our_layer.mlp(pair.our_x), pair.their_layer.mlp(pair.their_x))
+
+
+def test_block(pair):
+    assert_close(pair.our_layer(pair.our_x), pair.their_layer(pair.their_x, **pair.context))
+
+
+def test_final_norm_and_head(pair):
+    theirs = pair.theirs.lm_head(pair.theirs.model.norm(pair.their_x))
+    assert_close(head(pair.ours, pair.our_x), theirs)

@@ -1,0 +1,32 @@
+import tomllib
+from pathlib import Path
+
+from tests.processes import python
+
+ROOT = Path(__file__).parent.parent
+
+IMPORT_EVERYTHING = """
+import os, sys
+os.environ["JAX_PLATFORMS"] = "none"  # so that starting a back end would raise
+import jaxloop, jaxloop.commands.main, eval.counting, convert.command
+assert "jax" not in sys.modules, "a help page would wait for JAX"
+import jax
+before = dict(jax.config.values)
+from jaxloop import *
+assert {name: jax.config.values[name] for name in before} == before
+print("torch" in sys.modules)
+"""
+
+
+def test_importing_starts_no_back_end_changes_no_setting_and_needs_no_torch():
+    assert python("-c", IMPORT_EVERYTHING) == "False\n"
+
+
+def test_every_package_is_shipped():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [
+        ".".join(path.parent.relative_to(ROOT).parts)
+        for top in ("jaxloop", "convert", "eval")
+        for path in (ROOT / top).rglob("__init__.py")
+    ]
+    assert sorted(listed) == sorted(found)

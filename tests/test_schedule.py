@@ -1,0 +1,134 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxloop import InputError, Schedule
+from tests.reference import PATHS
+
+
+@pytest.mark.parametrize(("text", "path"), PATHS.items())
+def test_each_form_has_its_path_and_is_its_own_canonical_text(text, path):
+    schedule = Schedule.parse(text, num_layers=8)
+    assert schedule.path == tuple(path)
+    assert str(schedule) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "layers", "canonical"),
+    [
+        (None, 8, "none"),
+        ("layer:25%:50%x2", 30, "layer:7:15x2"),
+        ("layer:25%:50%x2", 80, "layer:20:40x2"),
+        ("block:29%:57%x2", 100, "block:29:57x2"),  # 0.29 * 100 is 28.99... in floating point
+        ("block:87.5%:100%x2", 8, "block:7:8x2"),
+        ("layer:2:4:1x3", 8, "layer:2:4x3"),
+        ("block:2:5/3x2", 8, "block:2:5x2"),
+        ("block:2:5/9x2", 8, "block:2:5x2"),
+        (" Block:4:6X2 + layer:01:2x2\n", 8, "layer:1:2x2+block:4:6x2"),
+        ("path:0, 1,2:4,50%:100%,7", 8, "path:0:8,7"),
+    ],
+)
+def test_spellings_of_one_schedule_are_equal(text, layers, canonical):
+    schedule = Schedule.parse(text, layers)
+    assert str(schedule) == canonical
+    assert {schedule} == {Schedule.parse(canonical, layers)}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ("blok:2:5x2", "cannot read"),
+        ("block:2:5", "cannot read"),
+        ("block:2:5:2x2", "cannot read"),
+        ("layer:2:5/2x2", "cannot read"),
+        ("layer:-1:5x2", "cannot read"),
+        ("layer:1.5:5x2", "cannot read"),
+        ("block:2:5x2+", "cannot read"),
+        ("none+block:2:5x2", "cannot read"),
+        ("path:", "cannot read"),
+        ("path:0:4+block:4:6x2", "cannot read"),
+        ("block:5:2x2", "reversed"),
+        ("path:5:2", "reversed"),
+        ("block:3:3x2", "empty"),
+        ("layer:26%:30%x2", "2:2 of 8 layers, is empty"),
+        ("block:1:4x2+layer:3:5x2", "overlap"),
+        ("model:x2+layer:3:5x2", "overlap"),
+        ("block:6:9x2", "has 8 layers"),
+        ("block:0:150%x2", "has 8 layers"),
+        ("path:0,8", "has 8 layers"),
+        ("block:2:5x0", "x0"),
+        ("layer:2:5:0x2", "stride"),
+        ("block:2:5/0x2", "block size"),
+        ("block:2:5x2@step=0.5", "damping"),
+        ("model:x1251", "10,008 steps, over the limit of 10,000"),
+        ("model:x99999999999999999999999", "limit of 10,000"),  # would never finish expanding
+        (5, "expected text"),
+    ],
+)
+def test_a_bad_schedule_is_refused_with_its_text_and_the_cause(text, cause):
+    with pytest.raises(InputError, match=re.escape(repr(text))) as refusal:
+        Schedule.parse(text, num_layers=8)
+    assert cause in str(refusal.value)
+
+
+def test_the_limit_itself_is_allowed_and_holds_for_paths():
+    assert len(Schedule.parse("model:x1250", 8).path) == 10_000
+    with pytest.raises(InputError, match="limit of 10,000") as refusal:
+        Schedule.parse("path:" + "0:8," * 1250 + "0", 8)
+    assert len(str(refusal.value)) < 300
+
+
+def test_a_schedule_for_another_depth_is_refused():
+    with pytest.raises(InputError, match="for 8 layers, not 30"):
+        Schedule.parse(Schedule.parse("model:x2", 8), 30)
+
+
+@st.composite
+def spans_and_path(draw):
+    """Walks up the layers, making the text and, unit by unit, its path."""
+    texts, path, layer = [], [], 0
+    for _ in range(draw(st.integers(1, 4))):
+        start = layer + draw(st.integers(0, 3))
+        stop = start + draw(st.integers(1, 7))
+        every, passes = draw(st.integers(1, 8)), draw(st.integers(1, 4))
+        path += range(layer, start)
+        if draw(st.booleans()):
+            texts.append(f"layer:{start}:{stop}:{every}x{passes}")
+            for index in range(start, stop):
+                path += [index] * (1 if (index - start) % every else passes)
+        else:
+            texts.append(f"block:{start}:{stop}/{every}x{passes}")
+            for first in range(start, stop, every):
+                path += list(range(first, min(first + every, stop))) * passes
+        layer = stop
+    layers = layer + draw(st.integers(0, 3))
+    return "+".join(draw(st.permutations(texts))), layers, [*path, *range(layer, layers)]
+
+
+@given(spans_and_path())
+def test_any_spans_give_their_path_and_survive_their_canonical_text(case):
+    text, layers, path = case
+    schedule = Schedule.parse(text, layers)
+    assert list(schedule.path) == path
+    assert Schedule.parse(str(schedule), layers) == schedule
+
+
+@given(st.lists(st.integers(0, 7), min_size=1))
+def test_any_path_survives_its_canonical_text(path):
+    schedule = Schedule.parse("path:" + ",".join(map(str, path)), 8)
+    assert list(Schedule.parse(str(schedule), 8).path) == path
+
+
+@given(st.sampled_from(list(PATHS)), st.integers(0, 24), st.integers(0, 2), st.data())
+def test_a_mangled_schedule_is_refused_or_valid(text, at, cut, data):
+    noise = data.draw(st.text("0189:x%/+,.@- ", max_size=3) | st.text(max_size=2))
+    try:
+        schedule = Schedule.parse(text[:at] + noise + text[at + cut :], 8)
+    except InputError:
+        return
+    assert 0 < len(schedule.path) <= 10_000
+    assert set(schedule.path) <= set(range(8))
+    assert Schedule.parse(str(schedule), 8) == schedule

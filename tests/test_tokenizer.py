@@ -1,0 +1,68 @@
+import pytest
+from tokenizers import Tokenizer, processors
+
+from jaxloop import InputError, load_tokenizer
+from jaxloop.tokenizer import Chat
+from tests.checkpoints import LFS_POINTER, edit_json
+
+BOS = 256
+
+
+@pytest.fixture
+def with_bos(folder):
+    """A tokenizer that starts each text with a BOS, as Llama's does."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", BOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_the_template_file_wins_over_the_one_in_the_config(folder):
+    edit_json(folder / "tokenizer_config.json", chat_template="[{{ messages[0].content }}]")
+    expected = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+    assert Chat(load_tokenizer(folder)).prompt("hi") == expected
+    (folder / "chat_template.jinja").unlink()
+    assert Chat(load_tokenizer(folder)).prompt("hi") == "[hi]"
+
+
+def test_a_template_that_writes_its_own_bos_gets_no_second(with_bos):
+    (with_bos / "chat_template.jinja").write_text("<|endoftext|>{{ messages[0].content }}")
+    chat = Chat(load_tokenizer(with_bos))
+    assert chat.encode(chat.prompt("hi")).count(BOS) == 1
+
+
+def test_no_template_gives_plain_text_with_its_bos_and_a_notice(with_bos, caplog):
+    (with_bos / "chat_template.jinja").unlink()
+    chat = Chat(load_tokenizer(with_bos))
+    assert chat.prompt("hi") == "hi"
+    assert chat.encode("hi").count(BOS) == 1
+    assert "no chat template" in caplog.text
+
+
+def test_a_spare_id_does_not_crash_decoding(saved):
+    tokenizer = load_tokenizer(saved())
+    chat = Chat(tokenizer)
+    assert chat.decode([*chat.encode("a"), len(tokenizer), *chat.encode(" .")]) == "a ."
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("tokenizer.json", LFS_POINTER, "tokenizer.json is a Git LFS pointer"),
+        ("tokenizer.json", "{}", "Cannot read the tokenizer"),
+        ("tokenizer_config.json", "{", "tokenizer_config.json is not valid JSON"),
+        ("chat_template.jinja", "{% for %}", "chat template failed"),
+    ],
+)
+def test_a_broken_file_is_named(folder, file, text, message):
+    (folder / file).write_text(text)
+    with pytest.raises(InputError, match=message):
+        Chat(load_tokenizer(folder)).prompt("hi")
+
+
+def test_a_missing_tokenizer_is_named(folder):
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"no tokenizer\.json"):
+        load_tokenizer(folder)
