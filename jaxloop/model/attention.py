@@ -45,7 +45,7 @@ class Attention(nnx.Module):
             cache = cache.write(slot, keys, values)
             keys, values = cache.read(slot)
         mixed = attend(queries, keys, values, positions.visible)
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, time, -1)), cache
+        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, time, -1), jnp.float32), cache
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:

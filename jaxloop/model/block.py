@@ -24,7 +24,7 @@ class MLP(nnx.Module):
         self.down_proj = linear((hidden, wide), (None, "mlp"))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), jnp.float32)
 
 
 class Block(nnx.Module):
@@ -41,7 +41,7 @@ class Block(nnx.Module):
         """Run the layer, causally, on `x` [batch, time, hidden]."""
         x = jnp.asarray(x)
         mask = as_mask(attention_mask, x.shape[:2])
-        return self.run(x, Positions.of(self.config, mask, 0, x.shape[1]))[0]
+        return self.run(x, Positions.of(self.config, mask, 0, x.shape[1]))[0].astype(x.dtype)
 
     def run(
         self,
@@ -50,7 +50,11 @@ class Block(nnx.Module):
         cache: Cache | None = None,
         slot: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache | None]:
-        """The layer as the recurrence runs it, with shared positions and a slot of the cache."""
+        """The layer as the recurrence runs it, with shared positions and a slot of the cache.
+
+        The residual stream is float32 in any model. Rounding it at each step would lose the most
+        where a loop is deepest.
+        """
         attended, cache = self.self_attn(self.input_layernorm(x), positions, cache, slot)
         x += attended
         return x + self.mlp(self.post_attention_layernorm(x)), cache

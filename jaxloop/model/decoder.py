@@ -62,7 +62,7 @@ class Model(nnx.Module):
         *,
         schedule: str | Schedule | None = None,
     ) -> jax.Array:
-        """The embeddings and each step's output, [steps + 1, batch, time, hidden], not normed."""
+        """Float32 [steps + 1, batch, time, hidden]: the embeddings, then each step's output."""
         return _run(_hidden_states, self, input_ids, attention_mask, schedule)
 
 
@@ -74,7 +74,7 @@ def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
     # Padding may hold any id. A real id past the table, which a trace hides from the host's
     # check, gives NaN and not the last row.
     rows = model.embed_tokens.weight[...].at[jnp.where(mask, ids, 0)]
-    hidden = rows.get(mode="fill", wrap_negative_indices=False)
+    hidden = rows.get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
     return constrain(hidden, model.mesh, ("batch", None, None))
 
 

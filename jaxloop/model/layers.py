@@ -35,11 +35,12 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape[0], dtype), axes=axes[:1]) if bias else None
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        """The product, in `dtype` or else in that of `x`."""
-        y = contract("...i,oi->...o", x, self.weight[...])
+        """The product, in `dtype` or else in the weight's."""
+        weight = self.weight[...]
+        y = contract("...i,oi->...o", x.astype(weight.dtype), weight)
         if self.bias is not None:
             y += self.bias[...]
-        return y.astype(dtype or x.dtype)
+        return y.astype(dtype or weight.dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -50,4 +51,4 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
         y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
-        return (y * self.weight[...]).astype(x.dtype)
+        return (y * self.weight[...]).astype(self.weight.dtype)

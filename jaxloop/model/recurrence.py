@@ -32,7 +32,7 @@ class Steps(NamedTuple):
 class Stream(NamedTuple):
     """What one step hands to the next."""
 
-    hidden: jax.Array  # [batch, time, hidden]
+    hidden: jax.Array  # float32 [batch, time, hidden]
     cache: Cache | None
 
 

@@ -155,7 +155,7 @@ def test_another_format_is_refused_by_name(folder, file, named, has_config):
     refused(folder, named)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", jnp.bfloat16])
+@pytest.mark.parametrize("dtype", ["bfloat16", jnp.bfloat16], ids=["name", "type"])
 def test_the_dtype(saved, dtype):
     model = jaxloop.load(saved(), dtype=dtype, mesh="data=1")
     chex.assert_type(jax.tree.leaves(model), jnp.bfloat16)
