@@ -1,4 +1,5 @@
 import functools
+import logging
 import shutil
 import sys
 from typing import NamedTuple
@@ -61,6 +62,7 @@ class Result(NamedTuple):
 def cli(monkeypatch, capsys, tmp_path):
     """Runs `jaxloop ARGUMENTS` in this process, in an empty folder. A traceback fails the test."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("jaxloop"), "propagate", True)  # restored for caplog
 
     def run(*arguments):
         capsys.readouterr()

@@ -8,4 +8,5 @@ def python(*arguments, cwd=None):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=3600)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
+    assert "INFO:" not in result.stderr, "a log line was printed twice"
     return result.stdout

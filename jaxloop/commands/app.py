@@ -38,6 +38,7 @@ def run_app(app: typer.Typer, name: str) -> None:
         logger = logging.getLogger(package)
         logger.addHandler(_NOTICES)
         logger.setLevel(logging.INFO)
+        logger.propagate = False  # Orbax adds a root handler, which would print each line again
     try:
         app(prog_name=name)
     except InputError as error:
