@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.orbax_store import WEIGHTS, OrbaxStore, part_name, save_part
+from jaxloop.checkpoint.orbax_store import OrbaxStore, part_name, save_part
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
 from jaxloop.checkpoint.store import Contents
@@ -18,7 +18,7 @@ from jaxloop.errors import InputError
 from jaxloop.files import LOCK, claimed
 from jaxloop.model.parameters import compute_dtype
 from jaxloop.terminal import progress_bar
-from jaxloop.tokenizer import load_tokenizer
+from jaxloop.tokenizer import Chat, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +37,15 @@ def to_orbax(
     """
     folder = Path(dest)
     stored_dtype = None if dtype is None else compute_dtype(dtype)
+    if "[" in str(folder.resolve()):
+        raise InputError(f"Orbax cannot write to {folder.resolve()}: it takes [ for a pattern.")
     _refuse_used(folder)
     found = Source.find(source, revision)
     if manifest.is_converted(found.folder):
         raise InputError(f"{found.name} is already converted. Give it to --model, or copy it.")
     config = read_config(found)
     if (found.folder / TOKENIZER).exists():
-        load_tokenizer(found)  # a broken one is found now, while the source still exists
+        Chat(load_tokenizer(found)).prompt("")  # to find a fault while the source still exists
     else:
         logger.warning("%s has no %s, so %s will have no tokenizer.", found.name, TOKENIZER, folder)
     store = SafetensorsStore(found)
@@ -52,14 +54,15 @@ def to_orbax(
     with claimed(folder), progress_bar("Converting", len(contents.parts)) as advance:
         _refuse_used(folder)  # again, now that no other process can be writing
         logger.info("Converting %s (%d layers) into %s", found.name, config.num_layers, folder)
-        _begin(folder, found)
+        files = _begin(folder, found)
         parts: dict[str, str] = {}
         for layer in contents.parts:
             names = list(contents.part(layer))
             _copy_part(store, names, folder, part_name(layer), stored_dtype)
             parts |= dict.fromkeys(names, part_name(layer))
             advance(1)
-        manifest.write(folder, manifest.Manifest(store.identity(stored_dtype), parts))
+        identity, sizes = store.identity(stored_dtype), manifest.weight_sizes(folder)
+        manifest.write(folder, manifest.Manifest(identity, files, sizes, parts))
         (folder / manifest.UNFINISHED).unlink()
 
 
@@ -71,15 +74,16 @@ def _refuse_used(folder: Path) -> None:
         raise InputError(f"{folder} is not empty (it holds {others[0]}). Choose another folder.")
 
 
-def _begin(folder: Path, source: Source) -> None:
+def _begin(folder: Path, source: Source) -> list[str]:
     """Mark the folder, clear what an interrupted conversion left, and copy the small files."""
     (folder / manifest.UNFINISHED).touch()
-    if (folder / WEIGHTS).exists():
-        shutil.rmtree(folder / WEIGHTS)
+    if (folder / manifest.WEIGHTS).exists():
+        shutil.rmtree(folder / manifest.WEIGHTS)
     for name in DESCRIPTION:
         (folder / name).unlink(missing_ok=True)
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)
+    return [name for name in DESCRIPTION if (folder / name).exists()]
 
 
 def _copy_part(

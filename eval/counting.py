@@ -78,7 +78,8 @@ def command(
         str,
         Option(
             metavar="TEXT",
-            help="The prompt of baseline and loop, with {string} where the letters go.",
+            help="The prompt of baseline and loop, with {string} where the letters go. For a line "
+            "break, type a real one.",
             show_default=repr(PROMPT),
         ),
     ] = PROMPT,

@@ -13,7 +13,6 @@ from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.config import Config
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
-from jaxloop.errors import require_integer
 from jaxloop.tokenizer import Chat, load_tokenizer
 
 
@@ -49,9 +48,6 @@ class Experiment:
     ) -> Experiment:
         """A budget that is given must fit the context; a default one is cut to fit."""
         budgets = {False: (max_new_tokens, ANSWER_TOKENS), True: (cot_tokens, COT_TOKENS)}
-        for given, _ in budgets.values():
-            if given is not None:
-                require_integer("A token budget", given)
         source = Source.find(model, revision)
         config = read_config(source)
         resolved = resolve_methods(methods, loops, config.num_layers)
@@ -64,7 +60,7 @@ class Experiment:
                 counts = []
                 for item in task.items(length):
                     counts.append(len(chat.encode(_prompt(task, chat, item, reasoning))))
-                    config.check_context(counts[-1], given or 1)
+                    config.check_context(counts[-1])  # at once, not after every long prompt
                 budget = token_budget(config, max(counts), given, default)
                 sizes[length, reasoning] = len(counts), max(counts), budget
         cells = tuple(
@@ -89,6 +85,7 @@ class Experiment:
             **self.task.settings,
             "methods": list(dict.fromkeys(cell.method.name for cell in self.cells)),
             **budgets,
+            "tokenizer": self.chat.fingerprint,
             "chat_template": self.chat.prompt("{message}"),
         }
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxloop.defaults import DEFAULT_LOOP
-from jaxloop.errors import InputError, quote
+from jaxloop.errors import InputError, quote, require_list
 from jaxloop.schedule import Schedule, distinct_schedules
 
 METHODS = ("baseline", "loop", "cot")
@@ -19,6 +19,7 @@ class Method(NamedTuple):
 
 def resolve_methods(kinds: Sequence[str], loops: Sequence[str], num_layers: int) -> list[Method]:
     """In the order of METHODS, with `loop` standing for each of `loops`."""
+    kinds, loops = require_list("methods", kinds), require_list("loops", loops)
     for kind in kinds or [""]:
         if kind not in METHODS:
             raise InputError(f"Unknown method {quote(kind)}. Choose from {', '.join(METHODS)}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from jaxloop.errors import InputError, quote
-from jaxloop.files import LOCK, read_versioned, scratch_name, write_json, write_whole
+from jaxloop.files import read_versioned, write_json, write_whole
 
 FORMAT_VERSION = 1
 
@@ -63,13 +63,11 @@ class RunFolder:
         return Path("runs", f"{settings['task']}-{model}-{digest[:8]}")
 
     def check(self, settings: dict[str, Any]) -> None:
-        """Refuse the folder unless it is unused, or holds a run with these very settings."""
+        """Refuse the folder if it holds results of a run with other settings."""
         if not self._run.exists():
-            ours = (LOCK, scratch_name(self._run).name)
-            if others := [path.name for path in self.path.glob("*") if path.name not in ours]:
-                raise InputError(
-                    f"{self.path} holds {others[0]} and is not a run folder. Choose another."
-                )
+            for path in (self._records, self._timings, self._summary):
+                if path.exists():
+                    raise InputError(f"{path} is there without a run.json. Choose another folder.")
             return
         stored = read_versioned(self._run, FORMAT_VERSION).get("settings", {})
         for name, value in settings.items():
@@ -97,7 +95,12 @@ class RunFolder:
                 file.write("".join(json.dumps(asdict(row)) + "\n" for row in rows).encode())
 
     def records(self) -> Iterator[Record]:
-        return _read(self._records, Record)
+        seen = set()
+        for record in _read(self._records, Record):
+            if (record.method, record.id) in seen:
+                raise InputError(f"{self._records} has {record.id} twice for {record.method}.")
+            seen.add((record.method, record.id))
+            yield record
 
     def timings(self) -> Iterator[Timing]:
         return _read(self._timings, Timing)

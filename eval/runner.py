@@ -22,10 +22,11 @@ from jaxloop import Model, __version__, generate, load
 from jaxloop.checkpoint.loading import identify
 from jaxloop.errors import require_integer
 from jaxloop.files import claimed
+from jaxloop.footprint import resolve_mesh
 from jaxloop.generation.generating import default_batch_size
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.parameters import compute_dtype
-from jaxloop.sharding import device_mesh, mesh_text
+from jaxloop.sharding import mesh_text
 from jaxloop.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -43,9 +44,8 @@ def run(
 ) -> tuple[Path, list[Row]]:
     """Compute the records that the folder lacks. Return the folder and its summary."""
     if batch_size is not None:
-        require_integer("batch_size", batch_size)
-    if mesh is not None:
-        device_mesh(mesh, experiment.config)  # to refuse a bad one before any download
+        batch_size = require_integer("batch_size", batch_size)
+    resolve_mesh(mesh, experiment.config, compute_dtype(dtype))  # to refuse before any download
     settings = _settings(experiment, dtype)
     folder = RunFolder(RunFolder.default_path(settings) if out is None else Path(out))
     with claimed(folder.path):

@@ -27,7 +27,7 @@ class Row:
     correlation: float | None
     cut_off: float  # the share of replies that reached their budget
     new_tokens: float  # the mean
-    seconds: float  # a sequence, without compilation
+    seconds: float | None  # a sequence, without compilation
 
 
 class _Outcome(NamedTuple):
@@ -64,7 +64,7 @@ def _row(method: str, length: int, outcomes: list[_Outcome], batches: list[Timin
     answers, truths = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     errors = [answer - truth for answer, truth in pairs]
     varied = len(set(answers)) > 1 and len(set(truths)) > 1
-    timed = sum(batch.size for batch in batches)
+    timed = len(outcomes) if method == CONSTANT else sum(batch.size for batch in batches)
     return Row(
         method=method,
         length=length,
@@ -76,7 +76,7 @@ def _row(method: str, length: int, outcomes: list[_Outcome], batches: list[Timin
         correlation=statistics.correlation(answers, truths) if varied else None,
         cut_off=statistics.fmean(o.cut_off for o in outcomes),
         new_tokens=statistics.fmean(o.new_tokens for o in outcomes),
-        seconds=sum(batch.run_seconds for batch in batches) / timed if timed else 0.0,
+        seconds=sum(batch.run_seconds for batch in batches) / timed if timed else None,
     )
 
 

@@ -1,10 +1,16 @@
 """One frozen description of the architecture, for every model family."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.schedule import MAX_STEPS
+
+
+def as_stop_ids(ids: Iterable[int]) -> tuple[int, ...]:
+    listed = require_list("stop_ids", ids)
+    return tuple(require_integer("A stop id", each, least=0, most=2**31 - 1) for each in listed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +44,7 @@ class Config:
                 raise InputError(f"{name} must be a positive number, not {quote(value)}.")
             if field.type is bool and not isinstance(value, bool):
                 raise InputError(f"{name} must be true or false, not {quote(value)}.")
-        object.__setattr__(self, "stop_ids", tuple(self.stop_ids))  # a list would not hash
-        for stop_id in self.stop_ids:
-            require_integer("A stop id", stop_id, least=0)
+        object.__setattr__(self, "stop_ids", as_stop_ids(self.stop_ids))
         if self.num_heads % self.num_kv_heads:
             raise InputError(
                 f"{self.num_heads} heads cannot share {self.num_kv_heads} key/value heads evenly."
@@ -50,8 +54,8 @@ class Config:
 
     def check_context(self, prompt_tokens: int, new_tokens: int = 0) -> None:
         if prompt_tokens + new_tokens > self.context_length:
-            more = f" and {new_tokens:,} more" if new_tokens else ""
+            more = f" with room for {new_tokens:,} more" if new_tokens else ""
             raise InputError(
                 f"A prompt of {prompt_tokens:,} tokens{more} would pass the model's context "
-                f"limit of {self.context_length} tokens. Use a shorter prompt or a smaller budget."
+                f"limit of {self.context_length} tokens. Shorten the prompt or the reply."
             )

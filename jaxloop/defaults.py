@@ -3,6 +3,7 @@
 import logging
 
 from jaxloop.config import Config
+from jaxloop.errors import require_integer
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_LOOP = "layer:25%:50%x2"
@@ -13,9 +14,10 @@ logger = logging.getLogger(__name__)
 
 def token_budget(config: Config, prompt_tokens: int, given: int | None, default: int) -> int:
     """The user's budget, which must fit the context, or else the default, cut to fit."""
-    config.check_context(prompt_tokens, 1 if given is None else given)
+    least = 1 if given is None else require_integer("A token budget", given)
+    config.check_context(prompt_tokens, least)
     if given is not None:
-        return given
+        return least
     room = config.context_length - prompt_tokens
     if room < default:
         logger.warning(

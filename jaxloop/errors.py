@@ -1,6 +1,8 @@
 """The error that a user's mistake raises."""
 
-from numbers import Integral
+from collections.abc import Iterable
+from operator import index
+from typing import Any
 
 
 class InputError(ValueError):
@@ -13,8 +15,21 @@ def quote(value: object, limit: int = 120) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
 
 
-def require_integer(name: str, value: object, least: int = 1, most: int | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+def require_integer(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """`value` as a plain int, from any library's integer."""
+    try:
+        number = None if isinstance(value, bool) else index(value)
+    except TypeError:
+        number = None
+    if number is None or number < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {quote(value)}.")
-    if most is not None and int(value) > most:
+    if most is not None and number > most:
         raise InputError(f"{name} is {quote(value)}, over the limit of {most:,}.")
+    return number
+
+
+def require_list(name: str, value: Any) -> list[Any]:
+    """A lone string is refused, and not split into its letters."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise InputError(f"{name} must be a list, not {quote(value)}.")
+    return list(value)

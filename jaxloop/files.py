@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxloop.errors import InputError
 
-LOCK = ".lock"
+LOCK = ".jaxloop.lock"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -43,15 +43,11 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
-def scratch_name(path: Path) -> Path:
-    """Where `write_whole` builds `path`, and so what an interrupted write leaves."""
-    return path.with_name(path.name + ".tmp")
-
-
 def write_whole(path: Path, text: str) -> None:
     """Write so that an interruption leaves the old file or the new one, never a part."""
-    scratch_name(path).write_text(text, encoding="utf-8", newline="")
-    scratch_name(path).replace(path)
+    scratch = path.with_name(path.name + ".tmp")
+    scratch.write_text(text, encoding="utf-8", newline="")
+    scratch.replace(path)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -6,11 +6,21 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 import psutil
+from jax.sharding import Mesh
 
 from jaxloop.config import Config
+from jaxloop.errors import InputError
 from jaxloop.model.cache import CACHE_AXES, cache_shape
 from jaxloop.model.parameters import parameters
-from jaxloop.sharding import AnyMesh, Axes, abstract_mesh, data_size, sharding_for
+from jaxloop.sharding import (
+    AnyMesh,
+    Axes,
+    abstract_mesh,
+    data_size,
+    device_mesh,
+    mesh_text,
+    sharding_for,
+)
 
 _WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
 _BATCH_SHARE = 0.6  # of the free memory, at most, for a default batch
@@ -57,16 +67,33 @@ class Footprint:
 
     def _free_bytes(self) -> int:
         if stats := jax.local_devices()[0].memory_stats():
-            return int(stats["bytes_limit"]) - self.weight_bytes()
-        # CPU devices share the host's memory, where the weights already are.
+            return int(stats["bytes_limit"] - stats["bytes_in_use"])
+        # CPU devices share the host's memory.
         return psutil.virtual_memory().available // (self.mesh.size if self.mesh else 1)
 
 
+def resolve_mesh(mesh: str | Mesh | None, config: Config, dtype: np.dtype) -> Mesh:
+    """The user's mesh or the default, on real devices. Refused if the weights alone cannot fit."""
+    resolved = device_mesh(default_mesh(config, dtype) if mesh is None else mesh, config)
+    weights = Footprint(config, dtype, resolved).weight_bytes()
+    memory = _device_memory() or psutil.virtual_memory().total // len(resolved.local_devices)
+    if weights > memory:
+        raise InputError(
+            f"In {dtype} on {mesh_text(resolved)}, the weights need {weights / 1e9:.1f} GB a "
+            f"device, and each {jax.default_backend()} device has {memory / 1e9:.1f} GB. "
+            "`jaxloop plan --mesh` shows what other meshes and dtypes need."
+        )
+    return resolved
+
+
 def default_mesh(config: Config, dtype: np.dtype) -> str:
+    return mesh_that_fits(config, dtype, jax.device_count(), _device_memory())
+
+
+def _device_memory() -> int | None:
+    """What JAX may allocate on an accelerator. A CPU reports nothing."""
     stats = jax.local_devices()[0].memory_stats()
-    return mesh_that_fits(
-        config, dtype, jax.device_count(), stats["bytes_limit"] if stats else None
-    )
+    return int(stats["bytes_limit"]) if stats else None
 
 
 def mesh_that_fits(config: Config, dtype: np.dtype, devices: int, memory: int | None) -> str:

@@ -70,7 +70,7 @@ class Schedule:
     @classmethod
     def parse(cls, text: str | Schedule | None, num_layers: int) -> Schedule:
         """Read the notation. None is the plain model, and a Schedule is checked for its depth."""
-        require_integer("num_layers", num_layers, most=MAX_STEPS)
+        num_layers = require_integer("num_layers", num_layers, most=MAX_STEPS)
         if text is None:
             return cls(num_layers)
         try:
@@ -144,6 +144,8 @@ def _parse_span(text: str, num_layers: int) -> Span:
     kind = text.partition(":")[0]
     match = _SPANS[kind].fullmatch(text) if kind in _SPANS else None
     if match is None:
+        if kind in _SPANS and _SPANS[kind].fullmatch(text + "x2"):
+            raise InputError(f"the number of passes is missing, as in {text}x2")
         raise InputError(f"cannot read {quote(text)}; the forms are {_FORMS}")
     parts = match.groupdict()
     layers = _layers(parts.get("start", "0"), parts.get("stop", "100%"), num_layers)

@@ -52,6 +52,15 @@ def on_mesh(mesh: Mesh | None) -> AbstractContextManager[object]:
     return nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
+def for_caller(x: jax.Array) -> jax.Array:
+    """Under `jax.set_mesh` with explicit axes, JAX computes only with arrays on that very mesh."""
+    caller = jax.sharding.get_abstract_mesh()
+    if not caller.explicit_axes:
+        return x
+    moved: jax.Array = jax.sharding.reshard(x, PartitionSpec())
+    return moved
+
+
 def abstract_mesh(data: int, model: int, config: Config) -> AbstractMesh:
     """The factored mesh of these sizes, whether or not its devices are attached."""
     sizes = {"data": data} | _factor(model, config)
@@ -76,10 +85,15 @@ def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:
         count = math.prod(sizes)
         if count > jax.device_count():
             raise InputError(
-                f"The mesh {quote(mesh)} needs {count} devices, and JAX sees {jax.device_count()}."
+                f"The mesh {quote(mesh)} needs {count} devices, and JAX sees {jax.device_count()}. "
+                "On a CPU, JAX_NUM_CPU_DEVICES simulates more."
             )
         mesh = jax.make_mesh(sizes, ("data", "model"), (_AUTO,) * 2, devices=jax.devices()[:count])
 
+    if "model_heads" in mesh.shape:  # another model's, factored for its own heads
+        names = [name.removesuffix("_heads") for name in mesh.axis_names if name != "model_rest"]
+        shape = [mesh.shape["data"] if name == "data" else -1 for name in names]
+        mesh = Mesh(np.reshape(mesh.devices, shape), tuple(names))
     if not {"data", "model"} >= set(mesh.shape):
         raise InputError(f"A mesh's axes must be 'data' and 'model', not {mesh.axis_names}.")
     factored: dict[str, int] = {}

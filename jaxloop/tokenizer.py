@@ -1,5 +1,7 @@
 """Text <-> token ids. The only module that knows transformers' tokenizers."""
 
+import hashlib
+import json
 import logging
 import os
 
@@ -41,6 +43,12 @@ class Chat:
         if not raw and not self.templated:
             logger.warning("The model has no chat template, so prompts go in as plain text.")
 
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary."""
+        vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
+        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
     def prompt(self, message: str) -> str:
         """The exact text for the tokenizer."""
         if not self.templated:
@@ -50,7 +58,9 @@ class Chat:
                 [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
             )
         except TemplateError as error:
-            raise InputError(f"The model's chat template failed: {error}.") from error
+            raise InputError(
+                f"The chat template failed, in {self._tokenizer.name_or_path}: {error}"
+            ) from error
         return text
 
     def encode(self, prompt: str) -> list[int]:

@@ -1,5 +1,6 @@
 import functools
 import logging
+import os
 import shutil
 import sys
 from typing import NamedTuple
@@ -13,6 +14,8 @@ import jaxloop
 from jaxloop.commands.main import main
 from tests import checkpoints
 
+# The suite expects eight CPU devices. JAX_PLATFORMS moves the parity tests to an accelerator.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of the suite's time. The trained model runs in subprocesses, fully optimised.
 jax.config.update("jax_disable_most_optimizations", True)

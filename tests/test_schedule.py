@@ -41,7 +41,7 @@ def test_spellings_of_one_schedule_are_equal(text, layers, canonical):
     [
         ("", "empty"),
         ("blok:2:5x2", "cannot read"),
-        ("block:2:5", "cannot read"),
+        ("block:2:5", "passes is missing"),
         ("block:2:5:2x2", "cannot read"),
         ("layer:2:5/2x2", "cannot read"),
         ("layer:-1:5x2", "cannot read"),

@@ -20,8 +20,6 @@ from tests.reference import PATHS, assert_close
 LOOP = "block:2:5x2"
 IDS = random_ids(4, 16)
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
-
 
 def shard_shape(array):
     return array.addressable_shards[0].data.shape
@@ -90,6 +88,8 @@ def test_a_users_own_mesh_and_inputs(saved, model, names, axis_type):
         assert_close(inside(ids), expected)
         assert_close(jax.jit(lambda model, ids: model(ids))(inside, ids), expected)
         assert jaxloop.generate(inside, IDS) == reply
+        assert_close(inside(ids).mean(axis=-1), np.mean(np.asarray(expected), axis=-1))
+    assert jaxloop.load(saved(), mesh=ours.mesh).mesh == ours.mesh
 
 
 @pytest.mark.parametrize(

@@ -9,22 +9,18 @@ _NUMBER = re.compile(r"(?:(?<!\w)[-\N{MINUS SIGN}])?(?:(?<![\w.])\.)?\d+(?:[.,]\
 _WHOLE = re.compile(r"([-\N{MINUS SIGN}]?)(\d+|\d{1,3}(?:,\d{3})+)(?:\.0+)?")
 
 
-def read_answer_only(reply: str, *, cut_off: bool) -> int | None:
-    """The reply's one number. One that the budget cut off may lack digits, so it is not read."""
-    return None if cut_off and reply[-1:].isdecimal() else _only_number(reply)
-
-
 def read_chain_of_thought(reply: str, *, cut_off: bool) -> int | None:
     """The one number on the last line of a reply that ended by itself.
 
     Lines with no letter or digit, such as the end of a code fence or a formula, are passed over.
     """
     lines = [line for line in reply.splitlines() if any(map(str.isalnum, line))]
-    return None if cut_off or not lines else _only_number(lines[-1])
+    return None if cut_off or not lines else read_answer_only(lines[-1])
 
 
-def _only_number(text: str) -> int | None:
-    numbers = _NUMBER.findall(text)
+def read_answer_only(reply: str) -> int | None:
+    """The reply's one number, which must be whole."""
+    numbers = _NUMBER.findall(reply)
     whole = _WHOLE.fullmatch(numbers[0]) if len(numbers) == 1 else None
     if whole is None:
         return None

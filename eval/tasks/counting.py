@@ -8,7 +8,7 @@ from typing import Any
 
 from eval.tasks import Item
 from eval.tasks.answers import read_answer_only, read_chain_of_thought
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import InputError, quote, require_integer, require_list
 
 MAX_LENGTH = 1_000_000
 MAX_SAMPLES = 100_000
@@ -32,19 +32,19 @@ class Counting:
     cot_prompt: str = COT_PROMPT
 
     def __post_init__(self) -> None:
-        if not self.lengths:
+        given = require_list("lengths", self.lengths)
+        if not given:
             raise InputError("Give at least one length.")
-        for length in self.lengths:
-            require_integer("A length", length, most=MAX_LENGTH)
-        object.__setattr__(self, "lengths", tuple(sorted(set(self.lengths))))
-        require_integer("samples", self.samples)
+        lengths = {require_integer("A length", length, most=MAX_LENGTH) for length in given}
+        object.__setattr__(self, "lengths", tuple(sorted(lengths)))
+        object.__setattr__(self, "samples", require_integer("samples", self.samples))
+        object.__setattr__(self, "seed", require_integer("seed", self.seed, least=0))
         if self.samples > (distinct := 2 ** self.lengths[0]):
             raise InputError(
                 f"Cannot draw {self.samples} samples: there are only {distinct} distinct strings "
                 f"of length {self.lengths[0]}. Use fewer samples or longer strings."
             )
         require_integer("samples", self.samples, most=MAX_SAMPLES)
-        require_integer("seed", self.seed, least=0)
         if len(self.separator) > MAX_SEPARATOR or {"a", "b"} & set(self.separator.lower()):
             raise InputError(
                 f"The separator {quote(self.separator)} must have at most {MAX_SEPARATOR} "
@@ -68,7 +68,9 @@ class Counting:
         return wording.replace(PLACEHOLDER, self.separator.join(item.input))
 
     def read(self, reply: str, *, reasoning: bool, cut_off: bool) -> int | None:
-        return (read_chain_of_thought if reasoning else read_answer_only)(reply, cut_off=cut_off)
+        return (
+            read_chain_of_thought(reply, cut_off=cut_off) if reasoning else read_answer_only(reply)
+        )
 
     def constant(self, length: int) -> int:
         return length // 2

@@ -36,7 +36,7 @@ def read_config(source: Source) -> Config:
     try:
         return _config(raw if stop_ids is None else raw | {"eos_token_id": stop_ids})
     except InputError as problem:
-        raise InputError(f"In the {CONFIG} of {source.name}: {problem}") from None
+        raise InputError(f"In the config of {source.name}: {problem}") from None
 
 
 def _config(raw: dict[str, Any]) -> Config:

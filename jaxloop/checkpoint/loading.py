@@ -13,10 +13,10 @@ from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.store import Contents, Store
-from jaxloop.footprint import default_mesh
+from jaxloop.footprint import resolve_mesh
 from jaxloop.model.decoder import Model
 from jaxloop.model.parameters import assemble, compute_dtype, parameters
-from jaxloop.sharding import device_mesh, on_mesh, sharding_for
+from jaxloop.sharding import on_mesh, sharding_for
 
 
 def load(
@@ -38,7 +38,7 @@ def load(
     dtype = compute_dtype(dtype)
     source = Source.find(source, revision)
     config = read_config(source)
-    mesh = device_mesh(default_mesh(config, dtype) if mesh is None else mesh, config)
+    mesh = resolve_mesh(mesh, config, dtype)
     store = _open_store(source)
     contents = Contents(store, config, source.name)
     with on_mesh(mesh):

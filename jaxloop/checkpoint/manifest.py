@@ -9,6 +9,9 @@ from jaxloop.files import read_versioned, write_json
 FORMAT_VERSION = 1
 MANIFEST = "jaxloop.json"
 UNFINISHED = "jaxloop.unfinished"  # marks a folder that the converter began, and may clear
+WEIGHTS = "weights"  # the folder of the parts
+OUTER_PART = "outer"
+REMEDY = "Copy the whole folder, or convert the model again."
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Identity:
 @dataclass(frozen=True)
 class Manifest:
     source: Identity
+    files: list[str]  # the config and tokenizer files that were copied, which users may edit
+    sizes: dict[str, int]  # each file of the weights -> its bytes
     tensors: dict[str, str]  # each tensor's name -> the Orbax checkpoint that holds it
 
 
@@ -30,19 +35,37 @@ def is_converted(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
-def refuse_unfinished(folder: Path) -> None:
-    if (folder / UNFINISHED).exists() and not is_converted(folder):
+def refuse_incomplete(folder: Path) -> None:
+    """A conversion that was interrupted, or a converted folder that was copied in part."""
+    sizes: dict[str, int] = {}
+    if is_converted(folder):
+        manifest = read(folder)
+        needed, sizes = [*manifest.files, *manifest.sizes], manifest.sizes
+    elif (folder / UNFINISHED).exists():
         raise InputError(
             f"The conversion into {folder} is incomplete. Run the same convert command again."
         )
+    else:
+        needed = [MANIFEST] if (folder / WEIGHTS / OUTER_PART).exists() else []
+    for name in needed:
+        if not (folder / name).exists():
+            raise InputError(f"{folder / name} is missing. {REMEDY}")
+        if name in sizes and (folder / name).stat().st_size != sizes[name]:
+            raise InputError(f"{folder / name} is truncated or changed. {REMEDY}")
+
+
+def weight_sizes(folder: Path) -> dict[str, int]:
+    files = sorted(path for path in (folder / WEIGHTS).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
 
 
 def read(folder: Path) -> Manifest:
     content = read_versioned(folder / MANIFEST, FORMAT_VERSION)
     try:
-        return Manifest(Identity(**content["source"]), dict(content["tensors"]))
+        files, sizes = list(content["files"]), dict(content["sizes"])
+        return Manifest(Identity(**content["source"]), files, sizes, dict(content["tensors"]))
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / MANIFEST} is damaged. Convert the model again.") from error
+        raise InputError(f"{folder / MANIFEST} is damaged. {REMEDY}") from error
 
 
 def write(folder: Path, manifest: Manifest) -> None:

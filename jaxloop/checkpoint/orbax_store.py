@@ -12,15 +12,15 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from jaxloop.checkpoint.manifest import OUTER_PART, REMEDY, WEIGHTS
 from jaxloop.checkpoint.store import Shapes
 from jaxloop.errors import InputError
 
-WEIGHTS = "weights"
 _CHUNK_BYTES = 32 * 2**20  # so that a device can read its shard without the whole tensor
 
 
 def part_name(layer: int | None) -> str:
-    return "outer" if layer is None else f"layer-{layer:03}"
+    return OUTER_PART if layer is None else f"layer-{layer:03}"
 
 
 def save_part(folder: Path, part: str, tensors: dict[str, np.ndarray]) -> None:
@@ -63,13 +63,10 @@ class OrbaxStore:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
-    if not path.is_dir():
-        raise InputError(f"{path} is missing. Copy the whole folder, or convert the model again.")
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
             yield checkpointer
-    except (MemoryError, jax.errors.JaxRuntimeError):
+    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception
-        cause = str(error).partition("\n")[0][:200]
-        raise InputError(f"{path} is damaged ({cause}). Convert the model again.") from error
+        raise InputError(f"{path} is damaged. {REMEDY}") from error

@@ -41,12 +41,15 @@ class SafetensorsStore:
     def identity(self, dtype: DTypeLike | None = None) -> Identity:
         """The fingerprint tells retrained weights under an old name from the old ones.
 
-        It hashes the first row of each tensor, rounded to `dtype`, so it is quick at any size.
+        It hashes the first, middle and last rows of each tensor, rounded to `dtype`, so it is
+        quick at any size.
         """
         digest = hashlib.sha256()
         for name in sorted(self.tensors):
-            row = self._slice(name, (slice(1),))
-            digest.update(name.encode() + row.astype(dtype or row.dtype).astype("<f4").tobytes())
+            rows = len(self.tensors[name])
+            for at in (0, rows // 2, rows - 1):
+                row = self._slice(name, (slice(at, at + 1),))
+                digest.update(row.astype(dtype or row.dtype).astype("<f4").tobytes())
         return Identity(self._source.name, self._source.commit, digest.hexdigest()[:16])
 
     def _read(self, name: str, target: jax.ShapeDtypeStruct) -> jax.Array:
@@ -107,5 +110,5 @@ def _open(path: Path) -> Any:
     try:
         refuse_lfs_pointer(path)
         return safe_open(path, framework="numpy")
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 import re
@@ -56,12 +57,15 @@ class Source:
     def find(cls, source: str | os.PathLike[str] | Source, revision: str | None = None) -> Source:
         if isinstance(source, Source):
             return source
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"Give a hub id or a folder, not a {type(source).__name__}.")
         name = os.fspath(source)
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on `~typo`)
         if name and path.is_dir():
             if revision is not None:
                 raise InputError(f"A revision pins a hub id, and {quote(name)} is a local folder.")
-            manifest.refuse_unfinished(path)
+            _refuse_broken_links(path)
+            manifest.refuse_incomplete(path)
             found = cls(str(path.resolve()), path.resolve())
         elif path.is_file():
             _refuse_other_formats(name, [path.name])
@@ -88,7 +92,7 @@ class Source:
         """The error for a missing file. Raises a better one if the source is in another format."""
         files = [path.name for path in self.folder.glob("*")]
         if self.commit:
-            with suppress(OSError):
+            with suppress(Exception):  # offline, the cached files are all we know of
                 files = hub.HfApi().list_repo_files(self.name, revision=self.commit)
         _refuse_other_formats(self.name, files)
         return InputError(f"{self.name} has no {file}. Is it a whole Hugging Face checkpoint?")
@@ -113,6 +117,10 @@ def _download(name: str, revision: str | None, files: list[str], *, quiet: bool)
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _hub_error(name, "is unknown or private, and is not a folder either") from error
     except Exception as error:  # the hub's client raises whatever its HTTP library does
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise InputError(
+                f"Cannot store {name} in the hub's cache: {error}. HF_HOME moves the cache."
+            ) from error
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         problem = f"is not a folder or in the cache, and the hub is unreachable ({cause})"
         raise _hub_error(name, problem) from error
@@ -121,6 +129,12 @@ def _download(name: str, revision: str | None, files: list[str], *, quiet: bool)
 
 def _hub_error(name: str, problem: str) -> InputError:
     return InputError(f"The hub id {quote(name)} {problem}. A local folder works too.")
+
+
+def _refuse_broken_links(folder: Path) -> None:
+    for path in sorted(folder.iterdir()):
+        if not path.exists() and (path.name in DESCRIPTION or ".safetensors" in path.name):
+            raise InputError(f"{path} is a broken link. Copy out of the hub's cache with cp -rL.")
 
 
 def _refuse_other_formats(name: str, files: list[str]) -> None:

@@ -1,7 +1,9 @@
 """What every command does around its work: its logging, and the exit on a user's mistake."""
 
+import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -39,11 +41,23 @@ def run_app(app: typer.Typer, name: str) -> None:
         logger.addHandler(_NOTICES)
         logger.setLevel(logging.INFO)
         logger.propagate = False  # Orbax adds a root handler, which would print each line again
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold any character
+    handler = signal.signal(signal.SIGINT, _stop_at_once)
     try:
         app(prog_name=name)
-    except InputError as error:
+    except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, InputError | PermissionError) else 1)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _stop_at_once(*_: object) -> None:
+    """Every folder survives a kill, and unwinding through Orbax's threads would only add noise."""
+    show_cursor = "\x1b[?25h" if os.isatty(2) else ""  # a progress bar hides it
+    os.write(2, f"{show_cursor}\nInterrupted. Run the same command to finish.\n".encode())
+    os._exit(130)
 
 
 def run_alone(command: Callable[..., None], name: str, epilog: str) -> None:

@@ -63,7 +63,7 @@ MaxNewTokens = Annotated[
     Option(
         metavar="N",
         min=1,
-        help="The token budget of a reply, other than a chain of thought.",
+        help="The token budget of an answer.",
         show_default=f"{ANSWER_TOKENS}, or what the context leaves",
     ),
 ]

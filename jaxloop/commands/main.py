@@ -1,7 +1,11 @@
 """The `jaxloop` command."""
 
 from importlib import import_module
+from typing import Annotated
 
+from typer import Exit, Option
+
+from jaxloop import __version__
 from jaxloop.commands.app import new_app, run_app
 
 # By name, because the library never imports the packages above it.
@@ -18,8 +22,23 @@ Start with `jaxloop count`, a tour of a few minutes. Each command has its own --
 """
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"jaxloop {__version__}")
+        raise Exit
+
+
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declares the flags that come before a command."""
+
+
 def main() -> None:
     app = new_app(help=_HELP, no_args_is_help=True)
+    app.callback()(_options)
     for name, module_name in _COMMANDS.items():
         module = import_module(module_name)
         app.command(name, epilog=module.EPILOG)(module.command)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxloop.config import Config
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.model.inputs import check_vocabulary
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ def as_token_lists(
 ) -> list[np.ndarray]:
     """Checked arrays of ids, one for each of the user's rows."""
     lists = []
-    for index, row in enumerate(rows):
+    for index, row in enumerate(require_list(name, rows)):
         try:
             ids = np.asarray(row)
         except ValueError:  # ragged
@@ -54,7 +54,7 @@ def in_batches(
     run: Callable[[list[int]], Iterable[T]], lengths: Sequence[int], batch_size: int
 ) -> list[T]:
     """Call `run` on the indices of rows of like length; return its results in the rows' order."""
-    require_integer("batch_size", batch_size)
+    batch_size = require_integer("batch_size", batch_size)
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     results: dict[int, T] = {}
     for start in range(0, len(order), batch_size):

@@ -6,6 +6,7 @@ from itertools import takewhile
 import jax
 import numpy as np
 
+from jaxloop.config import as_stop_ids
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import require_integer
 from jaxloop.footprint import Footprint
@@ -55,15 +56,13 @@ def generate(
     config = model.config
     steps = steps_for(model, schedule)
     sampler = Sampler.of(temperature, top_k, top_p)
-    require_integer("max_new_tokens", max_new_tokens, least=0)
-    stops = list(config.stop_ids if stop_ids is None else stop_ids)
-    for stop_id in stops:
-        require_integer("A stop id", stop_id, least=0, most=np.iinfo(np.int32).max)
+    budget = require_integer("max_new_tokens", max_new_tokens, least=0)
+    stops = config.stop_ids if stop_ids is None else as_stop_ids(stop_ids)
     rows = as_token_lists(prompts, "prompts", config)
     keys = prompt_keys(rows, seed)
-    if not rows or max_new_tokens == 0:
+    if not rows or budget == 0:
         return [[] for _ in rows]
-    lengths, budget = [len(row) for row in rows], int(max_new_tokens)
+    lengths = [len(row) for row in rows]
     config.check_context(max(lengths), budget)
     if batch_size is None:
         batch_size = default_batch_size(model, len(steps.slot), len(rows), max(lengths), budget)
@@ -93,7 +92,7 @@ def _decode_batch(
     """The new tokens, [batch, chosen].
 
     Attention reads a whole cache, so it starts small and doubles only when a reply fills it: a
-    large budget costs nothing unless it is used.
+    token costs the same under any budget.
     """
     width, budget = ids.shape[1], int(job.budget)
     capacity = bucket(width + min(budget, _FIRST_ROOM))

@@ -33,7 +33,7 @@ class Sampler:
         if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
             raise InputError(f"temperature must be 0 or more, not {quote(temperature)}.")
         if top_k is not None:
-            require_integer("top_k", top_k)
+            top_k = require_integer("top_k", top_k)
         if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
             raise InputError(f"top_p must be above 0 and at most 1, not {quote(top_p)}.")
         return cls(temperature, top_k, top_p)
@@ -68,7 +68,7 @@ def prompt_keys(prompts: Sequence[np.ndarray], seed: int) -> np.ndarray:
 
     Neither the batch nor the order changes a sample, and copies of a prompt get different ones.
     """
-    require_integer("seed", seed, least=0)
+    seed = require_integer("seed", seed, least=0)
     copies: Counter[bytes] = Counter()
     digests = []
     for prompt in prompts:

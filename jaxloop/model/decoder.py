@@ -20,7 +20,7 @@ from jaxloop.model.layers import Linear, RMSNorm
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import Steps, Stream, scan_steps
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import constrain, on_mesh, sharding_for
+from jaxloop.sharding import constrain, for_caller, on_mesh, sharding_for
 
 
 class Model(nnx.Module):
@@ -121,7 +121,8 @@ def _run(
             (ids, mask), sharding_for(model.mesh, ids.shape, ("batch", None))
         )
     with on_mesh(model.mesh):
-        return program(model, ids, mask, steps)
+        result = program(model, ids, mask, steps)
+    return for_caller(result)
 
 
 @jax.jit

@@ -13,7 +13,7 @@ import torch
 import jaxloop
 from jaxloop import InputError
 from tests import reference
-from tests.checkpoints import LFS_POINTER, edit_json, edit_tensors, random_ids, save_random
+from tests.checkpoints import LFS_POINTER, QWEN_7B, edit_json, edit_tensors, random_ids, save_random
 
 IDS = random_ids(2, 24)
 INDEX = "model.safetensors.index.json"
@@ -128,7 +128,7 @@ def test_an_index_entry_outside_the_folder_is_refused(sharded, absolute):
     moved = shard.rename(sharded.parent / shard.name)
     entry = str(moved) if absolute else f"../{shard.name}"
     (sharded / INDEX).write_text((sharded / INDEX).read_text().replace(shard.name, entry))
-    refused(sharded, shard.name, "outside")
+    refused(sharded, shard.name, "outside its folder")
 
 
 def test_a_tensor_in_two_shards_is_refused(sharded):
@@ -136,6 +136,17 @@ def test_a_tensor_in_two_shards_is_refused(sharded):
     weight_map = json.loads((sharded / INDEX).read_text())["weight_map"]
     edit_json(sharded / INDEX, weight_map=weight_map | {"other": "again.safetensors"})
     refused(sharded, "again.safetensors", "in both")
+
+
+def test_a_broken_link_is_not_taken_for_an_absent_file(folder):
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to("../blobs/gone")
+    refused(folder, "generation_config.json is a broken link")
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_7B | {"num_hidden_layers": 10_000}))
+    refused(tmp_path, "the weights need 9326.7 GB")
 
 
 @pytest.mark.parametrize("has_config", [True, False])

@@ -1,5 +1,6 @@
 """Folders, and hub ids against a stand-in for the hub on this machine."""
 
+import errno
 import hashlib
 import json
 import threading
@@ -109,6 +110,15 @@ def test_the_hubs_refusals_are_told_apart(hub, name, revision, cause):
 def test_an_unreachable_hub(hub):
     close(hub)
     with pytest.raises(InputError, match=r"'lab/open'.*unreachable.*local folder works"):
+        jaxloop.load("lab/open")
+
+
+def test_a_full_disk_is_not_blamed_on_the_network(monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    with pytest.raises(InputError, match=r"Cannot store lab/open.*No space"):
         jaxloop.load("lab/open")
 
 

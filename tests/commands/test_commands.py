@@ -1,8 +1,12 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from tokenizers import Tokenizer
 
+import jaxloop
 from jaxloop.terminal import print_side_by_side
 from tests import reference
 from tests.checkpoints import QWEN_7B, STOP_IDS
@@ -10,10 +14,36 @@ from tests.checkpoints import QWEN_7B, STOP_IDS
 
 @pytest.mark.parametrize("command", ["count", "convert", "generate", "plan"])
 def test_each_command_has_a_help_page_with_an_example(cli, command):
-    assert command in cli("--help").out
+    assert f"\n  {command} " in cli("--help").out
     result = cli(command, "--help")
     assert result.code == 0
     assert "Example" in result.out
+
+
+def test_the_version(cli):
+    assert cli("--version").out == f"jaxloop {jaxloop.__version__}\n"
+
+
+INTERRUPTED = """
+import os, signal, time
+from jaxloop.commands.app import run_alone
+
+def command():
+    print("\\u4f60", flush=True)
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(60)
+
+run_alone(command, "name", "")
+"""
+
+
+def test_any_character_prints_in_any_locale_and_ctrl_c_ends_a_command_quietly():
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED], env=environment, capture_output=True
+    )
+    assert (result.returncode, result.stdout) == (130, b"\\u4f60\n")
+    assert result.stderr == b"\nInterrupted. Run the same command to finish.\n"
 
 
 def test_plan_needs_only_a_config_and_no_devices(cli, tmp_path):

@@ -110,6 +110,7 @@ def test_nothing_is_overwritten(cli, source, dest):
         (dest, "already holds"),
         (source, "not empty"),
         (source / "config.json", "Cannot write"),
+        (dest.with_name("model[1]"), "pattern"),
     ]:
         result = cli("convert", source, target)
         assert (result.code, cause in result.err) == (2, True)
@@ -121,12 +122,19 @@ def test_a_folder_that_is_being_written_is_refused(source, dest):
         to_orbax(source, dest)
 
 
-def test_a_bad_source_leaves_no_folder(cli, source, dest):
-    (source / "model.safetensors").write_bytes(b"\0" * 100)
+@pytest.mark.parametrize(
+    ("file", "named"), [("model.safetensors",) * 2, ("chat_template.jinja", "chat template")]
+)
+def test_a_bad_source_leaves_no_folder(cli, source, dest, file, named):
+    (source / file).write_bytes((source / file).read_bytes()[:60])
     result = cli("convert", source, dest)
     assert result.code == 2
-    assert "model.safetensors" in result.err
+    assert named in result.err
     assert not dest.exists()
+
+
+def zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
 
 
 def empty_the_data(part):
@@ -139,8 +147,11 @@ def empty_the_data(part):
     [
         (lambda dest: edit_json(dest / "jaxloop.json", format_version=2), "format version 2"),
         (lambda dest: edit_json(dest / "jaxloop.json", "tensors"), "damaged"),
-        (lambda dest: shutil.rmtree(dest / "weights/layer-001"), "layer-001 is missing"),
-        (lambda dest: empty_the_data(dest / "weights/outer"), "outer is damaged"),
+        (lambda dest: (dest / "jaxloop.json").unlink(), "jaxloop.json is missing"),
+        (lambda dest: (dest / "chat_template.jinja").unlink(), "chat_template.jinja is missing"),
+        (lambda dest: shutil.rmtree(dest / "weights/layer-001"), "layer-001.* is missing"),
+        (lambda dest: empty_the_data(dest / "weights/outer"), "outer.* is truncated"),
+        (lambda dest: zero(dest / "weights/outer/_METADATA"), "outer is damaged"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(source, dest, damage, message):

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eval.tasks.answers import read_answer_only, read_chain_of_thought
+from eval.tasks.counting import Counting
 
 WORDS = st.text("abcXYZ '*`$\\{}[]():=!?的个", max_size=20)
 COUNTS = st.integers(0, 10**6)
@@ -37,7 +38,7 @@ COUNTS = st.integers(0, 10**6)
     ],
 )
 def test_an_answer_only_reply_holds_exactly_one_whole_number(reply, answer):
-    assert read_answer_only(reply, cut_off=False) == answer
+    assert read_answer_only(reply) == answer
 
 
 @pytest.mark.parametrize(
@@ -58,51 +59,50 @@ def test_a_chain_of_thought_is_read_on_its_last_line(reply, answer):
 
 # Replies of SmolLM2-135M-Instruct to the default prompts: plain, looped, and reasoning.
 @pytest.mark.parametrize(
-    ("reader", "reply", "cut_off", "answer"),
+    ("method", "reply", "cut_off", "answer"),
     [
-        (read_answer_only, "The letter 'a' appears 3 times in the given string.", False, 3),
-        (read_answer_only, "The number of the letters in the string is 1000.", False, 1000),
-        (read_answer_only, "The number of the letters in the string is 1 + 2 + ", True, None),
+        ("plain", "The letter 'a' appears 3 times in the given string.", False, 3),
+        ("plain", "The number of the letters in the string is 1000.", False, 1000),
+        ("plain", "The number of the letters in the string is 1 + 2 + ", True, None),
         (
-            read_answer_only,
+            "plain",
             "The letter a is repeated three times in the given string.",
             False,
             None,
         ),
-        (read_answer_only, "The letter a a b b b a b a a b b a b a", True, None),
+        ("plain", "The letter a a b b b a b a a b b a b a", True, None),
         (
-            read_chain_of_thought,
+            "cot",
             "Step 4: Write the number alone on the last line.\n\n"
             "The number of times 'a' appears in the string is 1.",
             False,
             1,
         ),
         (
-            read_chain_of_thought,
+            "cot",
             "The number of times 'a' appears in the string is 1 + ",
             True,
             None,
         ),
     ],
 )
-def test_real_replies(reader, reply, cut_off, answer):
-    assert reader(reply, cut_off=cut_off) == answer
+def test_real_replies(method, reply, cut_off, answer):
+    assert Counting().read(reply, reasoning=method == "cot", cut_off=cut_off) == answer
 
 
-def test_an_answer_only_reply_that_was_cut_off_is_read_unless_the_cut_touches_its_number():
-    assert read_answer_only("There are 15 of them in the", cut_off=True) == 15
-    assert read_answer_only("There are 1", cut_off=True) is None
+def test_an_answer_only_reply_is_read_even_if_it_filled_its_budget():
+    assert Counting().read("15", reasoning=False, cut_off=True) == 15
 
 
 @given(WORDS, COUNTS, WORDS)
 def test_one_number_among_any_words_is_read(before, count, after):
-    assert read_answer_only(f"{before}{count}{after}", cut_off=False) == count
+    assert read_answer_only(f"{before}{count}{after}") == count
 
 
 @given(st.lists(COUNTS, min_size=2), WORDS)
 def test_several_numbers_are_never_read(counts, between):
     reply = f"{between} ".join(map(str, counts))
-    assert read_answer_only(reply, cut_off=False) is None
+    assert read_answer_only(reply) is None
     assert read_chain_of_thought(reply, cut_off=False) is None
 
 
@@ -113,7 +113,7 @@ def test_nothing_above_the_last_line_matters_unless_the_budget_ran_out(work, wor
     assert read_chain_of_thought(reply, cut_off=True) is None
 
 
-@given(st.text() | st.text("0129.,-²٣ \n"), st.booleans())
-def test_any_text_gives_a_number_or_none(reply, cut_off):
-    for reader in (read_answer_only, read_chain_of_thought):
-        assert isinstance(reader(reply, cut_off=cut_off), int | None)
+@given(st.text() | st.text("0129.,-²٣ \n"))
+def test_any_text_gives_a_number_or_none(reply):
+    assert isinstance(read_answer_only(reply), int | None)
+    assert isinstance(read_chain_of_thought(reply, cut_off=False), int | None)

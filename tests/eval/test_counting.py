@@ -3,11 +3,16 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from eval import runner
+from eval.experiment import Experiment
+from eval.tasks.counting import Counting
+from jaxloop import InputError
 from jaxloop.files import claimed
 from tests import reference
 from tests.checkpoints import STOP_IDS, contents, edit_json, edit_tensors
@@ -87,6 +92,9 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out,
     ]:
         result = count("--out", out, *flags)
         assert (result.code, named in result.err) == (2, True)
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|endoftext|>", "<|other|>"))
+    assert "run with tokenizer" in count("--out", out).err
     edit_tensors(folder, lambda tensors: tensors["model.layers.6.mlp.up_proj.weight"].mul_(1.01))
     assert "fingerprint" in count("--out", out).err
     assert contents(out) == before
@@ -104,9 +112,42 @@ def test_an_interrupted_run_carries_on(count, out, tmp_path):
     assert sum(timing["size"] for timing in lines(broken / "timings.jsonl")) == 18 - 6
 
 
-def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(count, folder, out):
+def test_a_doubled_or_damaged_record_is_refused(count, out):
+    count("--out", out)
+    whole = (out / "records.jsonl").read_text()
+    for text, message in [(whole * 2, "4-0 twice"), (whole + "{}\n", "Line 19")]:
+        (out / "records.jsonl").write_text(text)
+        assert message in count("--out", out).err
+
+
+def test_the_tour_runs_all_three_methods_and_ends_with_the_next_step(cli, folder, monkeypatch):
+    monkeypatch.setattr("eval.counting.SMALL_MODEL", str(folder))
+    result = cli("count", "--samples", "1", "--lengths", "4", "--mesh", "data=1", "--out", "tour")
+    assert [line.split()[0] for line in result.out.splitlines()[4:8]] == [
+        "baseline",
+        "layer:2:4x2",
+        "cot",
+        "constant",
+    ]
+    assert "cannot show whether looping helps" in result.out
+    assert result.out.endswith("-m eval.counting --model Qwen/Qwen2.5-72B-Instruct\n")
+    assert json.loads(Path("tour/run.json").read_text())["settings"]["cot_tokens"] == {"4": 128}
+
+
+def test_from_python_with_numpys_integers(folder, out):
+    two = np.int64(2)
+    task = Counting(lengths=np.arange(4, 5), samples=two, seed=two, prompt="Count: {string}")
+    experiment = Experiment.prepare(task, folder, methods=["baseline"], max_new_tokens=two)
+    _, rows = runner.run(experiment, out, mesh="data=1", batch_size=two)
+    assert [(row.method, row.n) for row in rows] == [("baseline", 2), ("constant", 2)]
+    with pytest.raises(InputError, match="loops must be a list"):
+        Experiment.prepare(task, folder, loops="model:x2")
+
+
+def test_anothers_results_or_a_folder_in_use_are_refused(count, folder, out):
+    (folder / "summary.csv").write_text("mine")
     before = contents(folder)
-    assert "not a run folder" in count("--out", folder).err
+    assert "summary.csv is there without" in count("--out", folder).err
     assert contents(folder) == before
     with claimed(out):
         assert "Another process" in count("--out", out).err

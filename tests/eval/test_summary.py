@@ -43,4 +43,4 @@ def test_the_table_is_whole_in_a_narrow_terminal(rows, capsys, monkeypatch):
     print_summary(rows)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "cot 9 4 25% 75% 1.33 +0.67 +0.33 25% 1.5 2.5" in lines
-    assert "path:0,[b] 9 4 0% 0% - - - 100% 1.5 0" in lines
+    assert "path:0,[b] 9 4 0% 0% - - - 100% 1.5 -" in lines

@@ -79,6 +79,7 @@ def test_nothing_to_do(model):
         ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
         ([[1]], {"batch_size": 0}, "batch_size"),
         ([[1]], {"stop_ids": ["x"]}, "stop id"),
+        ([[1]], {"stop_ids": 2}, "stop_ids must be a list"),
         ([[1]], {"schedule": "block:0:9x2"}, "block:0:9x2"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"temperature": np.nan}, "temperature"),

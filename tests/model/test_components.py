@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
 
+from jaxloop.model.attention import attend
 from jaxloop.model.decoder import embed, head
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import layer_at
@@ -60,6 +61,23 @@ def test_rope(pair, start):
 def test_attention(pair):
     ours, _ = pair.our_layer.self_attn(pair.our_x, pair.positions)
     assert_close(ours, pair.their_layer.self_attn(pair.their_x, **pair.context)[0])
+
+
+def test_bfloat16_attention_keeps_large_scores_exact():
+    """Qwen's biases give scores in the hundreds, which bfloat16 would round by whole units."""
+    noise = torch.randn(3, BATCH, 2, TIME, 16, generator=torch.manual_seed(0))
+    qkv = torch.stack([noise[0] / 4 + 8, noise[1] / 4 + 8, noise[2]]).bfloat16().double()
+    exact = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
+    causal = jnp.tril(jnp.ones((BATCH, TIME, TIME), bool))
+    assert_close(attend(*jnp.asarray(qkv.numpy(), jnp.bfloat16), causal), exact, tolerance=0.01)
+
+
+def test_bfloat16_rope_keeps_far_positions_exact(saved, loaded):
+    x, at = torch.ones(1, 1, 1, 16), torch.tensor([[1999]])
+    cos, sin = reference.load(saved()).model.rotary_emb(x, at)
+    positions = Positions.of(loaded().config, jnp.ones((1, 2000), bool), 1999, 1)
+    ours = positions.rotate(jnp.ones(x.shape, jnp.bfloat16))
+    assert_close(ours, apply_rotary_pos_emb(x, x, cos, sin)[0])
 
 
 def test_mlp(pair):

@@ -72,8 +72,6 @@ def test_bfloat16_is_about_as_near_to_float32_as_pytorchs(saved, kind, schedule)
 
 
 def test_bfloat16_with_a_long_prompt_and_large_biases(folder):
-    """Angles or scores in half precision would fail here."""
-
     def enlarge(tensors):
         for name in tensors:
             if name.endswith(("q_proj.bias", "k_proj.bias")):
