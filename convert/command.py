@@ -19,7 +19,12 @@ def command(
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
     dtype: Annotated[
         str | None,
-        Option(metavar="NAME", help="Store float32 or bfloat16.", show_default="the source's"),
+        Option(
+            metavar="NAME",
+            help="Store float32 or bfloat16.",
+            show_default="the source's",
+            callback=flags.check_dtype,
+        ),
     ] = None,
     revision: flags.Revision = None,
 ) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxloop.backend import compute_dtype
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.orbax_store import OrbaxStore, part_name, save_part
@@ -16,7 +17,6 @@ from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
 from jaxloop.checkpoint.store import Contents
 from jaxloop.errors import InputError
 from jaxloop.files import LOCK, claimed
-from jaxloop.model.parameters import compute_dtype
 from jaxloop.terminal import progress_bar
 from jaxloop.tokenizer import Chat, load_tokenizer
 

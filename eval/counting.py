@@ -108,6 +108,7 @@ def command(
     revision: flags.Revision = None,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
+    layout: flags.Layout = None,
 ) -> None:
     """Compare plain, looped and chain-of-thought answers on counting.
 
@@ -144,7 +145,9 @@ def command(
     from eval.runner import run
     from eval.summary import print_summary
 
-    folder, rows = run(experiment, out, dtype=dtype, mesh=mesh, batch_size=batch_size)
+    folder, rows = run(
+        experiment, out, dtype=dtype, mesh=mesh, layout=layout, batch_size=batch_size
+    )
     print(f"Counting with {experiment.source.name}\n")
     print_summary(rows)
     print(f"\nReplies, timings and this table are in {folder}")

@@ -19,13 +19,12 @@ from eval.run_folder import Record, RunFolder, Timing
 from eval.summary import Row, summarise
 from eval.tasks import Item
 from jaxloop import Model, __version__, generate, load
+from jaxloop.backend import choose_layout, compute_dtype
 from jaxloop.checkpoint.loading import identify
 from jaxloop.errors import require_integer
 from jaxloop.files import claimed
-from jaxloop.footprint import resolve_mesh
-from jaxloop.generation.generating import default_batch_size
+from jaxloop.footprint import Footprint, Workload, resolve_mesh
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.model.parameters import compute_dtype
 from jaxloop.sharding import mesh_text
 from jaxloop.terminal import progress_bar
 
@@ -40,12 +39,19 @@ def run(
     *,
     dtype: DTypeLike | None = None,
     mesh: str | Mesh | None = None,
+    layout: str | None = None,
     batch_size: int | None = None,
 ) -> tuple[Path, list[Row]]:
     """Compute the records that the folder lacks. Return the folder and its summary."""
     if batch_size is not None:
         batch_size = require_integer("batch_size", batch_size)
-    resolve_mesh(mesh, experiment.config, compute_dtype(dtype))  # to refuse before any download
+    config, dtype, layout = experiment.config, compute_dtype(dtype), choose_layout(layout)
+    # What cannot fit is refused before any download.
+    footprint = Footprint(config, dtype, resolve_mesh(mesh, config, dtype))
+    sizes = {
+        cell: footprint.batch_size(_workload(cell), cell.items, batch_size, loaded=False)
+        for cell in experiment.cells
+    }
     settings = _settings(experiment, dtype)
     folder = RunFolder(RunFolder.default_path(settings) if out is None else Path(out))
     with claimed(folder.path):
@@ -56,13 +62,13 @@ def run(
             logger.info("%s already holds %d of the %d records.", folder.path, len(done), total)
         if len(done) < total:
             logger.info("Loading %s in %s", experiment.source.name, settings["dtype"])
-            model = load(experiment.source, dtype=dtype, mesh=mesh)
+            model = load(experiment.source, dtype=dtype, mesh=mesh, layout=layout)
             logger.info("Running on %(devices)d x %(device_kind)s, %(mesh)s", _hardware(model))
             folder.begin(settings, _details(experiment, model, batch_size))
             with progress_bar("Replies", total) as advance:
                 advance(len(done))
-                for cell, items in _batches(experiment, model, done, batch_size):
-                    records, timing = _answer(experiment, model, cell, items)
+                for cell, items in _batches(experiment, sizes, done):
+                    records, timing = _answer(experiment, model, cell, items, sizes[cell])
                     folder.append(records, timing)
                     done.update((record.method, record.id) for record in records)
                     advance(len(records))
@@ -72,14 +78,14 @@ def run(
     return folder.path, rows
 
 
+def _workload(cell: Cell) -> Workload:
+    return Workload(len(cell.method.schedule.path), cell.prompt_tokens, cell.budget)
+
+
 def _batches(
-    experiment: Experiment, model: Model, done: set[tuple[str, str]], batch_size: int | None
+    experiment: Experiment, sizes: dict[Cell, int], done: set[tuple[str, str]]
 ) -> Iterator[tuple[Cell, list[Item]]]:
-    for cell in experiment.cells:
-        steps = len(cell.method.schedule.path)
-        size = batch_size or default_batch_size(
-            model, steps, cell.items, cell.prompt_tokens, cell.budget
-        )
+    for cell, size in sizes.items():
         items = experiment.task.items(cell.length)
         waiting = (item for item in items if (cell.method.name, item.id) not in done)
         while batch := list(islice(waiting, size)):
@@ -87,8 +93,9 @@ def _batches(
 
 
 def _answer(
-    experiment: Experiment, model: Model, cell: Cell, items: list[Item]
+    experiment: Experiment, model: Model, cell: Cell, items: list[Item], batch_size: int
 ) -> tuple[list[Record], Timing]:
+    """Each batch reads its own shared prefix, so no method is timed on another's work."""
     method, chat, stopwatch = cell.method, experiment.chat, Stopwatch()
     prompts = [experiment.prompt(cell, item) for item in items]
     replies = generate(
@@ -96,7 +103,7 @@ def _answer(
         [chat.encode(prompt) for prompt in prompts],
         schedule=method.schedule,
         max_new_tokens=cell.budget,
-        batch_size=len(items),
+        batch_size=batch_size,
         stopwatch=stopwatch,
     )
     records = []
@@ -113,7 +120,8 @@ def _answer(
                 finish="length" if cut_off else "stop",
             )
         )
-    timing = Timing(method.name, cell.length, len(items), **asdict(stopwatch), **_hardware(model))
+    seconds = stopwatch.compile_seconds, stopwatch.run_seconds
+    timing = Timing(method.name, cell.length, len(items), *seconds, **_hardware(model))
     return records, timing
 
 
@@ -151,6 +159,7 @@ def _details(experiment: Experiment, model: Model, batch_size: int | None) -> di
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "loaded_from": experiment.source.name,
         "batch_size": batch_size,
+        "layout": model.layout,
         **_hardware(model),
         "versions": versions,
     }

@@ -1,15 +1,21 @@
 """What a job costs, from the config alone, and the mesh and batch size that follow from it."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import psutil
 from jax.sharding import Mesh
 
+from jaxloop import backend
+from jaxloop.buckets import bucket_tokens, cache_capacity, prefill_rows, rows_a_device
 from jaxloop.config import Config
-from jaxloop.errors import InputError
+from jaxloop.defaults import ANSWER_TOKENS
+from jaxloop.errors import InputError, require_integer
 from jaxloop.model.cache import CACHE_AXES, cache_shape
 from jaxloop.model.parameters import parameters
 from jaxloop.sharding import (
@@ -23,8 +29,16 @@ from jaxloop.sharding import (
 )
 
 _WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
-_BATCH_SHARE = 0.6  # of the free memory, at most, for a default batch
-_CPU_ROWS, _ACCELERATOR_ROWS = 32, 256  # a default batch's most rows on one device
+_SHARE = 0.6  # of the free memory, at most, for a default batch
+
+
+class Workload(NamedTuple):
+    """The sizes of one sequence: a reply to generate, or else a continuation to score."""
+
+    steps: int
+    prompt: int
+    budget: int = 0
+    scored: int = 0  # the last tokens of `prompt` that are scored
 
 
 @dataclass(frozen=True)
@@ -45,20 +59,69 @@ class Footprint:
 
     def working_bytes(self, batch: int, time: int, scored: int = 1) -> int:
         """A rough bound on the float32 temporaries of a pass, with logits at `scored` positions."""
-        config = self.config
-        scores = self._held((batch, config.num_heads, time, time), ("batch", "heads", None, None))
+        config, keys = self.config, backend.keys_at_once(time, time)
+        scores = self._held((batch, config.num_heads, time, keys), CACHE_AXES)
         mlp = self._held((batch, time, config.intermediate_size), ("batch", None, "mlp"))
         hidden = self._held((batch, time, config.hidden_size), ("batch", None, None))
         logits = self._held((batch, scored, config.vocab_size), ("batch", None, "vocab"))
         return 4 * (2 * scores + 2 * mlp + 4 * hidden + 3 * logits)
 
-    def batch_size(self, items: int, bytes_a_row: int) -> int:
-        """The size that cuts `items` into the fewest equal batches that fit the free memory."""
-        on_cpu = jax.default_backend() == "cpu"
-        rows = int(self._free_bytes() * _BATCH_SHARE / bytes_a_row)
-        rows = max(1, min(rows, _CPU_ROWS if on_cpu else _ACCELERATOR_ROWS))
-        batches = math.ceil(items / (rows * data_size(self.mesh)))
-        return math.ceil(items / batches)
+    def batch_bytes(self, workload: Workload, rows: int) -> tuple[int, int]:
+        """The cache at its largest, and the working memory, with `rows` rows on each device."""
+        steps, prompt, budget, scored = workload
+        data, width = data_size(self.mesh), bucket_tokens(prompt)
+        if scored:
+            return 0, self.working_bytes(data * rows, width, bucket_tokens(scored))
+        cache = self.cache_bytes(steps, data * rows, cache_capacity(width, budget, budget))
+        reading = self.working_bytes(data * prefill_rows(rows, width), width)
+        return cache, max(reading, self.working_bytes(data * rows, 1))
+
+    def batch_size(
+        self, workload: Workload, items: int, given: int | None = None, *, loaded: bool = True
+    ) -> int:
+        """The user's size, or the one that cuts `items` into the fewest like batches that fit.
+
+        Unless the model is `loaded`, room is left for its weights. Refuses a workload of which not
+        even one sequence fits.
+        """
+        given = None if given is None else require_integer("batch_size", given)
+        free = self._free_bytes() - (0 if loaded else self.weight_bytes())
+        if self._peak_bytes(workload, 1) > free:
+            raise self._too_large(workload, free)
+        if given is not None:
+            return given
+        data = data_size(self.mesh)
+        fit = _largest(backend.most_rows(), lambda n: self._peak_bytes(workload, n), free * _SHARE)
+        most = data * max(1, fit)
+        size = math.ceil(items / math.ceil(items / most))
+        return data * rows_a_device(size, most, data)
+
+    def _peak_bytes(self, workload: Workload, rows: int) -> int:
+        cache, working = self.batch_bytes(workload, rows)
+        return 2 * cache + working  # while a cache grows, the old one is alive beside the new
+
+    def _too_large(self, workload: Workload, free: int) -> InputError:
+        def longest(field: str, **rest: int) -> int:
+            def need(size: int) -> int:
+                return self._peak_bytes(workload._replace(**{field: size}, **rest), 1)
+
+            return _largest(getattr(workload, field), need, free)
+
+        short = min(workload.budget, ANSWER_TOKENS)
+        if budget := longest("budget"):
+            remedy = f"A budget of {budget:,} tokens would fit"
+        elif prompt := longest("prompt", budget=short):
+            remedy = f"A prompt of {prompt:,} tokens would fit"
+            remedy += f", with a budget of {short}" if short < workload.budget else ""
+        else:
+            remedy = "Free some memory, or use bfloat16"
+        reply = f" and {workload.budget:,} new ones" if workload.budget else ""
+        return InputError(
+            f"One sequence of {workload.prompt:,} tokens{reply}, over {workload.steps:,} steps, "
+            f"needs {self._peak_bytes(workload, 1) / 1e9:.2f} GB a device, and the weights leave "
+            f"{max(free, 0) / 1e9:.2f} GB free. {remedy}. "
+            "Fewer steps or a larger model axis need less."
+        )
 
     def _held(self, shape: tuple[int, ...], axes: Axes) -> int:
         if self.mesh is not None:
@@ -70,6 +133,11 @@ class Footprint:
             return int(stats["bytes_limit"] - stats["bytes_in_use"])
         # CPU devices share the host's memory.
         return psutil.virtual_memory().available // (self.mesh.size if self.mesh else 1)
+
+
+def _largest(most: int, need: Callable[[int], int], free: float) -> int:
+    """The largest size up to `most` whose need fits, or 0."""
+    return bisect_right(range(1, most + 1), free, key=need)
 
 
 def resolve_mesh(mesh: str | Mesh | None, config: Config, dtype: np.dtype) -> Mesh:

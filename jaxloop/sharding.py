@@ -6,7 +6,6 @@ MLP and the vocabulary split over both factors.
 """
 
 import math
-import re
 from contextlib import AbstractContextManager, nullcontext
 
 import jax
@@ -15,6 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxloop.config import Config
 from jaxloop.errors import InputError, quote
+from jaxloop.options import parse_mesh
 
 Axes = tuple[str | None, ...]  # the logical names of an array's last dimensions
 AnyMesh = Mesh | AbstractMesh
@@ -65,17 +65,6 @@ def abstract_mesh(data: int, model: int, config: Config) -> AbstractMesh:
     """The factored mesh of these sizes, whether or not its devices are attached."""
     sizes = {"data": data} | _factor(model, config)
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), (_AUTO,) * 3)
-
-
-def parse_mesh(text: str) -> tuple[int, int]:
-    """The sizes of `data` and `model` in text such as `data=2,model=4`. One left out is 1."""
-    sizes: dict[str, int] = {}
-    for part in str(text).lower().split(","):
-        match = re.fullmatch(r"\s*(data|model)\s*=\s*([1-9][0-9]{0,5})\s*", part)
-        if match is None or match[1] in sizes:
-            raise InputError(f"Bad mesh {quote(text)}: write it as in data=2,model=4.")
-        sizes[match[1]] = int(match[2])
-    return sizes.get("data", 1), sizes.get("model", 1)
 
 
 def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:

@@ -1,16 +1,21 @@
 """Text <-> token ids. The only module that knows transformers' tokenizers."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import logging
 import os
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerFast
 
 from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
 from jaxloop.errors import InputError, quote
 from jaxloop.files import read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +27,8 @@ def load_tokenizer(
 
     It follows the checkpoint's tokenizer.json, where `AutoTokenizer` may swap in other rules.
     """
+    from transformers import PreTrainedTokenizerFast  # slow, so a bad flag is refused first
+
     source = Source.find(source, revision)
     if not (source.folder / TOKENIZER).is_file():
         raise InputError(f"{source.name} has no {TOKENIZER}. Save the model's tokenizer there.")

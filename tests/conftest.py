@@ -19,6 +19,8 @@ jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of the suite's time. The trained model runs in subprocesses, fully optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+# The commands' persistent cache would carry programs from one run of the suite to the next.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
@@ -38,8 +40,8 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def loaded(saved):
     @functools.cache
-    def load(kind="qwen-untied", dtype="float32", mesh="data=1"):
-        return jaxloop.load(saved(kind), dtype=dtype, mesh=mesh)
+    def load(kind="qwen-untied", dtype="float32", mesh="data=1", layout="stacked"):
+        return jaxloop.load(saved(kind), dtype=dtype, mesh=mesh, layout=layout)
 
     return load
 
@@ -47,6 +49,11 @@ def loaded(saved):
 @pytest.fixture
 def model(loaded):
     return loaded()
+
+
+@pytest.fixture(params=["stacked", "separate"])
+def layout(request):
+    return request.param
 
 
 @pytest.fixture

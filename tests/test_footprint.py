@@ -1,4 +1,5 @@
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,41 +7,27 @@ import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
-from jaxloop import Config
-from jaxloop.footprint import Footprint, flops, mesh_that_fits
+from benchmarks.shapes import SHAPES
+from jaxloop import InputError
+from jaxloop.footprint import Footprint, Workload, flops, mesh_that_fits
 from jaxloop.model.parameters import parameters
 from tests import reference
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
-# layers, hidden, intermediate, heads, key/value heads, vocabulary, tied -> published parameters
-QWEN = {
-    "0.5B": (24, 896, 4864, 14, 2, 151936, True, 494_032_768),
-    "1.5B": (28, 1536, 8960, 12, 2, 151936, True, 1_543_714_304),
-    "3B": (36, 2048, 11008, 16, 2, 151936, True, 3_085_938_688),
-    "7B": (28, 3584, 18944, 28, 4, 152064, False, 7_615_616_512),
-    "14B": (48, 5120, 13824, 40, 8, 152064, False, 14_770_033_664),
-    "32B": (64, 5120, 27648, 40, 8, 152064, False, 32_763_876_352),
-    "72B": (80, 8192, 29568, 64, 8, 152064, False, 72_706_203_648),
+PUBLISHED = {
+    "0.5B": 494_032_768,
+    "1.5B": 1_543_714_304,
+    "3B": 3_085_938_688,
+    "7B": 7_615_616_512,
+    "14B": 14_770_033_664,
+    "32B": 32_763_876_352,
+    "72B": 72_706_203_648,
 }
 
 
-def qwen(size):
-    layers, hidden, intermediate, heads, kv_heads, vocab, tied, _ = QWEN[size]
-    return Config(
-        vocab_size=vocab,
-        hidden_size=hidden,
-        intermediate_size=intermediate,
-        num_layers=layers,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=hidden // heads,
-        tied_head=tied,
-    )
-
-
-@pytest.mark.parametrize("size", QWEN)
+@pytest.mark.parametrize("size", PUBLISHED)
 def test_qwens_published_parameter_counts(size):
-    assert sum(math.prod(p.shape) for p in parameters(qwen(size))) == QWEN[size][-1]
+    assert sum(math.prod(p.shape) for p in parameters(SHAPES[size])) == PUBLISHED[size]
 
 
 def test_weight_bytes_are_what_a_device_holds(loaded):
@@ -67,11 +54,38 @@ def test_flops_are_what_pytorch_counts_token_by_token(saved, model):
     ],
 )
 def test_the_default_mesh_is_the_least_model_parallelism_that_fits(size, memory, mesh):
-    assert mesh_that_fits(qwen(size), BFLOAT16, 8, memory) == mesh
+    assert mesh_that_fits(SHAPES[size], BFLOAT16, 8, memory) == mesh
 
 
-@pytest.mark.parametrize(("free", "size"), [(10, 1), (50_000, 25), (70_000, 34), (10**12, 100)])
-def test_the_default_batch_fits_the_free_memory_in_equal_batches(monkeypatch, free, size):
+def with_free_memory(monkeypatch, free):
     monkeypatch.setattr(Footprint, "_free_bytes", lambda _: free)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert Footprint(qwen("7B"), BFLOAT16, None).batch_size(100, bytes_a_row=1000) == size
+    return Footprint(SHAPES["7B"], BFLOAT16, None)
+
+
+@pytest.mark.parametrize(("free", "size"), [(1e9, 1), (24e9, 20), (45e9, 36), (1e12, 100)])
+def test_the_default_batch_fits_the_free_memory_in_like_batches(monkeypatch, free, size):
+    """A row takes about 0.7 GB, mostly its cache twice over, and a batch 60% of what is free."""
+    footprint = with_free_memory(monkeypatch, free)
+    assert footprint.batch_size(Workload(35, 192, 4096), 100) == size
+
+
+@pytest.mark.parametrize("given", [None, 4])
+@pytest.mark.parametrize(
+    ("workload", "field"),
+    [
+        (Workload(35, 192, 30_000), "budget"),
+        (Workload(35, 30_000, 16), "prompt"),
+        (Workload(35, 30_000, scored=4), "prompt"),
+    ],
+)
+def test_a_sequence_that_cannot_fit_is_refused_with_one_that_can(
+    monkeypatch, workload, field, given
+):
+    footprint = with_free_memory(monkeypatch, 1e9)
+    with pytest.raises(InputError, match=r"1\.00 GB free") as refusal:
+        footprint.batch_size(workload, 10, given)
+    size = int(re.search(rf"A {field} of ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    assert footprint.batch_size(workload._replace(**{field: size}), 10, given) == (given or 1)
+    with pytest.raises(InputError):
+        footprint.batch_size(workload._replace(**{field: size + 1}), 10, given)

@@ -3,18 +3,15 @@
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxloop
 from jaxloop import InputError
-from jaxloop.generation.decoding import Job, decode, prefill
-from jaxloop.generation.sampling import Sampler
-from jaxloop.model.decoder import steps_for
 from tests import reference
 from tests.checkpoints import VOCAB, random_ids, random_prompts, save_random
+from tests.recording import Recorder
 from tests.reference import PATHS, assert_close
 
 LOOP = "block:2:5x2"
@@ -26,16 +23,17 @@ def shard_shape(array):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mesh"),
+    ("kind", "mesh", "layout"),
     [
-        ("qwen-tied-14-2", "model=8"),
-        ("qwen-28-4", "model=8"),
-        ("llama-biases", "data=2,model=4"),
-        ("qwen-untied", None),
+        ("qwen-tied-14-2", "model=8", "stacked"),
+        ("qwen-28-4", "model=8", "stacked"),
+        ("llama-biases", "data=2,model=4", "stacked"),
+        ("qwen-28-4", "data=2,model=4", "separate"),
+        ("qwen-untied", None, "stacked"),
     ],
 )
-def test_any_mesh_gives_transformers_logits_and_tokens(saved, loaded, kind, mesh):
-    ours, theirs = loaded(kind, mesh=mesh), reference.load(saved(kind), PATHS[LOOP])
+def test_any_mesh_gives_transformers_logits_and_tokens(saved, loaded, kind, mesh, layout):
+    ours, theirs = loaded(kind, mesh=mesh, layout=layout), reference.load(saved(kind), PATHS[LOOP])
     assert_close(ours(IDS[:3], schedule=LOOP), reference.logits(theirs, IDS[:3]))
     prompts = random_prompts(1, 3, 40)
     replies = jaxloop.generate(ours, prompts, schedule=LOOP, max_new_tokens=8, stop_ids=())
@@ -67,10 +65,15 @@ def test_parameters_activations_and_cache_are_really_split(loaded):
     assert shard_shape(model.hidden_states(IDS)) == (9, 2, 16, 64)
     assert shard_shape(model(IDS)) == (2, 16, VOCAB // 4)
 
-    keys = jnp.zeros((4, 2), jnp.uint32)
-    job = Job(steps_for(model, LOOP), jnp.int32(4), jnp.array([0]), Sampler(), keys)
-    state = decode(model, job, prefill(model, job, IDS, IDS >= 0, capacity=32))
-    assert shard_shape(state.cache.keys) == shard_shape(state.cache.values) == (11, 2, 1, 32, 16)
+    recorder = Recorder()
+    jaxloop.generate(model, IDS, schedule=LOOP, stopwatch=recorder)
+    assert shard_shape(recorder.state.cache.keys) == (11, 2, 1, 16, 32)
+    assert shard_shape(recorder.state.cache.values) == (11, 2, 1, 32, 16)
+    (regroup,) = recorder.named("regroup")
+    assert not re.search("all-gather|all-to-all|collective-permute", regroup.program.as_text())
+
+    separate = loaded(mesh="data=2,model=4", layout="separate")
+    assert shard_shape(separate.layers[7].mlp.up_proj.weight[...]) == (24, 64)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`load`: any source -> a Model on a mesh."""
 
 import os
+from collections.abc import Iterable
 from functools import partial
 
 import jax
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxloop.backend import choose_layout, compute_dtype
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.store import Contents, Store
+from jaxloop.config import Config
 from jaxloop.footprint import resolve_mesh
 from jaxloop.model.decoder import Model
-from jaxloop.model.parameters import assemble, compute_dtype, parameters
+from jaxloop.model.parameters import Arrays, assemble, parameters
 from jaxloop.sharding import on_mesh, sharding_for
 
 
@@ -24,6 +27,7 @@ def load(
     *,
     dtype: DTypeLike | None = None,
     mesh: str | Mesh | None = None,
+    layout: str | None = None,
     revision: str | None = None,
 ) -> Model:
     """A trained model, sharded over a mesh. No pickle is loaded and no remote code runs.
@@ -33,17 +37,21 @@ def load(
         dtype: float32 or bfloat16; by default float32 on a CPU and bfloat16 on accelerators.
         mesh: Text such as `data=2,model=4`, or a Mesh with those axes. By default, the least
             model parallelism that fits, and the other devices for data.
+        layout: `stacked` holds each kind of weight in one array, and `separate` in an array for
+            each layer. By default, the faster on this back end.
         revision: A branch, tag or commit of a hub id.
     """
-    dtype = compute_dtype(dtype)
+    dtype, layout = compute_dtype(dtype), choose_layout(layout)
     source = Source.find(source, revision)
     config = read_config(source)
     mesh = resolve_mesh(mesh, config, dtype)
     store = _open_store(source)
     contents = Contents(store, config, source.name)
+    read = partial(_read_part, store, contents, dtype, mesh)
     with on_mesh(mesh):
-        arrays = _read_parameters(store, contents, dtype, mesh)
-    return assemble(contents.config, mesh, arrays)
+        outer, each = read(None), map(read, range(config.num_layers))
+        layers = list(each) if layout == "separate" else _stack(each, config, dtype, mesh)
+    return assemble(contents.config, mesh, outer, layers)
 
 
 def identify(source: Source) -> manifest.Identity:
@@ -62,32 +70,34 @@ def _open_store(source: Source) -> Store:
     return OrbaxStore(source.folder, manifest.read(source.folder).tensors)
 
 
-def _read_parameters(
-    store: Store, contents: Contents, dtype: DTypeLike, mesh: Mesh
-) -> dict[str, jax.Array]:
-    """The stacks are filled in place, so the host never holds more than one part."""
-    arrays = {
-        p.name: jnp.zeros(p.shape, dtype, device=sharding_for(mesh, p.shape, p.axes))
-        for p in parameters(contents.config)
-        if p.stacked
+def _read_part(
+    store: Store, contents: Contents, dtype: DTypeLike, mesh: Mesh, layer: int | None
+) -> Arrays:
+    """It waits for the devices, so the host never holds more than one part."""
+    part = contents.part(layer)
+    wanted = {
+        name: jax.ShapeDtypeStruct(
+            p.tensor_shape, dtype, sharding=sharding_for(mesh, p.tensor_shape, p.axes)
+        )
+        for name, p in part.items()
     }
-    for layer in contents.parts:
-        part = contents.part(layer)
-        wanted = {
-            name: jax.ShapeDtypeStruct(
-                p.tensor_shape, dtype, sharding=sharding_for(mesh, p.tensor_shape, p.axes)
-            )
-            for name, p in part.items()
-        }
-        tensors = {part[name].name: tensor for name, tensor in store.read(wanted).items()}
-        if layer is not None:
-            tensors = _set_layer({name: arrays[name] for name in tensors}, tensors, layer)
-        arrays |= jax.block_until_ready(tensors)
+    arrays = {part[name].name: tensor for name, tensor in store.read(wanted).items()}
+    jax.block_until_ready(arrays)
     return arrays
 
 
+def _stack(layers: Iterable[Arrays], config: Config, dtype: DTypeLike, mesh: Mesh) -> Arrays:
+    """The stacks are filled in place, so a device never holds the weights twice."""
+    stacked = [p for p in parameters(config) if p.stacked]
+    stacks: Arrays = jax.jit(
+        lambda: {p.name: jnp.zeros(p.shape, dtype) for p in stacked},
+        out_shardings={p.name: sharding_for(mesh, p.shape, p.axes) for p in stacked},
+    )()
+    for index, layer in enumerate(layers):
+        stacks = jax.block_until_ready(_set_layer(stacks, layer, index))
+    return stacks
+
+
 @partial(jax.jit, donate_argnames="stacks")
-def _set_layer(
-    stacks: dict[str, jax.Array], tensors: dict[str, jax.Array], layer: int
-) -> dict[str, jax.Array]:
-    return {name: stack.at[layer].set(tensors[name]) for name, stack in stacks.items()}
+def _set_layer(stacks: Arrays, layer: Arrays, index: int) -> Arrays:
+    return {name: stack.at[index].set(layer[name]) for name, stack in stacks.items()}

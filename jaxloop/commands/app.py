@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import typer
+from platformdirs import user_cache_path
 
 from jaxloop.errors import InputError
 
@@ -36,6 +37,7 @@ def new_app(**settings: Any) -> typer.Typer:
 
 def run_app(app: typer.Typer, name: str) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns that torch is absent
+    _keep_compiled_programs()
     for package in ("jaxloop", "convert", "eval"):
         logger = logging.getLogger(package)
         logger.addHandler(_NOTICES)
@@ -51,6 +53,13 @@ def run_app(app: typer.Typer, name: str) -> None:
         sys.exit(2 if isinstance(error, InputError | PermissionError) else 1)
     finally:
         signal.signal(signal.SIGINT, handler)
+
+
+def _keep_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless the user has. JAX reads these when it is imported."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(user_cache_path("jaxloop") / "compiled")
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 
 def _stop_at_once(*_: object) -> None:

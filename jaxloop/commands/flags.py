@@ -1,10 +1,13 @@
 """The flags that several commands take. Each has one meaning in all of them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL
+from jaxloop.options import DTYPES, LAYOUTS, parse_mesh, require_choice
 
 # \b keeps the help page from wrapping the paragraph that follows it.
 SCHEDULES_HELP = """\b
@@ -19,6 +22,20 @@ percentage of the depth, and xR is the total number of passes.
   layer:1:2x2+block:4:6x2  several spans       0 1 1 2 3 4 5 4 5 6 7
   path:0:3,5,5,4:8         any order           0 1 2 5 5 4 5 6 7
 """
+
+
+def _checked(check: Callable[[str], object]) -> Callable[[str | None], str | None]:
+    """A flag's callback, which refuses a bad value before the command imports anything."""
+
+    def callback(value: str | None) -> str | None:
+        if value is not None:
+            check(value)
+        return value
+
+    return callback
+
+
+check_dtype = _checked(partial(require_choice, "dtype", choices=DTYPES))
 
 ModelFlag = Annotated[
     str | None,
@@ -38,6 +55,7 @@ Dtype = Annotated[
         metavar="NAME",
         help="float32 or bfloat16.",
         show_default="float32 on a CPU, otherwise bfloat16",
+        callback=check_dtype,
     ),
 ]
 MeshFlag = Annotated[
@@ -47,6 +65,16 @@ MeshFlag = Annotated[
         metavar="SIZES",
         help="Devices on each axis, as in data=2,model=4.",
         show_default="the least model parallelism that fits",
+        callback=_checked(parse_mesh),
+    ),
+]
+Layout = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="How the layers' weights lie in memory: stacked or separate.",
+        show_default="separate on a GPU, otherwise stacked",
+        callback=_checked(partial(require_choice, "layout", choices=LAYOUTS)),
     ),
 ]
 Loops = Annotated[

@@ -7,6 +7,7 @@ from typer import Argument, Option
 from jaxloop.commands import flags
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
 from jaxloop.errors import InputError
+from jaxloop.options import check_sampling
 from jaxloop.schedule import distinct_schedules
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -35,32 +36,34 @@ def command(
     revision: flags.Revision = None,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
+    layout: flags.Layout = None,
 ) -> None:
     """Show one prompt's replies under several schedules, side by side.
 
     The plain model's reply comes first. Decoding is pure argmax unless --temperature, --top-k or
     --top-p is given.
     """
-    from jaxloop import generate, load, load_tokenizer
     from jaxloop.checkpoint.hf_config import read_config
     from jaxloop.checkpoint.source import Source
-    from jaxloop.generation.sampling import Sampler
-    from jaxloop.terminal import print_side_by_side, progress_bar
-    from jaxloop.tokenizer import Chat
 
     if not prompt:
         raise InputError("The prompt is empty.")
-    Sampler.of(temperature, top_k, top_p)  # to refuse a bad value before the weights are read
+    check_sampling(temperature, top_k, top_p)
     source = Source.find(SMALL_MODEL if model is None else model, revision)
     config = read_config(source)
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
+
+    from jaxloop import generate, load, load_tokenizer
+    from jaxloop.terminal import print_side_by_side, progress_bar
+    from jaxloop.tokenizer import Chat
+
     chat = Chat(load_tokenizer(source), raw=raw)
     ids = chat.encode(chat.prompt(prompt))
     budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
 
     replies = {}
     with progress_bar("Generating", len(schedules)) as advance:
-        loaded = load(source, dtype=dtype, mesh=mesh)
+        loaded = load(source, dtype=dtype, mesh=mesh, layout=layout)
         for schedule in schedules:
             (reply,) = generate(
                 loaded,

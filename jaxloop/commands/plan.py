@@ -7,6 +7,7 @@ from typer import Option
 
 from jaxloop.commands import flags
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
+from jaxloop.options import parse_mesh
 from jaxloop.schedule import distinct_schedules
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -33,27 +34,27 @@ def command(
     """
     from jaxloop.checkpoint.hf_config import read_config
     from jaxloop.checkpoint.source import Source
-    from jaxloop.footprint import Footprint, default_mesh, flops
-    from jaxloop.generation.batching import bucket, round_up
-    from jaxloop.model.parameters import compute_dtype, parameters
-    from jaxloop.sharding import abstract_mesh, mesh_text, parse_mesh
-    from jaxloop.terminal import print_figures
 
     source = Source.find(SMALL_MODEL if model is None else model, revision)
     config = read_config(source)
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
     budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
+
+    from jaxloop.backend import compute_dtype
+    from jaxloop.footprint import Footprint, Workload, default_mesh, flops
+    from jaxloop.model.parameters import parameters
+    from jaxloop.sharding import abstract_mesh, mesh_text
+    from jaxloop.terminal import print_figures
+
     resolved = compute_dtype(dtype)
     data, ways = parse_mesh(default_mesh(config, resolved) if mesh is None else mesh)
     footprint = Footprint(config, resolved, abstract_mesh(data, ways, config))
-    batch, width = round_up(batch_size, data), bucket(prompt_tokens)
 
     def row(name: str, steps: int) -> list[str]:
-        memory = [
-            footprint.weight_bytes(),
-            footprint.cache_bytes(steps, batch, bucket(width + budget)),
-            footprint.working_bytes(batch, width),
-        ]
+        batch = footprint.batch_bytes(
+            Workload(steps, prompt_tokens, budget), -(-batch_size // data)
+        )
+        memory = [footprint.weight_bytes(), *batch]
         sizes = [_with_prefix(size, "B") for size in (*memory, sum(memory))]
         work = _with_prefix(flops(config, steps, prompt_tokens, budget), "FLOP")
         return [name, str(steps), *sizes, work]

@@ -1,15 +1,18 @@
-"""Lists of token ids -> padded arrays of a few shapes, so that few programs compile."""
+"""Lists of token ids -> checked, padded batches."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxloop.buckets import bucket_tokens
 from jaxloop.config import Config
-from jaxloop.errors import InputError, quote, require_integer, require_list
+from jaxloop.errors import InputError, quote, require_list
 from jaxloop.model.inputs import check_vocabulary
 
 T = TypeVar("T")
+
+_WORTH_SHARING = 256  # tokens saved, to repay a pass and a program for the prefix
 
 
 def as_token_lists(
@@ -31,18 +34,9 @@ def as_token_lists(
     return lists
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def bucket(length: int) -> int:
-    """`length` rounded up to a multiple of 16, or by at most an eighth if that is more."""
-    return round_up(length, max(16, 1 << length.bit_length() >> 4))
-
-
-def pad_left(rows: Sequence[np.ndarray], multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and the mask, with rows of pure padding up to a `multiple`."""
-    shape = round_up(len(rows), multiple), bucket(max(map(len, rows)))
+def pad_left(rows: Sequence[np.ndarray], batch: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the mask, with rows of pure padding up to `batch`."""
+    shape = batch, bucket_tokens(max(map(len, rows)))
     ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
     for index, row in enumerate(rows):
         ids[index, -len(row) :] = row
@@ -50,11 +44,19 @@ def pad_left(rows: Sequence[np.ndarray], multiple: int) -> tuple[np.ndarray, np.
     return ids, mask
 
 
+def shared_prefix(rows: Sequence[np.ndarray]) -> int:
+    """How many first tokens to read once for all rows. Each row keeps at least its last."""
+    shared = min(map(len, rows)) - 1
+    for row in rows[1:]:
+        differences = np.flatnonzero(row[:shared] != rows[0][:shared])
+        shared = int(differences.min(initial=shared))
+    return shared if shared >= 8 and shared * (len(rows) - 1) >= _WORTH_SHARING else 0
+
+
 def in_batches(
     run: Callable[[list[int]], Iterable[T]], lengths: Sequence[int], batch_size: int
 ) -> list[T]:
     """Call `run` on the indices of rows of like length; return its results in the rows' order."""
-    batch_size = require_integer("batch_size", batch_size)
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     results: dict[int, T] = {}
     for start in range(0, len(order), batch_size):

@@ -1,27 +1,29 @@
 """The compiled programs of generation: the prefill, and the loop that decodes on the device."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxloop.generation.sampling import Sampler
 from jaxloop.model.cache import Cache
 from jaxloop.model.decoder import Model, extend
-from jaxloop.model.recurrence import Steps
-from jaxloop.sharding import constrain
+from jaxloop.model.mixing import Kernel
+from jaxloop.model.recurrence import Steps, Unrolled
+from jaxloop.sharding import constrain, data_size
 
 
 class Job(NamedTuple):
-    """What stays fixed while a batch decodes. All but the sampler is traced."""
+    """What is the same for every prompt. A new budget or new stop ids compile nothing."""
 
-    steps: Steps
+    steps: Steps | Unrolled
     budget: np.int32  # the most new tokens
     stop_ids: np.ndarray  # int32 [stops]
     sampler: Sampler
-    keys: np.ndarray  # uint32 [batch, 2]
 
 
 class State(NamedTuple):
@@ -29,47 +31,101 @@ class State(NamedTuple):
     tokens: jax.Array  # int32 [batch, capacity]: the new tokens; meaningless after a row's stop
     chosen: jax.Array  # int32 []: how many each row has
     stopped: jax.Array  # bool [batch]
+    seeds: jax.Array  # uint32 [batch, 2]: each row's key data, for sampling
+
+    def sharded(self, mesh: Mesh | None) -> "State":
+        return State(
+            self.cache.sharded(mesh),
+            constrain(self.tokens, mesh, ("batch", None)),
+            self.chosen,
+            constrain(self.stopped, mesh, ("batch",)),
+            constrain(self.seeds, mesh, ("batch", None)),
+        )
 
 
-@partial(jax.jit, static_argnames="capacity")
-def prefill(model: Model, job: Job, ids: jax.Array, mask: jax.Array, *, capacity: int) -> State:
-    """Read the prompts into a cache of `capacity` columns, and choose each first token."""
-    batch = len(ids)
-    cache = Cache.empty(model.config, len(job.steps.slot), batch, capacity, model.dtype)
-    only_padding = ~mask.any(axis=1)
-    state = State(cache, jnp.zeros((batch, capacity), jnp.int32), jnp.int32(0), only_padding)
-    return _advance(model, job, state, ids, mask)
+@partial(jax.jit, static_argnames="kernel")
+def prefill(
+    model: Model,
+    job: Job,
+    prefix: Cache | None,
+    ids: jax.Array,
+    mask: jax.Array,
+    seeds: jax.Array,
+    *,
+    kernel: Kernel | None,
+) -> State:
+    """Read `ids` into a cache that just holds them, and choose each row's first token.
+
+    `prefix` is a full cache of one row: the tokens that come before `ids` in every prompt.
+    """
+    assert isinstance(job.steps, Steps)
+    batch, time = ids.shape
+    if prefix is None:
+        cache = Cache.empty(model.config, job.steps.size, batch, time, model.dtype)
+    else:
+        cache = prefix.grown(prefix.capacity + time).repeated(batch)
+    tokens = jnp.zeros((batch, cache.capacity), jnp.int32)
+    state = State(cache, tokens, jnp.int32(0), jnp.zeros(batch, bool), seeds)
+    return _advance(model, job, state, ids, mask, kernel)
 
 
 @partial(jax.jit, donate_argnames="state")
-def decode(model: Model, job: Job, state: State) -> State:
-    """Choose tokens until every row has stopped, the budget is spent or the cache is full."""
+def decode(model: Model, job: Job, state: State, fewest: np.int32) -> State:
+    """Choose tokens until the budget is spent, the cache is full or few rows go on.
+
+    Few is at most `fewest` on every device.
+    """
 
     def goes_on(state: State) -> jax.Array:
-        has_room = state.cache.filled < state.tokens.shape[1]
-        return has_room & (state.chosen < job.budget) & ~state.stopped.all()
+        has_room = state.cache.filled < state.cache.capacity
+        live = jnp.sum(~state.stopped.reshape(data_size(model.mesh), -1), axis=1)
+        return has_room & (state.chosen < job.budget) & (live.max() > fewest)
 
     def next_token(state: State) -> State:
         last = state.tokens[:, state.chosen - 1, None]
-        return _advance(model, job, state, last, jnp.ones_like(last, bool))
+        return _advance(model, job, state, last, jnp.ones_like(last, bool), None)
 
     return jax.lax.while_loop(goes_on, next_token, state)
 
 
-@partial(jax.jit, static_argnames="capacity")
-def grow(state: State, *, capacity: int) -> State:
-    tokens = jnp.pad(state.tokens, [(0, 0), (0, capacity - state.tokens.shape[1])])
-    return state._replace(cache=state.cache.grown(capacity), tokens=tokens)
+@partial(jax.jit, static_argnames=("capacity", "unstack", "mesh"))
+def regroup(
+    states: Sequence[State], rows: jax.Array, *, capacity: int, unstack: bool, mesh: Mesh | None
+) -> State:
+    """One state of `capacity` columns from chosen rows of `states`, which are equally far on.
+
+    `rows` is int32 [data, kept]. It counts within each device's share of the states, taken in
+    turn, so that no row moves between devices. -1 makes a row of padding.
+    """
+
+    def chosen(axis: int, *arrays: jax.Array) -> jax.Array:
+        axis %= arrays[0].ndim
+        before, after = arrays[0].shape[:axis], arrays[0].shape[axis + 1 :]
+        shares = jnp.concatenate(
+            [x.reshape(*before, len(rows), -1, *after) for x in arrays], axis + 1
+        )
+        take = jax.vmap(partial(jnp.take, axis=axis, mode="clip"), (axis, 0), axis)
+        return take(shares, rows).reshape(*before, -1, *after)
+
+    keys, values = jax.tree.map(partial(chosen, -4), *(state.cache[:2] for state in states))
+    mask, tokens, stopped, seeds = jax.tree.map(
+        partial(chosen, 0), *((s.cache.mask, s.tokens, s.stopped, s.seeds) for s in states)
+    )
+    cache = Cache(keys, values, mask, states[0].cache.filled).grown(capacity)
+    return State(
+        cache.unstacked() if unstack else cache,
+        jnp.pad(tokens, [(0, 0), (0, capacity - tokens.shape[1])]),
+        states[0].chosen,
+        stopped | (rows.ravel() < 0),
+        seeds,
+    ).sharded(mesh)
 
 
-def _advance(model: Model, job: Job, state: State, ids: jax.Array, mask: jax.Array) -> State:
-    logits, cache = extend(model, state.cache, ids, mask, job.steps)
-    token = job.sampler.choose(logits, job.keys, state.chosen)
+def _advance(
+    model: Model, job: Job, state: State, ids: jax.Array, mask: jax.Array, kernel: Kernel | None
+) -> State:
+    logits, cache = extend(model, state.cache, ids, mask, job.steps, kernel)
+    token = job.sampler.choose(logits, state.seeds, state.chosen)
     tokens = state.tokens.at[:, state.chosen].set(token)
     stopped = state.stopped | jnp.isin(token, job.stop_ids)
-    return State(
-        cache,
-        constrain(tokens, model.mesh, ("batch", None)),
-        state.chosen + 1,
-        constrain(stopped, model.mesh, ("batch",)),
-    )
+    return State(cache, tokens, state.chosen + 1, stopped, state.seeds).sharded(model.mesh)

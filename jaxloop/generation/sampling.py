@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import require_integer
+from jaxloop.options import check_sampling
 
 
 @jax.tree_util.register_static
@@ -28,15 +27,10 @@ class Sampler:
 
     @classmethod
     def of(cls, temperature: float | None, top_k: int | None, top_p: float | None) -> Sampler:
+        check_sampling(temperature, top_k, top_p)
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
-            raise InputError(f"temperature must be 0 or more, not {quote(temperature)}.")
-        if top_k is not None:
-            top_k = require_integer("top_k", top_k)
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
-            raise InputError(f"top_p must be above 0 and at most 1, not {quote(top_p)}.")
-        return cls(temperature, top_k, top_p)
+        return cls(temperature, None if top_k is None else int(top_k), top_p)
 
     def choose(self, logits: jax.Array, keys: ArrayLike, index: jax.Array) -> jax.Array:
         """Token number `index` of each row, from `logits` [batch, vocab] and that row's key."""

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxloop.buckets import bucket_tokens, rows_a_device
 from jaxloop.errors import InputError
-from jaxloop.footprint import Footprint
-from jaxloop.generation.batching import as_token_lists, bucket, in_batches, pad_left
+from jaxloop.footprint import Footprint, Workload
+from jaxloop.generation.batching import as_token_lists, in_batches, pad_left
 from jaxloop.model.decoder import Model, forward, head, steps_for
 from jaxloop.model.recurrence import Steps
 from jaxloop.schedule import Schedule
@@ -39,20 +40,22 @@ def score(
         model.config.check_context(len(start), len(end))
     rows = [np.concatenate(pair) for pair in zip(starts, ends, strict=True)]
     lengths = [len(row) for row in rows]
-    if batch_size is None:
-        footprint = Footprint(model.config, model.dtype, model.mesh)
-        a_row = footprint.working_bytes(1, bucket(max(lengths)), bucket(max(map(len, ends))))
-        batch_size = footprint.batch_size(len(rows), a_row)
+    workload = Workload(steps.size, max(lengths), scored=max(1, *map(len, ends)))
+    size = Footprint(model.config, model.dtype, model.mesh).batch_size(
+        workload, len(rows), batch_size
+    )
+    data = data_size(model.mesh)
 
     def total(batch: list[int]) -> list[float]:
-        ids, mask = pad_left([rows[index] for index in batch], data_size(model.mesh))
+        padded = data * rows_a_device(len(batch), size, data)
+        ids, mask = pad_left([rows[index] for index in batch], padded)
         sizes = [len(ends[index]) for index in batch]
-        last = min(bucket(max(sizes)), ids.shape[1] - 1)
+        last = min(bucket_tokens(max(sizes)), ids.shape[1] - 1)
         each = np.asarray(_last_log_probabilities(model, ids, mask, steps, last=last), np.float64)
-        return [float(each[row, last - size :].sum()) for row, size in enumerate(sizes)]
+        return [float(each[row, last - count :].sum()) for row, count in enumerate(sizes)]
 
     with on_mesh(model.mesh):
-        return in_batches(total, lengths, batch_size)
+        return in_batches(total, lengths, size)
 
 
 @partial(jax.jit, static_argnames="last")

@@ -1,6 +1,7 @@
 """Runs jitted functions, and keeps the time to compile them apart from the time they run."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -11,12 +12,15 @@ import jax
 class Stopwatch:
     compile_seconds: float = 0.0
     run_seconds: float = 0.0
+    by_program: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def run(self, function: jax.stages.Wrapped, *arguments: Any, **static: Any) -> Any:
+    def run(self, function: Any, *arguments: Any, **static: Any) -> Any:
         started = perf_counter()
         program = function.lower(*arguments, **static).compile()  # JAX caches both stages
         compiled = perf_counter()
         result = jax.block_until_ready(program(*arguments))
         self.compile_seconds += compiled - started
-        self.run_seconds += perf_counter() - compiled
+        seconds = perf_counter() - compiled
+        self.run_seconds += seconds
+        self.by_program[function.__name__] += seconds
         return result

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxloop.config import Config
 from jaxloop.model.attention import Attention
-from jaxloop.model.cache import Cache
 from jaxloop.model.inputs import as_mask
 from jaxloop.model.layers import Linear, RMSNorm
+from jaxloop.model.mixing import Heads, attend
 from jaxloop.model.positions import Positions
 
 
@@ -41,20 +41,18 @@ class Block(nnx.Module):
         """Run the layer, causally, on `x` [batch, time, hidden]."""
         x = jnp.asarray(x)
         mask = as_mask(attention_mask, x.shape[:2])
-        return self.run(x, Positions.of(self.config, mask, 0, x.shape[1]))[0].astype(x.dtype)
+        positions = Positions.of(self.config, mask, 0, x.shape[1])
+        heads = self.before_mixing(x, positions)
+        return self.after_mixing(x, attend(heads, heads.read, positions)).astype(x.dtype)
 
-    def run(
-        self,
-        x: jax.Array,
-        positions: Positions,
-        cache: Cache | None = None,
-        slot: jax.Array | None = None,
-    ) -> tuple[jax.Array, Cache | None]:
-        """The layer as the recurrence runs it, with shared positions and a slot of the cache.
+    def before_mixing(self, x: jax.Array, positions: Positions) -> Heads:
+        return self.self_attn.split(self.input_layernorm(x), positions)
+
+    def after_mixing(self, x: jax.Array, mixed: jax.Array) -> jax.Array:
+        """The layer's output, from its input `x` and attention's mixed values.
 
         The residual stream is float32 in any model. Rounding it at each step would lose the most
         where a loop is deepest.
         """
-        attended, cache = self.self_attn(self.input_layernorm(x), positions, cache, slot)
-        x += attended
-        return x + self.mlp(self.post_attention_layernorm(x)), cache
+        x += self.self_attn.join(mixed)
+        return x + self.mlp(self.post_attention_layernorm(x))

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxloop.config import Config
+from jaxloop.model.mixing import Heads
 from jaxloop.sharding import constrain
 
 CACHE_AXES = ("batch", "heads", None, None)
+
+# One array with a leading axis of slots or, for unrolled steps, an array for each slot.
+Slots = jax.Array | tuple[jax.Array, ...]
 
 
 def cache_shape(config: Config, slots: int, batch: int, capacity: int) -> tuple[int, ...]:
@@ -20,10 +24,10 @@ def cache_shape(config: Config, slots: int, batch: int, capacity: int) -> tuple[
 
 
 class Cache(NamedTuple):
-    """Rows are padded on the left, so all of them write at the same column."""
+    """All rows write at the same column, and the mask hides the padding that this takes."""
 
-    keys: jax.Array  # [slots, batch, kv_heads, capacity, head_dim]
-    values: jax.Array
+    keys: Slots  # a slot is [batch, kv_heads, head_dim, capacity]
+    values: Slots  # a slot is [batch, kv_heads, capacity, head_dim]
     mask: jax.Array  # bool [batch, capacity]: the columns that hold a real token
     filled: jax.Array  # int32 []: the next column to write
 
@@ -33,37 +37,65 @@ class Cache(NamedTuple):
     ) -> Cache:
         # Zeros, because a masked NaN would still poison the product with the values.
         zeros = jnp.zeros(cache_shape(config, slots, batch, capacity), dtype)
-        return cls(zeros, zeros, jnp.zeros((batch, capacity), bool), jnp.int32(0))
+        return cls(zeros.mT, zeros, jnp.zeros((batch, capacity), bool), jnp.int32(0))
+
+    @property
+    def capacity(self) -> int:
+        return self.mask.shape[1]
 
     def sharded(self, mesh: Mesh | None) -> Cache:
-        return self._replace(
-            keys=constrain(self.keys, mesh, CACHE_AXES),
-            values=constrain(self.values, mesh, CACHE_AXES),
-            mask=constrain(self.mask, mesh, ("batch", None)),
-        )
+        keys, values = jax.tree.map(lambda x: constrain(x, mesh, CACHE_AXES), self[:2])
+        return Cache(keys, values, constrain(self.mask, mesh, ("batch", None)), self.filled)
 
     def grown(self, capacity: int) -> Cache:
-        more = (0, capacity - self.mask.shape[1])
-        pad = [(0, 0), (0, 0), (0, 0), more, (0, 0)]
-        return self._replace(
-            keys=jnp.pad(self.keys, pad),
-            values=jnp.pad(self.values, pad),
-            mask=jnp.pad(self.mask, [(0, 0), more]),
-        )
+        def pad(x: jax.Array, axis: int) -> jax.Array:
+            widths = [(0, 0)] * x.ndim
+            widths[axis] = 0, capacity - self.capacity
+            return jnp.pad(x, widths)
+
+        keys = jax.tree.map(lambda x: pad(x, -1), self.keys)
+        values = jax.tree.map(lambda x: pad(x, -2), self.values)
+        return Cache(keys, values, pad(self.mask, -1), self.filled)
+
+    def repeated(self, batch: int) -> Cache:
+        """From one row to `batch` rows that begin alike."""
+        keys, values = jax.tree.map(lambda x: jnp.repeat(x, batch, axis=-4), self[:2])
+        return Cache(keys, values, jnp.repeat(self.mask, batch, axis=0), self.filled)
+
+    def unstacked(self) -> Cache:
+        return self._replace(keys=tuple(self.keys), values=tuple(self.values))
 
     def marked(self, mask: jax.Array) -> Cache:
         """With `mask` [batch, time] saying which of the tokens about to be written are real."""
         marks = jax.lax.dynamic_update_slice_in_dim(self.mask, mask, self.filled, axis=1)
         return self._replace(mask=marks)
 
-    def write(self, slot: jax.Array, keys: jax.Array, values: jax.Array) -> Cache:
-        """With `keys` and `values` [batch, kv_heads, time, head_dim] added to a slot."""
-        zero = jnp.int32(0)
-        corner = (slot, zero, zero, self.filled, zero)
-        return self._replace(
-            keys=jax.lax.dynamic_update_slice(self.keys, keys[None], corner),
-            values=jax.lax.dynamic_update_slice(self.values, values[None], corner),
-        )
+    def write(self, slot: ArrayLike, heads: Heads) -> Cache:
+        """With the new keys and values added to a slot, in place."""
+        keys = _written(self.keys, slot, heads.keys, (0, 0, 0, self.filled))
+        values = _written(self.values, slot, heads.values, (0, 0, self.filled, 0))
+        return self._replace(keys=keys, values=values)
 
-    def read(self, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.keys[slot], self.values[slot]
+    def read(self, slot: ArrayLike, start: ArrayLike, size: int) -> tuple[jax.Array, jax.Array]:
+        """The keys and values in `size` columns of a slot."""
+        return _cut(self.keys, slot, start, size, -1), _cut(self.values, slot, start, size, -2)
+
+
+def _cut(slots: Slots, slot: ArrayLike, start: ArrayLike, size: int, axis: int) -> jax.Array:
+    if isinstance(slots, tuple):
+        assert isinstance(slot, int)
+        return jax.lax.dynamic_slice_in_dim(slots[slot], start, size, axis)
+    # One slice, or XLA would copy out the whole slot first.
+    corner, sizes = [slot, 0, 0, 0, 0], [1, *slots.shape[1:]]
+    corner[axis], sizes[axis] = start, size
+    return jax.lax.dynamic_slice(slots, corner, sizes)[0]
+
+
+def _written(slots: Slots, slot: ArrayLike, new: jax.Array, corner: tuple[ArrayLike, ...]) -> Slots:
+    if isinstance(slots, tuple):
+        assert isinstance(slot, int)
+        written = jax.lax.dynamic_update_slice(slots[slot], new, corner)
+        return (*slots[:slot], written, *slots[slot + 1 :])
+    # Without the barrier XLA may redo this update inside a read, and copy the whole cache to do so.
+    written = jax.lax.dynamic_update_slice(slots, new[None], (slot, *corner))
+    return cast(jax.Array, jax.lax.optimization_barrier(written))

@@ -17,8 +17,17 @@ from jaxloop.model.block import Block
 from jaxloop.model.cache import Cache
 from jaxloop.model.inputs import as_ids_and_mask
 from jaxloop.model.layers import Linear, RMSNorm
+from jaxloop.model.mixing import Kernel
 from jaxloop.model.positions import Positions
-from jaxloop.model.recurrence import Steps, Stream, scan_steps
+from jaxloop.model.recurrence import (
+    Layers,
+    Setting,
+    Steps,
+    Stream,
+    Unrolled,
+    each_hidden,
+    run_steps,
+)
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import constrain, for_caller, on_mesh, sharding_for
 
@@ -37,13 +46,19 @@ class Model(nnx.Module):
         self.config = config
         self.mesh: Mesh | None = None
         self.embed_tokens = table()
-        self.layers = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key), dtype=dtype))(keys)
+        self.layers: Layers = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key), dtype=dtype))(
+            keys
+        )
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
         self.lm_head = None if config.tied_head else table()
 
     @property
     def dtype(self) -> np.dtype:
         return self.norm.weight[...].dtype
+
+    @property
+    def layout(self) -> str:
+        return "stacked" if isinstance(self.layers, Block) else "separate"
 
     def __call__(
         self,
@@ -86,13 +101,16 @@ def head(model: Model, hidden: jax.Array) -> jax.Array:
 
 def forward(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
     """The last step's hidden states for whole sequences."""
-    positions = Positions.of(model.config, mask, 0, ids.shape[1])
-    stream = Stream(embed(model, ids, mask), None)
-    return scan_steps(model.layers, steps, stream, positions, model.mesh)[0].hidden
+    return run_steps(_whole(model, mask), steps, Stream(embed(model, ids, mask), None)).hidden
 
 
 def extend(
-    model: Model, cache: Cache, ids: jax.Array, mask: jax.Array, steps: Steps
+    model: Model,
+    cache: Cache,
+    ids: jax.Array,
+    mask: jax.Array,
+    steps: Steps | Unrolled,
+    kernel: Kernel | None = None,
 ) -> tuple[jax.Array, Cache]:
     """Append tokens to the cache; return the logits [batch, vocab] after the last, and the cache.
 
@@ -101,10 +119,14 @@ def extend(
     time = ids.shape[1]
     cache = cache.marked(mask).sharded(model.mesh)
     positions = Positions.of(model.config, cache.mask, cache.filled, time)
-    stream = Stream(embed(model, ids, mask), cache)
-    (hidden, written), _ = scan_steps(model.layers, steps, stream, positions, model.mesh)
+    setting = Setting(model.layers, positions, model.mesh, kernel)
+    hidden, written = run_steps(setting, steps, Stream(embed(model, ids, mask), cache))
     assert written is not None
     return head(model, hidden[:, -1:])[:, 0], written._replace(filled=cache.filled + time)
+
+
+def _whole(model: Model, mask: jax.Array) -> Setting:
+    return Setting(model.layers, Positions.of(model.config, mask, 0, mask.shape[1]), model.mesh)
 
 
 def _run(
@@ -132,8 +154,5 @@ def _logits(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.
 
 @jax.jit
 def _hidden_states(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
-    positions = Positions.of(model.config, mask, 0, ids.shape[1])
     first = Stream(embed(model, ids, mask), None)
-    _, states = scan_steps(model.layers, steps, first, positions, model.mesh, keep_states=True)
-    assert states is not None
-    return jnp.concatenate([first.hidden[None], states])
+    return jnp.concatenate([first.hidden[None], each_hidden(_whole(model, mask), steps, first)])

@@ -9,13 +9,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxloop.backend import on_cpu
 from jaxloop.sharding import Axes
 
+_FEW_ROWS = 128
 
-def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """An einsum with a float32 result, whose float32 inputs no GPU or TPU may round."""
+
+def contract(
+    subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """An einsum with a result in `dtype`, whose float32 inputs no GPU or TPU may round."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
 
 class Linear(nnx.Module):
@@ -37,10 +42,20 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """The product, in `dtype` or else in the weight's."""
         weight = self.weight[...]
-        y = contract("...i,oi->...o", x.astype(weight.dtype), weight)
+        x, dtype = x.astype(weight.dtype), dtype or weight.dtype
+        if on_cpu() and 1 < x.size // x.shape[-1] <= _FEW_ROWS:
+            # XLA repacks the right operand, so that should be the small one. The barrier keeps it
+            # from swapping them back.
+            product = contract("oi,mi->om", weight, x.reshape(-1, x.shape[-1]))
+            product = jax.lax.optimization_barrier(product)
+            y: jax.Array = product.T.reshape(*x.shape[:-1], -1)
+        else:
+            # A float32 result that is rounded at once is wasted traffic, but a CPU's fastest path.
+            wide = on_cpu() or self.bias is not None
+            y = contract("...i,oi->...o", x, weight, jnp.float32 if wide else dtype)
         if self.bias is not None:
             y += self.bias[...]
-        return y.astype(dtype or weight.dtype)
+        return y.astype(dtype)
 
 
 class RMSNorm(nnx.Module):

@@ -1,24 +1,25 @@
 """The table of a model's parameters, read from the modules' own declarations."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from jaxloop.config import Config
-from jaxloop.errors import InputError, quote
+from jaxloop.model.block import Block
 from jaxloop.model.decoder import Model
 from jaxloop.sharding import Axes
 
+M = TypeVar("M", bound=nnx.Module)
+Arrays = Mapping[str, jax.Array]
+
 
 class Parameter(NamedTuple):
+    """As the stacked layout holds it."""
+
     name: str  # its attribute path in the Model, as in `layers.mlp.up_proj.weight`
     shape: tuple[int, ...]  # with a leading axis of layers, if it is stacked
     axes: Axes
@@ -41,23 +42,24 @@ def parameters(config: Config) -> tuple[Parameter, ...]:
     )
 
 
-def assemble(config: Config, mesh: Mesh, arrays: Mapping[str, jax.Array]) -> Model:
-    """A Model around `arrays`, one for each parameter's name."""
+def assemble(config: Config, mesh: Mesh, outer: Arrays, layers: Arrays | Sequence[Arrays]) -> Model:
+    """A Model around arrays named as its parameters: stacked, or a mapping for each layer."""
     model = _abstract_model(config)
     model.mesh = mesh
-    for name, variable in _variables(model).items():
-        variable.set_value(arrays[name])
-    return model
+
+    def block(arrays: Arrays) -> Block:
+        assert isinstance(model.layers, Block)
+        return _filled(nnx.clone(model.layers), arrays, "layers.")
+
+    model.layers = block(layers) if isinstance(layers, Mapping) else nnx.List(map(block, layers))
+    return _filled(model, outer)
 
 
-def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
-    """The dtype that a model runs in: by default float32 on a CPU, and bfloat16 elsewhere."""
-    if dtype is None:
-        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    with suppress(TypeError, ValueError, SyntaxError):  # what NumPy makes of an unknown name
-        if np.dtype(dtype) in (jnp.float32, jnp.bfloat16):
-            return np.dtype(dtype)
-    raise InputError(f"The dtype must be float32 or bfloat16, not {quote(dtype)}.")
+def _filled(module: M, arrays: Arrays, prefix: str = "") -> M:
+    variables = _variables(module)
+    for name, array in arrays.items():
+        variables[name.removeprefix(prefix)].set_value(array)
+    return module
 
 
 def _abstract_model(config: Config) -> Model:
@@ -65,9 +67,9 @@ def _abstract_model(config: Config) -> Model:
     return model
 
 
-def _variables(model: Model) -> dict[str, nnx.Param[jax.Array]]:
+def _variables(module: nnx.Module) -> dict[str, nnx.Param[jax.Array]]:
     return {
         ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(model)
+        for path, node in nnx.iter_graph(module)
         if isinstance(node, nnx.Param)
     }

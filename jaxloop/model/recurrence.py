@@ -1,32 +1,66 @@
-"""A schedule as compiled recurrence: a table of steps, one step function, and its driver."""
+"""A schedule as compiled recurrence: a table of steps, one step function, and its drivers."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxloop.model.block import Block
 from jaxloop.model.cache import Cache
+from jaxloop.model.mixing import Kernel, attend, attend_fused
 from jaxloop.model.positions import Positions
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import constrain
+
+T = TypeVar("T")
+
+# The two layouts: one Block whose parameters have a leading axis of layers, or a Block for each.
+Layers = Block | nnx.List[Block]
 
 
 class Steps(NamedTuple):
     """A row for each step. It is data, so schedules of one length share a compiled program."""
 
-    layer: jax.Array | np.ndarray  # int32 [steps]
-    slot: jax.Array | np.ndarray  # int32 [steps]: never shared, as if the layers were copied out
+    layer: ArrayLike  # int32 [steps]
+    slot: ArrayLike  # int32 [steps]: never shared, as if the layers were copied out
 
     @classmethod
     def of(cls, schedule: Schedule) -> Steps:
         layer = np.asarray(schedule.path, np.int32)
         return cls(layer, np.arange(len(layer), dtype=np.int32))
+
+    @property
+    def size(self) -> int:
+        return np.size(self.slot)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Unrolled:
+    """The same rows as constants, so that the program names each step's weights and slot."""
+
+    rows: tuple[Steps, ...]
+
+    @classmethod
+    def of(cls, steps: Steps) -> Unrolled:
+        return cls(tuple(map(Steps, *(np.asarray(column).tolist() for column in steps))))
+
+
+class Setting(NamedTuple):
+    """What all the steps of a pass share."""
+
+    layers: Layers
+    positions: Positions
+    mesh: Mesh | None
+    kernel: Kernel | None = None  # for fused attention
 
 
 class Stream(NamedTuple):
@@ -36,33 +70,48 @@ class Stream(NamedTuple):
     cache: Cache | None
 
 
-def layer_at(layers: Block, index: ArrayLike) -> Block:
-    """One layer out of a Block whose parameters are stacked on a leading axis."""
-    layer: Block = jax.tree.map(lambda stacked: stacked[index], layers)
-    return layer
+def with_layer(layers: Layers, index: ArrayLike, method: Callable[..., T], *inputs: Any) -> T:
+    """Call a method of layer `index`. This alone knows how each layout finds a layer."""
+    if isinstance(layers, Block):
+        return method(jax.tree.map(lambda stacked: stacked[index], layers), *inputs)
+    method = cast(Callable[..., T], jax.jit(method))  # traced once, and not once for each layer
+    if isinstance(index, int):
+        return method(layers[index], *inputs)
+    result: T = jax.lax.switch(index, [partial(method, layer) for layer in layers], *inputs)
+    return result
 
 
-def step(
-    layers: Block, row: Steps, stream: Stream, positions: Positions, mesh: Mesh | None
-) -> Stream:
-    layer = layer_at(layers, row.layer)
-    hidden, cache = layer.run(stream.hidden, positions, stream.cache, jnp.asarray(row.slot))
+def step(setting: Setting, row: Steps, stream: Stream) -> Stream:
+    """The cache stays outside `with_layer`, because XLA copies whatever a switch updates."""
+    (layers, positions, mesh, kernel), (hidden, cache) = setting, stream
+    heads = with_layer(layers, row.layer, Block.before_mixing, hidden, positions)
+    if cache is not None:
+        cache = cache.write(row.slot, heads)
+    read = heads.read if cache is None else partial(cache.read, row.slot)
+    if kernel is None:
+        mixed = attend(heads, read, positions)
+    else:
+        mixed = attend_fused(heads, read, positions, kernel, mesh)
+    hidden = with_layer(layers, row.layer, Block.after_mixing, hidden, mixed)
     return Stream(constrain(hidden, mesh, ("batch", None, None)), cache and cache.sharded(mesh))
 
 
-def scan_steps(
-    layers: Block,
-    steps: Steps,
-    stream: Stream,
-    positions: Positions,
-    mesh: Mesh | None,
-    *,
-    keep_states: bool = False,
-) -> tuple[Stream, jax.Array | None]:
-    """Visit every row in order. With `keep_states`, also return each step's hidden state."""
+def run_steps(setting: Setting, steps: Steps | Unrolled, stream: Stream) -> Stream:
+    """Visit every row in order."""
+    if isinstance(steps, Steps):
+        return jax.lax.scan(lambda stream, row: (step(setting, row, stream), None), stream, steps)[
+            0
+        ]
+    for row in steps.rows:
+        stream = step(setting, row, stream)
+    return stream
 
-    def visit(stream: Stream, row: Steps) -> tuple[Stream, jax.Array | None]:
-        stream = step(layers, row, stream, positions, mesh)
-        return stream, stream.hidden if keep_states else None
 
-    return jax.lax.scan(visit, stream, steps)
+def each_hidden(setting: Setting, steps: Steps, stream: Stream) -> jax.Array:
+    """The hidden state after each step."""
+
+    def visit(stream: Stream, row: Steps) -> tuple[Stream, jax.Array]:
+        stream = step(setting, row, stream)
+        return stream, stream.hidden
+
+    return jax.lax.scan(visit, stream, steps)[1]

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
 
-from jaxloop.model.attention import attend
 from jaxloop.model.decoder import embed, head
+from jaxloop.model.mixing import Heads, attend
 from jaxloop.model.positions import Positions
-from jaxloop.model.recurrence import layer_at
+from jaxloop.model.recurrence import with_layer
 from tests import reference
 from tests.checkpoints import random_ids
 from tests.reference import assert_close
@@ -23,7 +23,8 @@ class Pair:
 
     def __init__(self, ours, theirs):
         self.ours, self.theirs = ours, theirs
-        self.our_layer, self.their_layer = layer_at(ours.layers, LAYER), theirs.model.layers[LAYER]
+        self.our_layer = with_layer(ours.layers, LAYER, lambda layer: layer)
+        self.their_layer = theirs.model.layers[LAYER]
         self.x = np.random.default_rng(0).normal(size=(BATCH, TIME, ours.config.hidden_size))
         self.our_x, self.their_x = jnp.float32(self.x), torch.tensor(self.x).float()
         self.positions = Positions.of(ours.config, MASK, 0, TIME)
@@ -59,17 +60,20 @@ def test_rope(pair, start):
 
 
 def test_attention(pair):
-    ours, _ = pair.our_layer.self_attn(pair.our_x, pair.positions)
+    heads = pair.our_layer.self_attn.split(pair.our_x, pair.positions)
+    ours = pair.our_layer.self_attn.join(attend(heads, heads.read, pair.positions))
     assert_close(ours, pair.their_layer.self_attn(pair.their_x, **pair.context)[0])
 
 
-def test_bfloat16_attention_keeps_large_scores_exact():
+def test_bfloat16_attention_keeps_large_scores_exact(model):
     """Qwen's biases give scores in the hundreds, which bfloat16 would round by whole units."""
     noise = torch.randn(3, BATCH, 2, TIME, 16, generator=torch.manual_seed(0))
     qkv = torch.stack([noise[0] / 4 + 8, noise[1] / 4 + 8, noise[2]]).bfloat16().double()
     exact = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
-    causal = jnp.tril(jnp.ones((BATCH, TIME, TIME), bool))
-    assert_close(attend(*jnp.asarray(qkv.numpy(), jnp.bfloat16), causal), exact, tolerance=0.01)
+    queries, keys, values = jnp.asarray(qkv.numpy(), jnp.bfloat16)
+    heads = Heads(queries, keys.mT, values)
+    ours = attend(heads, heads.read, Positions.of(model.config, MASK, 0, TIME))
+    assert_close(ours, exact, tolerance=0.01)
 
 
 def test_bfloat16_rope_keeps_far_positions_exact(saved, loaded):

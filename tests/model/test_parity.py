@@ -12,14 +12,21 @@ from tests.checkpoints import KINDS, VOCAB, edit_tensors, random_ids
 from tests.reference import PATHS, assert_close, distance
 
 IDS = random_ids(2, 24)
-CASES = [(kind, text) for kind in KINDS for text in ("none", "block:2:5x2")] + [
-    ("qwen-tied-14-2", text) for text in PATHS if text not in ("none", "block:2:5x2")
+BOTH = ("none", "block:2:5x2")
+CASES = [
+    *((kind, text, "stacked") for kind in KINDS for text in BOTH),
+    *(("qwen-tied-14-2", text, "stacked") for text in PATHS if text not in BOTH),
+    *(
+        ("qwen-tied-14-2", text, "separate")
+        for text in (*BOTH, "block:1:6/2x2", "path:0:3,5,5,4:8")
+    ),
+    ("llama-biases", "model:x2", "separate"),
 ]
 
 
-@pytest.mark.parametrize(("kind", "schedule"), CASES)
-def test_logits_and_greedy_tokens(saved, loaded, kind, schedule):
-    ours, theirs = loaded(kind), reference.load(saved(kind), PATHS[schedule])
+@pytest.mark.parametrize(("kind", "schedule", "layout"), CASES)
+def test_logits_and_greedy_tokens(saved, loaded, kind, schedule, layout):
+    ours, theirs = loaded(kind, layout=layout), reference.load(saved(kind), PATHS[schedule])
     logits = ours(IDS, schedule=schedule)
     chex.assert_shape(logits, (*IDS.shape, VOCAB))
     assert_close(logits, reference.logits(theirs, IDS))
@@ -33,18 +40,20 @@ def test_the_comparison_can_fail(saved, model):
         assert_close(model(IDS, schedule="block:2:5x2"), theirs)
 
 
-def test_hidden_states_are_the_embeddings_and_each_step_before_the_final_norm(saved, model):
+def test_hidden_states_are_the_embeddings_and_each_step_before_the_final_norm(
+    saved, loaded, layout
+):
     theirs, states = reference.load(saved(), PATHS["model:x2"]), []
     for module in (theirs.model.embed_tokens, *theirs.model.layers):
         module.register_forward_hook(lambda _module, _inputs, output: states.append(output))
     reference.logits(theirs, IDS)
-    ours = model.hidden_states(IDS, schedule="model:x2")
+    ours = loaded(layout=layout).hidden_states(IDS, schedule="model:x2")
     chex.assert_shape(ours, (17, *IDS.shape, 64))
     for our_state, their_state in zip(ours, states, strict=True):
         assert_close(our_state, their_state)
 
 
-def test_gradients(saved, model):
+def test_gradients(saved, loaded, layout):
     """A repeated layer's gradient is the sum over its copies."""
     path = PATHS["layer:2:4x3"]
     theirs = reference.load(saved(), path).requires_grad_()
@@ -52,8 +61,22 @@ def test_gradients(saved, model):
     expected = np.zeros((8, 96, 64))
     for index, layer in zip(path, theirs.model.layers, strict=True):
         expected[index] += layer.mlp.up_proj.weight.grad.numpy()
-    ours = jax.grad(lambda model: (model(IDS, schedule="layer:2:4x3") ** 2).mean())(model)
-    assert_close(ours.layers.mlp.up_proj.weight[...], expected)
+    ours = jax.grad(lambda model: (model(IDS, schedule="layer:2:4x3") ** 2).mean())(
+        loaded(layout=layout)
+    )
+    blocks = ours.layers if layout == "separate" else [ours.layers]
+    assert_close(np.reshape([b.mlp.up_proj.weight[...] for b in blocks], expected.shape), expected)
+
+
+def test_a_long_padded_prompt_whose_keys_come_in_blocks(saved, model):
+    ids, mask = random_ids(1, 900), (np.arange(900) >= 300)[None]  # a whole block is padding
+    theirs = reference.load(saved()).requires_grad_()
+    logits = theirs(torch.tensor(ids[:, 300:])).logits
+    logits.square().mean().backward()
+    assert_close(model(ids, mask)[:, 300:], logits.detach())
+    ours = jax.grad(lambda model: (model(ids, mask)[:, 300:] ** 2).mean())(model)
+    expected = [layer.self_attn.k_proj.weight.grad.numpy() for layer in theirs.model.layers]
+    assert_close(ours.layers.self_attn.k_proj.weight[...], expected)
 
 
 def bfloat16_distances(folder, schedule, ids):

@@ -1,0 +1,1 @@
+"""jaxloop beside transformers and the hardware's limit: `python -m benchmarks`."""

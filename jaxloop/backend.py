@@ -1,0 +1,72 @@
+"""Every choice that depends on the hardware, except the mesh. None changes a float32 token."""
+
+from contextlib import suppress
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxloop.options import DTYPES, LAYOUTS, require_choice
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
+    """The dtype that a model runs in: by default float32 on a CPU, and bfloat16 elsewhere."""
+    if dtype is None:
+        dtype = jnp.float32 if on_cpu() else jnp.bfloat16
+    with suppress(TypeError, ValueError, SyntaxError):  # what NumPy makes of an unknown name
+        if np.dtype(dtype).name in DTYPES:
+            dtype = np.dtype(dtype).name
+    return np.dtype(require_choice("dtype", dtype, DTYPES))
+
+
+def choose_layout(layout: str | None) -> str:
+    """XLA copies a slice of stacked weights before it multiplies by it, which starves a GPU.
+
+    A CPU loses less by that than it would in compiling code for each separate layer.
+    """
+    if layout is None:
+        return "separate" if jax.default_backend() == "gpu" else "stacked"
+    return require_choice("layout", layout, LAYOUTS)
+
+
+def most_rows() -> int:
+    """In a default batch, on one device. More would gain little speed."""
+    return 64 if on_cpu() else 256
+
+
+def prefill_tokens() -> int:
+    """The most that one device reads in one program. A CPU is fastest within its caches."""
+    return 1024 if on_cpu() else 32_768
+
+
+def keys_at_once(time: int, width: int) -> int:
+    """How many of `width` keys attention takes in a block, for `time` queries.
+
+    When decoding on an accelerator it is all of them, because a loop would wait for the host.
+    """
+    if time > 1:
+        return min(width, 256)
+    return min(width, max(64, width // 8)) if on_cpu() else width
+
+
+def unrolls(steps: int, layers: int, budget: int) -> bool:
+    """Whether decoding with separate weights repays a program that has code for every step.
+
+    The `scan` has code for every layer, so a schedule of a few times the depth costs little more.
+    """
+    return budget > 32 and steps <= 3 * layers
+
+
+def attention_kernel(dtype: np.dtype, head_dim: int) -> Literal["cudnn"] | None:
+    """The fused kernel for a prefill. cuDNN's takes half precision, on GPUs from Ampere on."""
+    device = jax.local_devices()[0]
+    if "cuda" not in device.client.platform_version.lower():
+        return None
+    suits = dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
+    return "cudnn" if suits and float(device.compute_capability) >= 8 else None
