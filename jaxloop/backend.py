@@ -25,6 +25,11 @@ def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
     return np.dtype(require_choice("dtype", dtype, DTYPES))
 
 
+def cache_dtype(dtype: DTypeLike) -> DTypeLike:
+    """A CPU holds bfloat16 as its bits, or XLA would convert the whole cache at each update."""
+    return jnp.uint16 if on_cpu() and dtype == jnp.bfloat16 else dtype
+
+
 def choose_layout(layout: str | None) -> str:
     """XLA copies a slice of stacked weights before it multiplies by it, which starves a GPU.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxloop.backend import cache_dtype
 from jaxloop.config import Config
 from jaxloop.model.mixing import Heads
 from jaxloop.sharding import constrain
@@ -36,7 +37,7 @@ class Cache(NamedTuple):
         cls, config: Config, slots: int, batch: int, capacity: int, dtype: DTypeLike
     ) -> Cache:
         # Zeros, because a masked NaN would still poison the product with the values.
-        zeros = jnp.zeros(cache_shape(config, slots, batch, capacity), dtype)
+        zeros = jnp.zeros(cache_shape(config, slots, batch, capacity), cache_dtype(dtype))
         return cls(zeros.mT, zeros, jnp.zeros((batch, capacity), bool), jnp.int32(0))
 
     @property
@@ -72,13 +73,17 @@ class Cache(NamedTuple):
 
     def write(self, slot: ArrayLike, heads: Heads) -> Cache:
         """With the new keys and values added to a slot, in place."""
-        keys = _written(self.keys, slot, heads.keys, (0, 0, 0, self.filled))
-        values = _written(self.values, slot, heads.values, (0, 0, self.filled, 0))
+        stored = cache_dtype(heads.keys.dtype)
+        keys = _written(self.keys, slot, heads.keys.view(stored), (0, 0, 0, self.filled))
+        values = _written(self.values, slot, heads.values.view(stored), (0, 0, self.filled, 0))
         return self._replace(keys=keys, values=values)
 
     def read(self, slot: ArrayLike, start: ArrayLike, size: int) -> tuple[jax.Array, jax.Array]:
         """The keys and values in `size` columns of a slot."""
-        return _cut(self.keys, slot, start, size, -1), _cut(self.values, slot, start, size, -2)
+        keys = _cut(self.keys, slot, start, size, -1)
+        values = _cut(self.values, slot, start, size, -2)
+        dtype = jnp.bfloat16 if keys.dtype == jnp.uint16 else keys.dtype
+        return keys.view(dtype), values.view(dtype)
 
 
 def _cut(slots: Slots, slot: ArrayLike, start: ArrayLike, size: int, axis: int) -> jax.Array:

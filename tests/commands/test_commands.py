@@ -10,6 +10,7 @@ import jaxloop
 from jaxloop.terminal import print_side_by_side
 from tests import reference
 from tests.checkpoints import QWEN_7B, STOP_IDS
+from tests.processes import python
 
 
 @pytest.mark.parametrize("command", ["count", "convert", "generate", "plan"])
@@ -22,6 +23,55 @@ def test_each_command_has_a_help_page_with_an_example(cli, command):
 
 def test_the_version(cli):
     assert cli("--version").out == f"jaxloop {jaxloop.__version__}\n"
+
+
+REFUSED = """
+import sys
+from jaxloop.commands.main import main
+try:
+    main()
+except SystemExit as exit:
+    print(exit.code, sorted({"jax", "transformers"} & set(sys.modules)))
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "count --dtype float16",
+        "count --layout flat",
+        "count --mesh 2x4",
+        "count --loop block:3x2",
+        "generate Hi --top-p 2",
+        "generate Hi --loop block:3x2",
+        "plan --loop block:3x2",
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_slow_imports(saved, arguments):
+    assert python("-c", REFUSED, *arguments.split(), "--model", saved()) == "2 []\n"
+
+
+COMPILES = """
+from jaxloop.commands.app import run_alone
+
+def command():
+    import jax
+    jax.jit(jax.numpy.sin)(1.0)
+
+run_alone(command, "name", "")
+"""
+
+
+@pytest.mark.parametrize("used", ["jaxloop/compiled", "theirs"])
+def test_a_command_keeps_compiled_programs_unless_the_user_does(monkeypatch, tmp_path, used):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "theirs"))
+    if used != "theirs":
+        monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    python("-c", COMPILES)
+    assert {file.parent for file in tmp_path.rglob("*-cache")} == {tmp_path / used}
 
 
 INTERRUPTED = """
@@ -62,7 +112,8 @@ def test_plan_needs_only_a_config_and_no_devices(cli, tmp_path):
 def test_generate_shows_transformers_replies(cli, saved, monkeypatch, raw):
     shown = {}
     monkeypatch.setattr("jaxloop.terminal.print_side_by_side", shown.update)
-    flags = "--loop block:2:5x2 --max-new-tokens 8 --mesh data=1".split() + ["--raw"] * raw
+    flags = "--loop block:2:5x2 --max-new-tokens 8 --mesh data=1".split()
+    flags += ["--raw", "--layout", "separate"] * raw
     assert cli("generate", "Hi", "--model", saved(), *flags).code == 0
     tokenizer = Tokenizer.from_file(str(saved() / "tokenizer.json"))
     text = "Hi" if raw else "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

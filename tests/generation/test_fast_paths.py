@@ -158,14 +158,25 @@ def test_decoding_reads_no_block_past_the_live_part_of_the_cache(model):
     assert_close(logits, model(ids)[:, -1])
 
 
-def test_no_step_copies_the_cache(loaded, layout):
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("float32", "stacked"), ("float32", "separate"), ("bfloat16", "stacked")]
+)
+def test_no_step_copies_or_converts_the_cache(loaded, dtype, layout):
     recorder = Recorder()
-    generate(loaded(layout=layout), ALIKE, schedule=LOOP, stopwatch=recorder)
+    generate(loaded(dtype=dtype, layout=layout), ALIKE, schedule=LOOP, stopwatch=recorder)
     for call in (*recorder.named("prefill")[1:], *recorder.named("decode")):
         loops = call.program.as_text().partition("\nENTRY")[0]
-        whole_cache = rf"= f32\[11,{call.rows},2,\d+,\d+\]\S* "
+        whole_cache = rf"= \w+\[11,{call.rows},2,\d+,\d+\]\S* "
         assert re.search(whole_cache + "dynamic-update-slice", loops)
-        assert not re.search(whole_cache + r"copy\(", loops)
+        assert not re.search(whole_cache + r"(copy|convert)\(", loops)
+
+
+def test_bfloat16_tokens_are_the_references_or_near_ties(loaded, theirs, layout):
+    model = loaded(dtype="bfloat16", layout=layout)
+    replies = generate(model, ALIKE, schedule=LOOP, max_new_tokens=40, stop_ids=())
+    for prompt, reply in zip(ALIKE, replies, strict=True):
+        logits = reference.logits(theirs, [prompt + reply])[0, len(prompt) - 1 : -1]
+        assert np.max(logits.max(-1) - logits[range(40), reply]) < 0.1 * logits.std()
 
 
 def test_memory_is_linear_in_the_prompts_length(model):

@@ -1,0 +1,174 @@
+"""The flags, and the order of the measurements."""
+
+import os
+import platform
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+from typer import Exit, Option
+
+from benchmarks.isolation import Processes
+from benchmarks.job import read_cells
+from benchmarks.limit import Limit, Rates
+from benchmarks.report import LEGEND, merged, print_results
+from benchmarks.shapes import SHAPES
+from benchmarks.work import JOB, Result, Settings
+from jaxloop import InputError, Schedule
+from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.manifest import is_converted
+from jaxloop.checkpoint.source import Source
+from jaxloop.commands import flags
+from jaxloop.defaults import DEFAULT_LOOP, SMALL_MODEL
+from jaxloop.options import require_choice
+
+PARTS = ("passes", "job", "scaling")
+SIDES = {"eager": False, "compiled": True}
+
+EPILOG = """\b
+Examples:
+  python -m benchmarks
+  python -m benchmarks --shape 7B --minutes 7.5
+"""
+
+
+def command(
+    model: flags.ModelFlag = None,
+    shape: Annotated[
+        str | None,
+        Option(metavar="SIZE", help=f"Random weights at a Qwen2.5 shape: {', '.join(SHAPES)}."),
+    ] = None,
+    loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
+    parts: Annotated[str, Option(metavar="NAMES", help="What to measure.")] = ",".join(PARTS),
+    peers: Annotated[str, Option(metavar="NAMES", help="transformers' modes.")] = ",".join(SIDES),
+    batch_size: Annotated[
+        int | None,
+        Option(metavar="N", min=2, help="A full batch.", show_default="16 on a CPU, otherwise 100"),
+    ] = None,
+    samples: Annotated[int, Option(metavar="N", min=1, help="The job's strings a length.")] = 48,
+    repeats: Annotated[int, Option(metavar="N", min=1, help="Timed runs of each.")] = 3,
+    minutes: Annotated[
+        float | None, Option(metavar="M", min=0, help="Stop then, and report what is finished.")
+    ] = None,
+    dtype: flags.Dtype = None,
+    mesh: flags.MeshFlag = None,
+    layout: flags.Layout = None,
+) -> None:
+    """Time jaxloop beside transformers and the hardware's limit, and check that they agree.
+
+    passes is a prefill, and decoding at batch 1 and at a full batch. job is the whole counting
+    command. scaling is jaxloop alone, with more passes, items and tokens. It exits 1 if the two
+    sides differ or one fails.
+    """
+    processes = Processes(None if minutes is None else monotonic() + 60 * minutes)
+    wanted = [require_choice("part", part.strip(), PARTS) for part in parts.lower().split(",")]
+    sides = [require_choice("peer", side.strip(), (*SIDES,)) for side in peers.lower().split(",")]
+    if shape is not None and model is not None:
+        raise InputError("Give --model or --shape, not both.")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "torch")  # so that it starts cold too
+        if shape is None:
+            source = Source.find(SMALL_MODEL if model is None else model)
+            if is_converted(source.folder):
+                raise InputError("transformers cannot read a converted folder. Give its source.")
+            name, config = source.name, read_config(source)
+        else:
+            name = str(folder / "model")
+            config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
+        schedule = Schedule.parse(loop, config.num_layers)
+        found = processes.run("JAX's start", "ours:choices", config, dtype, mesh, layout)
+        if shape is not None:
+            processes.run("the random weights", "shapes:save_random", config, Path(name))
+        if processes.failed or processes.out_of_time:
+            raise InputError("Nothing was measured: the time ran out, or the start failed.")
+        device = found[0].pop("device")
+        batch = batch_size or (16 if found[0]["platform"] == "cpu" else 100)
+        settings = Settings(
+            name, config, schedule, **found[0], batch=batch, repeats=repeats, samples=samples
+        )
+        rates = _rates(processes, settings)
+        results = _passes(processes, settings, sides) if "passes" in wanted else []
+        results += _jobs(processes, settings, sides, folder) if "job" in wanted else []
+        scaling = _scaling(processes, settings) if "scaling" in wanted else []
+        limits = _limits(Limit(settings, rates), results, folder) if rates else {}
+
+    _print_heading(f"random weights at {shape}'s shape" if shape else name, device, settings, rates)
+    print_results(merged(results + scaling), limits)
+    print(LEGEND)
+    for problem, labels in (("Out of time", processes.out_of_time), ("Failed", processes.failed)):
+        if labels:
+            print(f"\n{problem}: {'; '.join(labels)}.")
+    if processes.failed or not all(result.agrees for result in results):
+        raise Exit(1)
+
+
+def _rates(processes: Processes, settings: Settings) -> Rates | None:
+    """Each is the better of JAX's and torch's, which has no TPU."""
+    found = processes.run("JAX's rates", "limit:jax_rates", settings)
+    if settings.platform != "tpu":
+        found += processes.run("torch's rates", "limit:torch_rates", settings)
+    return Rates(*map(max, zip(*found, strict=True))) if found else None
+
+
+def _passes(processes: Processes, settings: Settings, sides: list[str]) -> list[Result]:
+    unchecked = processes.run("jaxloop's passes", "ours:passes", settings)
+    results: list[Result] = []
+    for side in sides:
+        label = f"transformers' {side} passes"
+        results += processes.run(label, "peer:passes", settings, SIDES[side], unchecked)
+        checked = {result.work for result in results if result.side == "jaxloop"}
+        unchecked = [result for result in unchecked if result.work not in checked]
+    return unchecked + results
+
+
+def _jobs(processes: Processes, settings: Settings, sides: list[str], folder: Path) -> list[Result]:
+    """The sides take turns, so that a busy spell of the machine slows both.
+
+    The compiled peer goes last and once, because it compiles for minutes.
+    """
+    results: list[Result] = []
+    for repeat in range(settings.repeats):
+        results += processes.run("jaxloop's job", "ours:job", settings, folder / f"run{repeat}")
+        if not results:
+            return []
+        if "eager" in sides:
+            label = "transformers' eager job"
+            results += processes.run(label, "peer:job", settings, False, folder / "run0")
+    if "compiled" in sides:
+        label = "transformers' compiled job"
+        results += processes.run(label, "peer:job", settings, True, folder / "run0")
+    return results
+
+
+def _scaling(processes: Processes, settings: Settings) -> list[Result]:
+    results = processes.run("more passes", "ours:more_passes", settings)
+    length = min(500, settings.config.context_length // 11)
+    sizes = [(2 * settings.batch, 32), (20 * settings.batch, 32), (1, length), (1, 10 * length)]
+    for size in sizes:
+        results += processes.run("{} x {} tokens".format(*size), "ours:more_input", settings, *size)
+    return results
+
+
+def _limits(limit: Limit, results: list[Result], folder: Path) -> dict[str, float]:
+    settings = limit.settings
+    limits = {work.name: limit.of_pass(work) for work in settings.passes}
+    if any(result.work == JOB for result in results):
+        steps = {False: settings.config.num_layers, True: len(settings.schedule.path)}
+        cells = read_cells(settings, folder / "run0")
+        limits[JOB] = sum(limit.of_batch(steps[c.looped], c.prompts, c.chosen) for c in cells)
+    return limits
+
+
+def _print_heading(name: str, device: str, settings: Settings, rates: Rates | None) -> None:
+    versions = (f"{each} {metadata.version(each)}" for each in ("jax", "torch", "transformers"))
+    print(f"{name}, {settings.schedule}, {settings.dtype}, {settings.layout} weights")
+    print(f"{device} ({settings.mesh}), with {os.cpu_count()} {platform.machine()} cores")
+    print(", ".join(versions))
+    if rates:
+        bandwidth, flops = (f"{rate / 1e9:,.0f}" for rate in rates)
+        print(f"A device reads {bandwidth} GB/s and multiplies at {flops} GFLOP/s")
+    print()

@@ -1,0 +1,101 @@
+"""The least time that the work could take, from the bandwidth and matmul rate of this machine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from benchmarks.work import Pass, Settings
+from jaxloop.options import parse_mesh
+
+
+class Rates(NamedTuple):
+    """Of one device."""
+
+    bytes_a_second: float
+    flops: float
+
+
+def jax_rates(settings: Settings) -> Iterator[Rates]:
+    import jax
+
+    from jaxloop.model.layers import contract
+
+    def random(*shape: int) -> jax.Array:
+        return jax.random.normal(jax.random.key(0), shape, settings.dtype)
+
+    result = "float32" if settings.platform == "cpu" else settings.dtype
+    multiply = jax.jit(lambda a, b: contract("mi,oi->mo", a, b, result))
+    yield _rates(settings, random, multiply, jax.block_until_ready)
+
+
+def torch_rates(settings: Settings) -> Iterator[Rates]:
+    import torch
+
+    from benchmarks.peer import device_of, wait
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=getattr(torch, settings.dtype), device=device_of(settings))
+
+    yield _rates(settings, random, torch.nn.functional.linear, lambda _: wait(settings))
+
+
+def _rates(
+    settings: Settings,
+    random: Callable[..., Any],
+    multiply: Callable[[Any, Any], Any],
+    wait: Callable[[Any], Any],
+) -> Rates:
+    """The best of several tries at a vector times a matrix far past any cache, and two squares."""
+    side, rows, calls = (2048, 2**17, 1) if settings.platform == "cpu" else (8192, 2**17, 10)
+
+    def best(a: Any, b: Any) -> float:
+        times = []
+        for _ in range(8):
+            started = perf_counter()
+            wait([multiply(a, b) for _ in range(calls)])
+            times.append((perf_counter() - started) / calls)
+        return min(times)
+
+    tall, square = random(rows, side), random(side, side)
+    return Rates(tall.nbytes / best(random(1, side), tall), 2 * side**3 / best(square, square))
+
+
+@dataclass(frozen=True)
+class Limit:
+    """It counts matmuls and the bytes of weights and live cache, and nothing else."""
+
+    settings: Settings
+    rates: Rates
+
+    def of_pass(self, work: Pass) -> float:
+        steps = len(self.settings.schedule.path)
+        if work.new_tokens == 1:
+            return self._seconds(steps, [range(work.prompt)] * work.batch)
+        position = work.prompt + work.new_tokens // 2
+        return self._seconds(steps, [range(position - 1, position)] * work.batch)
+
+    def of_batch(self, steps: int, prompts: Sequence[list[int]], chosen: Sequence[int]) -> float:
+        """A prefill with the prefix read once, and then each token of the rows that go on."""
+        shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))))
+        seconds = self._seconds(steps, [range(shared, len(prompt)) for prompt in prompts], shared)
+        for token in range(1, max(chosen)):
+            ends = [len(p) + token for p, n in zip(prompts, chosen, strict=True) if token < n]
+            seconds += self._seconds(steps, [range(end - 1, end) for end in ends])
+        return seconds
+
+    def _seconds(self, steps: int, rows: Sequence[range], shared: int = 0) -> float:
+        """For one pass in which each row reads the tokens at these positions, after a prefix."""
+        config, (data, model) = self.settings.config, parse_mesh(self.settings.mesh)
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        layer = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        head = config.hidden_size * config.vocab_size
+        reads = [range(shared), *rows]
+        tokens, pairs = sum(map(len, reads)), sum(sum(read) + len(read) for read in reads)
+        flops = 2 * (steps * (tokens * layer + 2 * pairs * queries) + len(rows) * head)
+        cache = steps * 2 * keys * sum(row.stop for row in rows)
+        moved = (steps * layer + head + cache / data) * (
+            4 if self.settings.dtype == "float32" else 2
+        )
+        return max(flops / data / self.rates.flops, moved / self.rates.bytes_a_second) / model

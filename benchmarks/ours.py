@@ -1,0 +1,132 @@
+"""jaxloop's side, through `load`, `generate` and the counting command."""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+
+import jaxloop
+from benchmarks.work import CHECKED_ROWS, JOB, Pass, Result, Settings, resident_bytes
+from eval.run_folder import RunFolder
+
+
+def choices(
+    config: jaxloop.Config, dtype: str | None, mesh: str | None, layout: str | None
+) -> Iterator[dict[str, str]]:
+    """The hardware, and what `load` will choose on it."""
+    import jax
+
+    from jaxloop.backend import choose_layout, compute_dtype
+    from jaxloop.footprint import resolve_mesh
+    from jaxloop.sharding import mesh_text
+
+    chosen = compute_dtype(dtype)
+    yield {
+        "dtype": chosen.name,
+        "mesh": mesh_text(resolve_mesh(mesh, config, chosen)),
+        "layout": choose_layout(layout),
+        "platform": jax.default_backend(),
+        "device": jax.devices()[0].device_kind,
+    }
+
+
+def passes(settings: Settings) -> Iterator[Result]:
+    model = _load(settings, settings.layout)
+    for work in settings.passes:
+        yield _measure(model, work, settings.schedule, settings.repeats, work.batch)
+
+
+def job(settings: Settings, out: Path) -> Iterator[Result]:
+    """The whole command, from the interpreter's start, with nothing in the compilation cache."""
+    flags = {
+        "model": settings.model,
+        "loop": settings.schedule,
+        "dtype": settings.dtype,
+        "mesh": settings.mesh,
+        "layout": settings.layout,
+        "lengths": "30,80",
+        "samples": settings.samples,
+        "max-new-tokens": settings.job_budgets["baseline"],
+        "cot-tokens": settings.job_budgets["cot"],
+        "out": out,
+    }
+    command = [sys.executable, "-m", "eval.counting", *(f"--{k}={v}" for k, v in flags.items())]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": cache,
+            "JAX_ENABLE_COMPILATION_CACHE": "true",
+        }
+        started = perf_counter()
+        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        seconds = perf_counter() - started
+    compiling = sum(timing.compile_seconds for timing in RunFolder(out).timings())
+    peak = resident_bytes(resource.RUSAGE_CHILDREN) if settings.platform == "cpu" else None
+    yield Result(JOB, "jaxloop", [seconds], compiling, peak)
+
+
+def more_passes(settings: Settings) -> Iterator[Result]:
+    """The stacked `scan` as r grows."""
+    import jax
+
+    model = _load(settings, "stacked")
+    for r in (1, 2, 4, 8):
+        schedule = jaxloop.Schedule.parse(f"layer:25%:50%x{r}", settings.config.num_layers)
+        work = Pass(f"r = {r}, {len(schedule.path)} steps", 8, 64, 8)
+        result = _measure(model, work, schedule, settings.repeats, work.batch, whole=True)
+        weights = sum(array.nbytes for array in jax.live_arrays())
+        result.check = f"{weights / 1e6:,.0f} MB of arrays stay"
+        if r > 1:  # the first also pays for JAX's own start
+            yield result
+
+
+def more_input(settings: Settings, items: int, length: int) -> Iterator[Result]:
+    """For its peak memory, so it needs a process of its own."""
+    work = Pass(f"{items} x {length} tokens", items, length, 2)
+    model = _load(settings, settings.layout)
+    yield _measure(model, work, settings.schedule, 1, min(items, settings.batch), whole=True)
+
+
+def _load(settings: Settings, layout: str) -> "jaxloop.Model":
+    return jaxloop.load(settings.model, dtype=settings.dtype, mesh=settings.mesh, layout=layout)
+
+
+def _measure(
+    model: "jaxloop.Model",
+    work: Pass,
+    schedule: jaxloop.Schedule,
+    repeats: int,
+    batch_size: int,
+    *,
+    whole: bool = False,
+) -> Result:
+    """Wall time less compilation. Decoding is all that follows the prefill, the host's work too."""
+    import jax
+
+    from jaxloop.generation.stopwatch import Stopwatch
+
+    prompts, result = work.prompts(model.config), Result(work.name, "jaxloop", [])
+    for repeat in range(repeats):
+        stopwatch, started = Stopwatch(), perf_counter()
+        replies = jaxloop.generate(
+            model,
+            prompts,
+            schedule=schedule,
+            max_new_tokens=work.new_tokens,
+            stop_ids=(),
+            batch_size=batch_size,
+            stopwatch=stopwatch,
+        )
+        seconds = perf_counter() - started - stopwatch.compile_seconds
+        if work.new_tokens > 1 and not whole:
+            seconds = (seconds - stopwatch.by_program["prefill"]) / (work.new_tokens - 1)
+        result.seconds.append(seconds)
+        if repeat == 0:
+            result.compile_seconds = stopwatch.compile_seconds
+    stats = jax.devices()[0].memory_stats()
+    result.peak_bytes = stats["peak_bytes_in_use"] if stats else resident_bytes()
+    result.replies = replies[:CHECKED_ROWS]
+    return result

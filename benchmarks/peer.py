@@ -1,0 +1,157 @@
+"""transformers' side: the same layers repeated, each with its own cache slot, at its best."""
+
+import copy
+import functools
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from benchmarks.job import read_cells
+from benchmarks.work import CHECKED_ROWS, JOB, Pass, Result, Settings, resident_bytes
+from jaxloop import load_tokenizer
+from jaxloop.tokenizer import Chat
+
+# How far below the reference's best a chosen token's logit may be, in standard deviations of the
+# logits. A near tie can flip, but a token of another model lies several below.
+TOLERANCE = {"float32": 0.001, "bfloat16": 0.5}
+
+
+def device_of(settings: Settings) -> str:
+    return "cuda" if settings.platform == "gpu" else "cpu"
+
+
+def wait(settings: Settings) -> None:
+    if settings.platform == "gpu":
+        torch.cuda.synchronize()
+
+
+class Peer:
+    def __init__(self, settings: Settings, *, compiled: bool) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for each length of the cache
+        torch._dynamo.config.recompile_limit = 64  # or later shapes would run uncompiled
+        self.settings, self.compiled = settings, compiled
+        self.side = "transformers, compiled" if compiled else "transformers, eager"
+        dtype = getattr(torch, settings.dtype)
+        plain = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype)
+        plain.generation_config = GenerationConfig()  # without the checkpoint's sampling
+        self.plain = plain.to(device_of(settings)).eval().requires_grad_(False)
+        self.looped = _repeated(self.plain, settings.schedule.path)
+        if compiled and settings.platform != "gpu":  # on a GPU `generate` does this by itself
+            for model in (self.plain, self.looped):
+                _compile_decoding(model)
+
+    def generate(
+        self, model: Any, prompts: Sequence[list[int]], budget: int, stop_ids: Sequence[int] = ()
+    ) -> tuple[list[list[int]], float, float]:
+        """The new tokens, the seconds in all, and those after the prefill."""
+        width = max(map(len, prompts))
+        ids = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=model.device)
+        prefilled: list[float] = []
+
+        def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if not prefilled:
+                wait(self.settings)
+                prefilled.append(perf_counter())
+            return scores
+
+        started = perf_counter()
+        tokens = model.generate(
+            ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            max_new_tokens=budget,
+            eos_token_id=list(stop_ids) or None,
+            pad_token_id=stop_ids[0] if stop_ids else 0,
+            cache_implementation="static" if self.compiled else None,
+            logits_processor=[clock],
+        )[:, width:].tolist()
+        ended = perf_counter()
+        return tokens, ended - started, ended - prefilled[0]
+
+    def result(self, work: str, runs: list[tuple[float, float]]) -> Result:
+        """From each run's whole time and its figure. If compiled, the first run only warms up."""
+        result = Result(work, self.side, [figure for _, figure in runs[self.compiled :]])
+        if self.compiled:
+            warm = statistics.median(whole for whole, _ in runs[1:])
+            result.compile_seconds = max(0, runs[0][0] - warm)
+        on_gpu = self.settings.platform == "gpu"
+        result.peak_bytes = torch.cuda.max_memory_allocated() if on_gpu else resident_bytes()
+        return result
+
+    def check(self, work: Pass, result: Result) -> Result:
+        """Score the result's tokens with one uncached pass of the looped model."""
+        prompts = work.prompts(self.settings.config)[:CHECKED_ROWS]
+        rows = [prompt + reply for prompt, reply in zip(prompts, result.replies, strict=True)]
+        ids = torch.tensor(rows, device=self.looped.device)
+        logits = self.looped(ids[:, :-1], logits_to_keep=work.new_tokens, use_cache=False).logits
+        logits = logits.float()
+        chosen = logits.gather(-1, ids[:, work.prompt :, None])[..., 0]
+        gap = float(((logits.amax(-1) - chosen) / logits.std(-1)).max())
+        result.agrees = gap <= TOLERANCE[self.settings.dtype]
+        result.check = f"{chosen.numel()} tokens, gap {gap:.2g}"
+        return result
+
+
+def passes(settings: Settings, compiled: bool, ours: Sequence[Result]) -> Iterator[Result]:
+    """Its own results, and then those of `ours`, checked."""
+    peer, works = Peer(settings, compiled=compiled), {work.name: work for work in settings.passes}
+    yield from (peer.check(works[result.work], result) for result in ours)
+    if not compiled:
+        peer.generate(peer.looped, [[0] * 8], 4)  # torch's own start
+    for work in works.values():
+        runs = []
+        for _ in range(settings.repeats + compiled):
+            prompts = work.prompts(settings.config)
+            replies, whole, decoding = peer.generate(peer.looped, prompts, work.new_tokens)
+            runs.append((whole, decoding / (work.new_tokens - 1) if work.new_tokens > 1 else whole))
+        result = peer.result(work.name, runs)
+        result.replies = replies[:CHECKED_ROWS]
+        yield peer.check(work, result)
+
+
+def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
+    """Generation alone, on the prompts in jaxloop's run folder, with each cell as one batch."""
+    peer, chat = Peer(settings, compiled=compiled), Chat(load_tokenizer(settings.model))
+    cells, stops, runs = read_cells(settings, folder), settings.config.stop_ids, []
+    for _ in range(1 + compiled):
+        seconds, equal = 0.0, []
+        for cell in cells:
+            model = peer.looped if cell.looped else peer.plain
+            replies, whole, _ = peer.generate(model, cell.prompts, cell.budget, stops)
+            seconds += whole
+            texts = (chat.decode([t for t in reply if t not in stops]) for reply in replies)
+            equal += [text == ours for text, ours in zip(texts, cell.replies, strict=True)]
+        runs.append((seconds, seconds))
+    result = peer.result(JOB, runs)
+    result.agrees = all(equal) or settings.dtype != "float32"
+    result.check = f"{sum(equal)} of {len(equal)} replies equal"
+    yield result
+
+
+def _repeated(plain: Any, path: Sequence[int]) -> Any:
+    """A model with a layer for each step, which shares its weights with `plain`."""
+    shared = {id(parameter): parameter for parameter in plain.parameters()}
+    looped = copy.deepcopy(plain, dict(shared))
+    shared = {**shared, id(looped.config): looped.config}
+    layers = [copy.deepcopy(looped.model.layers[index], dict(shared)) for index in path]
+    for slot, layer in enumerate(layers):
+        layer.self_attn.layer_idx = slot
+    looped.model.layers = torch.nn.ModuleList(layers)
+    looped.config.num_hidden_layers = len(path)
+    if getattr(looped.config, "layer_types", None):
+        looped.config.layer_types = [looped.config.layer_types[index] for index in path]
+    return looped
+
+
+def _compile_decoding(model: Any) -> None:
+    eager, compiled = model.forward, torch.compile(model.forward, dynamic=False)
+
+    @functools.wraps(eager)
+    def forward(input_ids: torch.Tensor, **inputs: Any) -> Any:
+        return (compiled if input_ids.shape[1] == 1 else eager)(input_ids, **inputs)
+
+    model.forward = forward

@@ -1,0 +1,77 @@
+"""What is measured, and the form of a result. It imports neither JAX nor torch."""
+
+import resource
+import statistics
+import sys
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxloop import Config, Schedule
+
+JOB = "counting job"
+CHECKED_ROWS = 4  # of each batch, whose tokens the reference scores
+
+
+class Pass(NamedTuple):
+    """One call of `generate` on random prompts, which share no prefix and never stop early."""
+
+    name: str
+    batch: int
+    prompt: int
+    new_tokens: int  # 1 for a prefill
+
+    def prompts(self, config: Config) -> list[list[int]]:
+        ids = np.random.default_rng(0).integers(config.vocab_size, size=(self.batch, self.prompt))
+        return [list(map(int, row)) for row in ids]
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    config: Config
+    schedule: Schedule
+    dtype: str
+    mesh: str
+    layout: str
+    platform: str
+    batch: int
+    repeats: int
+    samples: int
+
+    @property
+    def passes(self) -> list[Pass]:
+        """In the order of their memory. Decoding is centred on position 400."""
+        tokens = 16 if self.platform == "cpu" else 64
+        start = 400 - tokens // 2
+        return [
+            Pass("decode, batch 1", 1, start, tokens),
+            Pass(f"prefill, {self.batch} x 192", self.batch, 192, 1),
+            Pass(f"decode, batch {self.batch}", self.batch, start, tokens),
+        ]
+
+    @property
+    def job_budgets(self) -> dict[str, int]:
+        return {"baseline": 6, str(self.schedule): 6, "cot": 96}
+
+
+@dataclass
+class Result:
+    work: str
+    side: str
+    seconds: list[float]  # for each repeat; for decoding, of one token
+    compile_seconds: float | None = None
+    peak_bytes: int | None = None
+    check: str = ""
+    agrees: bool = True
+    replies: list[list[int]] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def resident_bytes(who: int = resource.RUSAGE_SELF) -> int:
+    """The most host memory that this process, or its largest child, has held."""
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
