@@ -59,8 +59,8 @@ def command(
     """Time jaxloop beside transformers and the hardware's limit, and check that they agree.
 
     passes is a prefill, and decoding at batch 1 and at a full batch. job is the whole counting
-    command. scaling is jaxloop alone, with more passes, items and tokens. It exits 1 if the two
-    sides differ or one fails.
+    command. scaling is jaxloop alone, with more passes, items and tokens. It exits 1 if a side
+    fails, or its tokens do not pass the check.
     """
     processes = Processes(None if minutes is None else monotonic() + 60 * minutes)
     wanted = [require_choice("part", part.strip(), PARTS) for part in parts.lower().split(",")]
@@ -168,6 +168,8 @@ def _print_heading(name: str, device: str, settings: Settings, rates: Rates | No
     print(f"{name}, {settings.schedule}, {settings.dtype}, {settings.layout} weights")
     print(f"{device} ({settings.mesh}), with {os.cpu_count()} {platform.machine()} cores")
     print(", ".join(versions))
+    if settings.mesh != "data=1,model=1" or settings.platform == "tpu":
+        print("The hardware differs: transformers has one GPU, or else the CPU")
     if rates:
         bandwidth, flops = (f"{rate / 1e9:,.0f}" for rate in rates)
         print(f"A device reads {bandwidth} GB/s and multiplies at {flops} GFLOP/s")

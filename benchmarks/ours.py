@@ -6,11 +6,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
 import jaxloop
-from benchmarks.work import CHECKED_ROWS, JOB, Pass, Result, Settings, resident_bytes
+from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
 from eval.run_folder import RunFolder
 
 
@@ -37,7 +38,8 @@ def choices(
 def passes(settings: Settings) -> Iterator[Result]:
     model = _load(settings, settings.layout)
     for work in settings.passes:
-        yield _measure(model, work, settings.schedule, settings.repeats, work.batch)
+        result = _measure(model, work, settings.schedule, settings.repeats, work.batch)
+        yield replace(result, check="not checked", agrees=False)  # until the peer has scored it
 
 
 def job(settings: Settings, out: Path) -> Iterator[Result]:
@@ -120,13 +122,14 @@ def _measure(
             batch_size=batch_size,
             stopwatch=stopwatch,
         )
-        seconds = perf_counter() - started - stopwatch.compile_seconds
+        seconds = perf_counter() - started
+        if repeat == 0:
+            result.compile_seconds = stopwatch.compile_seconds
+            seconds -= stopwatch.compile_seconds
         if work.new_tokens > 1 and not whole:
             seconds = (seconds - stopwatch.by_program["prefill"]) / (work.new_tokens - 1)
         result.seconds.append(seconds)
-        if repeat == 0:
-            result.compile_seconds = stopwatch.compile_seconds
     stats = jax.devices()[0].memory_stats()
     result.peak_bytes = stats["peak_bytes_in_use"] if stats else resident_bytes()
-    result.replies = replies[:CHECKED_ROWS]
+    result.replies = work.checked(replies)
     return result

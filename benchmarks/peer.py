@@ -9,10 +9,10 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig, StaticCache
 
 from benchmarks.job import read_cells
-from benchmarks.work import CHECKED_ROWS, JOB, Pass, Result, Settings, resident_bytes
+from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
 from jaxloop import load_tokenizer
 from jaxloop.tokenizer import Chat
 
@@ -44,6 +44,9 @@ class Peer:
         if compiled and settings.platform != "gpu":  # on a GPU `generate` does this by itself
             for model in (self.plain, self.looped):
                 _compile_decoding(model)
+        self._caches: dict[tuple[int, int, int], StaticCache] = {}
+        if not compiled:
+            self.generate(self.looped, [[0] * 8], 4)  # torch's own start is not timed
 
     def generate(
         self, model: Any, prompts: Sequence[list[int]], budget: int, stop_ids: Sequence[int] = ()
@@ -59,6 +62,7 @@ class Peer:
                 prefilled.append(perf_counter())
             return scores
 
+        static = self._static(model, len(prompts), width + budget) if self.compiled else {}
         started = perf_counter()
         tokens = model.generate(
             ids.clamp(min=0),
@@ -66,11 +70,18 @@ class Peer:
             max_new_tokens=budget,
             eos_token_id=list(stop_ids) or None,
             pad_token_id=stop_ids[0] if stop_ids else 0,
-            cache_implementation="static" if self.compiled else None,
             logits_processor=[clock],
+            **static,
         )[:, width:].tolist()
         ended = perf_counter()
         return tokens, ended - started, ended - prefilled[0]
+
+    def _static(self, model: Any, batch: int, capacity: int) -> dict[str, Any]:
+        """A shape keeps its cache, or its CUDA graphs would be recorded again in the timed run."""
+        new = StaticCache(config=model.config, max_cache_len=capacity)
+        cache = self._caches.setdefault((id(model), batch, capacity), new)
+        cache.reset()
+        return {"past_key_values": cache, "compile_config": CompileConfig(dynamic=False)}
 
     def result(self, work: str, runs: list[tuple[float, float]]) -> Result:
         """From each run's whole time and its figure. If compiled, the first run only warms up."""
@@ -84,7 +95,7 @@ class Peer:
 
     def check(self, work: Pass, result: Result) -> Result:
         """Score the result's tokens with one uncached pass of the looped model."""
-        prompts = work.prompts(self.settings.config)[:CHECKED_ROWS]
+        prompts = work.checked(work.prompts(self.settings.config))
         rows = [prompt + reply for prompt, reply in zip(prompts, result.replies, strict=True)]
         ids = torch.tensor(rows, device=self.looped.device)
         logits = self.looped(ids[:, :-1], logits_to_keep=work.new_tokens, use_cache=False).logits
@@ -100,8 +111,6 @@ def passes(settings: Settings, compiled: bool, ours: Sequence[Result]) -> Iterat
     """Its own results, and then those of `ours`, checked."""
     peer, works = Peer(settings, compiled=compiled), {work.name: work for work in settings.passes}
     yield from (peer.check(works[result.work], result) for result in ours)
-    if not compiled:
-        peer.generate(peer.looped, [[0] * 8], 4)  # torch's own start
     for work in works.values():
         runs = []
         for _ in range(settings.repeats + compiled):
@@ -109,7 +118,7 @@ def passes(settings: Settings, compiled: bool, ours: Sequence[Result]) -> Iterat
             replies, whole, decoding = peer.generate(peer.looped, prompts, work.new_tokens)
             runs.append((whole, decoding / (work.new_tokens - 1) if work.new_tokens > 1 else whole))
         result = peer.result(work.name, runs)
-        result.replies = replies[:CHECKED_ROWS]
+        result.replies = work.checked(replies)
         yield peer.check(work, result)
 
 
@@ -118,16 +127,20 @@ def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
     peer, chat = Peer(settings, compiled=compiled), Chat(load_tokenizer(settings.model))
     cells, stops, runs = read_cells(settings, folder), settings.config.stop_ids, []
     for _ in range(1 + compiled):
-        seconds, equal = 0.0, []
+        seconds, equal, begin_alike = 0.0, [], []
         for cell in cells:
             model = peer.looped if cell.looped else peer.plain
             replies, whole, _ = peer.generate(model, cell.prompts, cell.budget, stops)
             seconds += whole
-            texts = (chat.decode([t for t in reply if t not in stops]) for reply in replies)
-            equal += [text == ours for text, ours in zip(texts, cell.replies, strict=True)]
+            for reply, ours in zip(replies, cell.replies, strict=True):
+                ids = [token for token in reply if token not in stops]
+                equal.append(ours == chat.decode(ids))
+                begin_alike.append(ours.startswith(chat.decode(ids[:1])))
         runs.append((seconds, seconds))
     result = peer.result(JOB, runs)
-    result.agrees = all(equal) or settings.dtype != "float32"
+    # In bfloat16 one flipped tie changes the rest of a reply.
+    exact = settings.dtype == "float32"
+    result.agrees = all(equal) if exact else statistics.fmean(begin_alike) > 0.5
     result.check = f"{sum(equal)} of {len(equal)} replies equal"
     yield result
 

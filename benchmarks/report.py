@@ -45,7 +45,7 @@ def _row(result: Result, limit: float | None, ours: float | None) -> list[str]:
         "-" if ours is None else f"{result.median / ours:.2f}",
         "-" if result.compile_seconds is None else f"{result.compile_seconds:.1f} s",
         "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e9:.2f} GB",
-        (result.check or "-") + ("" if result.agrees else ": DIFFERS"),
+        result.check + ("" if result.agrees else ": FAILED"),
     ]
 
 

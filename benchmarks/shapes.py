@@ -1,5 +1,6 @@
 """Random checkpoints at the shapes of Qwen2.5."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,9 +34,9 @@ _TEMPLATE = "user\n{{ messages[0].content }}\nassistant\n"
 
 
 def save_random(config: Config, folder: Path) -> Iterator[None]:
-    """In bfloat16, with a tokenizer that makes a token of each word of the counting prompts."""
+    """In bfloat16, with a token for each word of the counting prompts, and text for every id."""
     import torch
-    from tokenizers import ByteLevelBPETokenizer
+    from tokenizers import ByteLevelBPETokenizer, Tokenizer
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
     theirs = Qwen2Config(
@@ -60,9 +61,11 @@ def save_random(config: Config, folder: Path) -> Iterator[None]:
     words = ByteLevelBPETokenizer()
     texts = [PROMPT, COT_PROMPT, "user assistant a b"]
     words.train_from_iterator(texts, config.vocab_size, min_frequency=1, show_progress=False)
-    words.save(str(folder / "tokenizer.json"))
+    trained = json.loads(words.to_str())
+    vocabulary = trained["model"]["vocab"]
+    vocabulary |= {f"<{spare}>": spare for spare in range(len(vocabulary), config.vocab_size)}
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json"), chat_template=_TEMPLATE
+        tokenizer_object=Tokenizer.from_str(json.dumps(trained)), chat_template=_TEMPLATE
     )
     tokenizer.save_pretrained(folder)
     yield

@@ -11,7 +11,6 @@ import numpy as np
 from jaxloop import Config, Schedule
 
 JOB = "counting job"
-CHECKED_ROWS = 4  # of each batch, whose tokens the reference scores
 
 
 class Pass(NamedTuple):
@@ -25,6 +24,10 @@ class Pass(NamedTuple):
     def prompts(self, config: Config) -> list[list[int]]:
         ids = np.random.default_rng(0).integers(config.vocab_size, size=(self.batch, self.prompt))
         return [list(map(int, row)) for row in ids]
+
+    def checked(self, rows: list[list[int]]) -> list[list[int]]:
+        """Those of a batch's rows whose tokens the reference scores: 8, from first to last."""
+        return [rows[at] for at in np.linspace(0, self.batch - 1, min(8, self.batch), dtype=int)]
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Result:
     seconds: list[float]  # for each repeat; for decoding, of one token
     compile_seconds: float | None = None
     peak_bytes: int | None = None
-    check: str = ""
+    check: str = "-"
     agrees: bool = True
     replies: list[list[int]] = field(default_factory=list)
 

@@ -33,10 +33,10 @@ def prefill_rows(rows: int, width: int) -> int:
 def cache_capacity(width: int, budget: int, chosen: int) -> int:
     """The columns of a cache for prompts of `width`, once `chosen` tokens of `budget` are chosen.
 
-    Attention reads a whole cache, so it starts small and doubles only when a reply fills it: a
-    token costs the same under any budget.
+    It starts small and grows only when a reply fills it, so a token costs the same under any
+    budget. It grows to powers of two, which prompts of all widths share.
     """
     capacity = bucket_tokens(width + _FIRST_ROOM)
-    while capacity < width + chosen:
-        capacity *= 2
+    if capacity < width + chosen:
+        capacity = 1 << (max(width + chosen, capacity * 5 // 4) - 1).bit_length()
     return min(capacity, bucket_tokens(width + round_up(budget, 16)))

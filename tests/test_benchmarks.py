@@ -66,6 +66,7 @@ def test_random_weights_load_with_a_token_for_each_letter(tmp_path):
     list(save_random(config, tmp_path))
     assert jaxloop.load(tmp_path, mesh="data=1").config == config
     chat = Chat(jaxloop.load_tokenizer(tmp_path))
+    assert len({chat.decode([token]) for token in range(380, 400)}) == 20
     assert len(chat.encode(chat.prompt("a b b a"))) == len(chat.encode(chat.prompt("a"))) + 3
 
 
@@ -75,7 +76,7 @@ def test_the_table_gives_the_spread_the_ratios_and_any_difference(capsys):
     print_results(merged(runs), {"job": 15})
     table = " ".join(capsys.readouterr().out.split())
     assert "jaxloop 30 s 20 s to 50 s 50% 1.00" in table
-    assert "peer 75 s 60 s to 90 s 20% 2.50 - - 1 of 2: DIFFERS" in table
+    assert "peer 75 s 60 s to 90 s 20% 2.50 - - 1 of 2: FAILED" in table
 
 
 def test_a_process_reports_a_failure_and_a_deadline():

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import typer
-from platformdirs import user_cache_path
 
 from jaxloop.errors import InputError
 
@@ -58,7 +57,8 @@ def run_app(app: typer.Typer, name: str) -> None:
 def _keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has. JAX reads these when it is imported."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(user_cache_path("jaxloop") / "compiled")
+        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{caches}/jaxloop/compiled"
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 

@@ -107,13 +107,13 @@ def regroup(
         take = jax.vmap(partial(jnp.take, axis=axis, mode="clip"), (axis, 0), axis)
         return take(shares, rows).reshape(*before, -1, *after)
 
-    keys, values = jax.tree.map(partial(chosen, -4), *(state.cache[:2] for state in states))
+    caches = [state.cache.unstacked() if unstack else state.cache for state in states]
+    keys, values = jax.tree.map(partial(chosen, -4), *(cache[:2] for cache in caches))
     mask, tokens, stopped, seeds = jax.tree.map(
         partial(chosen, 0), *((s.cache.mask, s.tokens, s.stopped, s.seeds) for s in states)
     )
-    cache = Cache(keys, values, mask, states[0].cache.filled).grown(capacity)
     return State(
-        cache.unstacked() if unstack else cache,
+        Cache(keys, values, mask, caches[0].filled).grown(capacity),
         jnp.pad(tokens, [(0, 0), (0, capacity - tokens.shape[1])]),
         states[0].chosen,
         stopped | (rows.ravel() < 0),
