@@ -75,14 +75,14 @@ def more_passes(settings: Settings) -> Iterator[Result]:
     import jax
 
     model = _load(settings, "stacked")
-    for r in (1, 2, 4, 8):
+    # They take turns, so that a busy spell slows all. r = 1 pays for JAX's own start.
+    for r in (1, *(2, 4, 8) * settings.repeats):
         schedule = jaxloop.Schedule.parse(f"layer:25%:50%x{r}", settings.config.num_layers)
         work = Pass(f"r = {r}, {len(schedule.path)} steps", 8, 64, 8)
-        result = _measure(model, work, schedule, settings.repeats, work.batch, whole=True)
+        result = _measure(model, work, schedule, 1, work.batch, whole=True)
         weights = sum(array.nbytes for array in jax.live_arrays())
-        result.check = f"{weights / 1e6:,.0f} MB of arrays stay"
-        if r > 1:  # the first also pays for JAX's own start
-            yield result
+        if r > 1:
+            yield replace(result, check=f"{weights / 1e6:,.0f} MB of arrays stay")
 
 
 def more_input(settings: Settings, items: int, length: int) -> Iterator[Result]:
