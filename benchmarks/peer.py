@@ -3,6 +3,7 @@
 import copy
 import functools
 import statistics
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import perf_counter
@@ -19,6 +20,9 @@ from jaxloop.tokenizer import Chat
 # How far below the reference's best a chosen token's logit may be, in standard deviations of the
 # logits. A near tie can flip, but a token of another model lies several below.
 TOLERANCE = {"float32": 0.001, "bfloat16": 0.5}
+
+# Its new name is unknown to the oldest transformers that jaxloop supports.
+warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
 
 
 def device_of(settings: Settings) -> str:

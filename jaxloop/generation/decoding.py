@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxloop.generation.sampling import Sampler
 from jaxloop.model.cache import Cache
-from jaxloop.model.decoder import Model, extend
+from jaxloop.model.decoder import Model, begin, extend
 from jaxloop.model.mixing import Kernel
 from jaxloop.model.recurrence import Steps, Unrolled
 from jaxloop.sharding import constrain, data_size
@@ -54,19 +54,12 @@ def prefill(
     *,
     kernel: Kernel | None,
 ) -> State:
-    """Read `ids` into a cache that just holds them, and choose each row's first token.
-
-    `prefix` is a full cache of one row: the tokens that come before `ids` in every prompt.
-    """
+    """Read `prefix` and `ids` into a cache that just holds them, and choose each first token."""
     assert isinstance(job.steps, Steps)
-    batch, time = ids.shape
-    if prefix is None:
-        cache = Cache.empty(model.config, job.steps.size, batch, time, model.dtype)
-    else:
-        cache = prefix.grown(prefix.capacity + time).repeated(batch)
-    tokens = jnp.zeros((batch, cache.capacity), jnp.int32)
-    state = State(cache, tokens, jnp.int32(0), jnp.zeros(batch, bool), seeds)
-    return _advance(model, job, state, ids, mask, kernel)
+    logits, cache = begin(model, prefix, ids, mask, job.steps, kernel)
+    tokens = jnp.zeros(cache.mask.shape, jnp.int32)
+    state = State(cache, tokens, jnp.int32(0), jnp.zeros(len(ids), bool), seeds)
+    return _choose(job, state, logits).sharded(model.mesh)
 
 
 @partial(jax.jit, donate_argnames="state")
@@ -83,7 +76,8 @@ def decode(model: Model, job: Job, state: State, fewest: np.int32) -> State:
 
     def next_token(state: State) -> State:
         last = state.tokens[:, state.chosen - 1, None]
-        return _advance(model, job, state, last, jnp.ones_like(last, bool), None)
+        logits, cache = extend(model, state.cache, last, job.steps)
+        return _choose(job, state._replace(cache=cache), logits).sharded(model.mesh)
 
     return jax.lax.while_loop(goes_on, next_token, state)
 
@@ -121,11 +115,8 @@ def regroup(
     ).sharded(mesh)
 
 
-def _advance(
-    model: Model, job: Job, state: State, ids: jax.Array, mask: jax.Array, kernel: Kernel | None
-) -> State:
-    logits, cache = extend(model, state.cache, ids, mask, job.steps, kernel)
+def _choose(job: Job, state: State, logits: jax.Array) -> State:
     token = job.sampler.choose(logits, state.seeds, state.chosen)
     tokens = state.tokens.at[:, state.chosen].set(token)
     stopped = state.stopped | jnp.isin(token, job.stop_ids)
-    return State(cache, tokens, state.chosen + 1, stopped, state.seeds).sharded(model.mesh)
+    return state._replace(tokens=tokens, chosen=state.chosen + 1, stopped=stopped)

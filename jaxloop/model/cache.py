@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,11 +58,6 @@ class Cache(NamedTuple):
         values = jax.tree.map(lambda x: pad(x, -2), self.values)
         return Cache(keys, values, pad(self.mask, -1), self.filled)
 
-    def repeated(self, batch: int) -> Cache:
-        """From one row to `batch` rows that begin alike."""
-        keys, values = jax.tree.map(lambda x: jnp.repeat(x, batch, axis=-4), self[:2])
-        return Cache(keys, values, jnp.repeat(self.mask, batch, axis=0), self.filled)
-
     def unstacked(self) -> Cache:
         return self._replace(keys=tuple(self.keys), values=tuple(self.values))
 
@@ -85,6 +80,14 @@ class Cache(NamedTuple):
         dtype = jnp.bfloat16 if keys.dtype == jnp.uint16 else keys.dtype
         return keys.view(dtype), values.view(dtype)
 
+    def before(self, slot: ArrayLike, heads: Heads) -> Heads:
+        """`heads`, with a slot of this cache of one row in front of each row's keys and values."""
+        keys, values = (
+            jnp.repeat(x, len(heads.keys), axis=0) for x in self.read(slot, 0, self.capacity)
+        )
+        keys, values = jnp.append(keys, heads.keys, -1), jnp.append(values, heads.values, -2)
+        return Heads(heads.queries, keys, values)
+
 
 def _cut(slots: Slots, slot: ArrayLike, start: ArrayLike, size: int, axis: int) -> jax.Array:
     if isinstance(slots, tuple):
@@ -101,6 +104,4 @@ def _written(slots: Slots, slot: ArrayLike, new: jax.Array, corner: tuple[ArrayL
         assert isinstance(slot, int)
         written = jax.lax.dynamic_update_slice(slots[slot], new, corner)
         return (*slots[:slot], written, *slots[slot + 1 :])
-    # Without the barrier XLA may redo this update inside a read, and copy the whole cache to do so.
-    written = jax.lax.dynamic_update_slice(slots, new[None], (slot, *corner))
-    return cast(jax.Array, jax.lax.optimization_barrier(written))
+    return jax.lax.dynamic_update_slice(slots, new[None], (slot, *corner))

@@ -104,25 +104,48 @@ def forward(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.
     return run_steps(_whole(model, mask), steps, Stream(embed(model, ids, mask), None)).hidden
 
 
-def extend(
+def begin(
     model: Model,
-    cache: Cache,
+    prefix: Cache | None,
     ids: jax.Array,
     mask: jax.Array,
-    steps: Steps | Unrolled,
+    steps: Steps,
     kernel: Kernel | None = None,
+) -> tuple[jax.Array, Cache]:
+    """The logits [batch, vocab] after each prompt, and a cache that just holds the prompts.
+
+    `prefix` is such a cache of one row: the tokens that come before `ids` in every prompt.
+    """
+    batch, time = ids.shape
+    whole = mask if prefix is None else jnp.hstack([jnp.repeat(prefix.mask, batch, axis=0), mask])
+    width = whole.shape[1]
+    cache = Cache.empty(model.config, steps.size, batch, width, model.dtype).marked(whole)
+    positions = Positions.of(model.config, whole, width - time, time)
+    setting = Setting(model.layers, positions, model.mesh, prefix, kernel)
+    return _cached_pass(model, setting, steps, embed(model, ids, mask), cache)
+
+
+def extend(
+    model: Model, cache: Cache, ids: jax.Array, steps: Steps | Unrolled
 ) -> tuple[jax.Array, Cache]:
     """Append tokens to the cache; return the logits [batch, vocab] after the last, and the cache.
 
     The caller sees to it that they fit.
     """
-    time = ids.shape[1]
-    cache = cache.marked(mask).sharded(model.mesh)
-    positions = Positions.of(model.config, cache.mask, cache.filled, time)
-    setting = Setting(model.layers, positions, model.mesh, kernel)
-    hidden, written = run_steps(setting, steps, Stream(embed(model, ids, mask), cache))
+    mask = jnp.ones(ids.shape, bool)
+    cache = cache.marked(mask)
+    positions = Positions.of(model.config, cache.mask, cache.filled, ids.shape[1])
+    setting = Setting(model.layers, positions, model.mesh)
+    return _cached_pass(model, setting, steps, embed(model, ids, mask), cache)
+
+
+def _cached_pass(
+    model: Model, setting: Setting, steps: Steps | Unrolled, hidden: jax.Array, cache: Cache
+) -> tuple[jax.Array, Cache]:
+    hidden, written = run_steps(setting, steps, Stream(hidden, cache.sharded(model.mesh)))
     assert written is not None
-    return head(model, hidden[:, -1:])[:, 0], written._replace(filled=cache.filled + time)
+    filled = (setting.positions.columns[-1] + 1).astype(jnp.int32)
+    return head(model, hidden[:, -1:])[:, 0], written._replace(filled=filled)
 
 
 def _whole(model: Model, mask: jax.Array) -> Setting:

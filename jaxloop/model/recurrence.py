@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxloop.model.block import Block
 from jaxloop.model.cache import Cache
-from jaxloop.model.mixing import Kernel, attend, attend_fused
+from jaxloop.model.mixing import Kernel, Read, attend, attend_fused
 from jaxloop.model.positions import Positions
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import constrain
@@ -60,6 +60,7 @@ class Setting(NamedTuple):
     layers: Layers
     positions: Positions
     mesh: Mesh | None
+    prefix: Cache | None = None  # of one row: the tokens before every row's own
     kernel: Kernel | None = None  # for fused attention
 
 
@@ -83,11 +84,16 @@ def with_layer(layers: Layers, index: ArrayLike, method: Callable[..., T], *inpu
 
 def step(setting: Setting, row: Steps, stream: Stream) -> Stream:
     """The cache stays outside `with_layer`, because XLA copies whatever a switch updates."""
-    (layers, positions, mesh, kernel), (hidden, cache) = setting, stream
+    (layers, positions, mesh, prefix, kernel), (hidden, cache) = setting, stream
     heads = with_layer(layers, row.layer, Block.before_mixing, hidden, positions)
+    if prefix is not None:
+        heads = prefix.before(row.slot, heads)
     if cache is not None:
         cache = cache.write(row.slot, heads)
-    read = heads.read if cache is None else partial(cache.read, row.slot)
+    # A prefill never reads back what it wrote, for which XLA would copy the whole cache.
+    read: Read = heads.read
+    if cache is not None and heads.keys.shape[-1] < cache.capacity:
+        read = partial(cache.read, row.slot)
     if kernel is None:
         mixed = attend(heads, read, positions)
     else:

@@ -12,9 +12,9 @@ import jaxloop
 from jaxloop import backend, generate
 from jaxloop.generation.batching import shared_prefix
 from jaxloop.model.cache import Cache
-from jaxloop.model.decoder import extend, steps_for
+from jaxloop.model.decoder import begin, extend, steps_for
 from tests import reference
-from tests.checkpoints import random_ids, random_prompts
+from tests.checkpoints import random_ids, random_prompts, save_random
 from tests.recording import Recorder
 from tests.reference import PATHS, assert_close
 
@@ -121,12 +121,10 @@ def test_a_gpus_paths_with_xlas_kernel_in_cudnns_place(saved, theirs, monkeypatc
 
 def test_fused_attention_skips_any_padding(model):
     ids, mask = random_ids(3, 24), random_ids(3, 24, seed=1) > 80
-    mask[:, -1] = True
-    cache, steps = Cache.empty(model.config, 11, 3, 32, model.dtype), steps_for(model, LOOP)
-    for part in (slice(0, 12), slice(12, 24)):
-        logits, cache = jax.jit(extend, static_argnums=5)(
-            model, cache, ids[:, part], mask[:, part], steps, "xla"
-        )
+    ids[:, :12], mask[:, :12], mask[:, -1] = ids[0, :12], mask[0, :12], True
+    fused, steps = jax.jit(begin, static_argnums=5), steps_for(model, LOOP)
+    _, prefix = fused(model, None, ids[:1, :12], mask[:1, :12], steps, "xla")
+    logits, _ = fused(model, prefix, ids[:, 12:], mask[:, 12:], steps, "xla")
     assert_close(logits, model(ids, mask, schedule=LOOP)[:, -1])
 
 
@@ -150,23 +148,27 @@ def test_where_cudnn_is_used(monkeypatch, platform, capability, dtype, head_dim,
 
 def test_decoding_reads_no_block_past_the_live_part_of_the_cache(model):
     """A masked NaN poisons the result of any attention that reads it."""
-    ids, mask, steps = random_ids(1, 101), np.ones((1, 101), bool), steps_for(model, None)
+    ids, steps = random_ids(1, 101), steps_for(model, None)
     cache = Cache.empty(model.config, 8, 1, 256, model.dtype)
-    _, cache = jax.jit(extend)(model, cache, ids[:, :100], mask[:, :100], steps)
+    _, cache = jax.jit(extend)(model, cache, ids[:, :100], steps)
     cache = cache._replace(values=cache.values.at[..., 128:, :].set(jnp.nan))
-    logits, _ = jax.jit(extend)(model, cache, ids[:, 100:], mask[:, 100:], steps)
+    logits, _ = jax.jit(extend)(model, cache, ids[:, 100:], steps)
     assert_close(logits, model(ids)[:, -1])
 
 
 @pytest.mark.parametrize(
     ("dtype", "layout"), [("float32", "stacked"), ("float32", "separate"), ("bfloat16", "stacked")]
 )
-def test_no_step_copies_or_converts_the_cache(loaded, dtype, layout):
-    recorder = Recorder()
-    generate(loaded(dtype=dtype, layout=layout), ALIKE, schedule=LOOP, stopwatch=recorder)
+def test_no_step_copies_or_converts_the_cache(tmp_path, dtype, layout):
+    """With SmolLM2's heads and the counting job's sizes, because XLA's choices depend on them."""
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+    folder = save_random(tmp_path, model_type="llama", num_hidden_layers=2, **sizes)
+    model, recorder = jaxloop.load(folder, dtype=dtype, mesh="data=1", layout=layout), Recorder()
+    prompts = [PREFIX[:38] + tail for tail in random_prompts(*[104] * 8)]
+    generate(model, prompts, schedule="model:x3", max_new_tokens=2, stopwatch=recorder)
     for call in (*recorder.named("prefill")[1:], *recorder.named("decode")):
         loops = call.program.as_text().partition("\nENTRY")[0]
-        whole_cache = rf"= \w+\[11,{call.rows},2,\d+,\d+\]\S* "
+        whole_cache = r"= \w+\[6,8,3,\d+,\d+\]\S* "
         assert re.search(whole_cache + "dynamic-update-slice", loops)
         assert not re.search(whole_cache + r"(copy|convert)\(", loops)
 

@@ -49,8 +49,7 @@ def test_cached_decoding_equals_a_full_pass(model):
     cache = Cache.empty(model.config, 11, 2, 16, model.dtype)
     full = model(IDS[:, :10], schedule="block:2:5x2")
     for start, stop in [(0, 2), (2, 3), (3, 4), (4, 9), (9, 10)]:
-        ids = IDS[:, start:stop]
-        logits, cache = jax.jit(extend)(model, cache, ids, np.ones(ids.shape, bool), steps)
+        logits, cache = jax.jit(extend)(model, cache, IDS[:, start:stop], steps)
         assert_close(logits, full[:, stop - 1])
 
 
