@@ -16,20 +16,23 @@ from eval.run_folder import RunFolder
 
 
 def choices(
-    config: jaxloop.Config, dtype: str | None, mesh: str | None, layout: str | None
+    config: jaxloop.Config,
+    dtype: str | None,
+    mesh: str | None,
+    layout: str | None,
+    quantize: str | None,
 ) -> Iterator[dict[str, str]]:
     """The hardware, and what `load` will choose on it."""
     import jax
 
-    from jaxloop.backend import choose_layout, compute_dtype
-    from jaxloop.footprint import resolve_mesh
+    from jaxloop.placement import Placement
     from jaxloop.sharding import mesh_text
 
-    chosen = compute_dtype(dtype)
+    chosen = Placement.unplaced(config, dtype, layout, quantize).on_devices(mesh)
     yield {
-        "dtype": chosen.name,
-        "mesh": mesh_text(resolve_mesh(mesh, config, chosen)),
-        "layout": choose_layout(layout),
+        "dtype": chosen.dtype.name,
+        "mesh": mesh_text(chosen.mesh),
+        "layout": chosen.layout,
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
     }

@@ -1,6 +1,5 @@
 """`python -m convert` and `jaxloop convert`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -16,7 +15,7 @@ Example:
 
 def command(
     source: Annotated[str, Argument(metavar="SOURCE", help="A hub id or a Hugging Face folder.")],
-    dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
+    dest: Annotated[str, Argument(metavar="DEST", help="A new or empty folder.")],
     dtype: Annotated[
         str | None,
         Option(

@@ -1,5 +1,6 @@
 """Safetensors -> a self-contained Orbax folder, one layer at a time."""
 
+import hashlib
 import logging
 import os
 import shutil
@@ -11,13 +12,14 @@ from jax.typing import DTypeLike
 from jaxloop.backend import compute_dtype
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.orbax_store import OrbaxStore, part_name, save_part
+from jaxloop.checkpoint.orbax_store import OrbaxStore, named_parts, save_part
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
-from jaxloop.checkpoint.store import Contents
+from jaxloop.checkpoint.store import Contents, stored_bytes
 from jaxloop.errors import InputError
-from jaxloop.files import LOCK, claimed
-from jaxloop.terminal import progress_bar
+from jaxloop.files import LOCK, claimed, local_path, require_room
+from jaxloop.model.parameters import parameter_count
+from jaxloop.terminal import byte_progress
 from jaxloop.tokenizer import Chat, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ def to_orbax(
     Tensors keep their dtypes unless `dtype` is given. `dest` must be new, empty, or left by an
     interrupted conversion.
     """
-    folder = Path(dest)
+    folder = local_path(dest)
     stored_dtype = None if dtype is None else compute_dtype(dtype)
     if "[" in str(folder.resolve()):
         raise InputError(f"Orbax cannot write to {folder.resolve()}: it takes [ for a pattern.")
@@ -48,19 +50,24 @@ def to_orbax(
         Chat(load_tokenizer(found)).prompt("")  # to find a fault while the source still exists
     else:
         logger.warning("%s has no %s, so %s will have no tokenizer.", found.name, TOKENIZER, folder)
+    # Before a download, and so with the least that a weight can take.
+    _require_room(folder, 2 * parameter_count(config))
     store = SafetensorsStore(found)
     contents = Contents(store, config, found.name)
 
-    with claimed(folder), progress_bar("Converting", len(contents.parts)) as advance:
+    _require_room(folder, stored_bytes(store, contents.tensors, stored_dtype))
+
+    total = stored_bytes(store, contents.tensors)
+    with claimed(folder), byte_progress("Converting", total) as advance:
         _refuse_used(folder)  # again, now that no other process can be writing
         logger.info("Converting %s (%d layers) into %s", found.name, config.num_layers, folder)
         files = _begin(folder, found)
         parts: dict[str, str] = {}
-        for layer in contents.parts:
-            names = list(contents.part(layer))
-            _copy_part(store, names, folder, part_name(layer), stored_dtype)
-            parts |= dict.fromkeys(names, part_name(layer))
-            advance(1)
+        for part, names in named_parts(contents).items():
+            digests = _write_part(store, list(names), folder, part, stored_dtype)
+            _verify_part(digests, folder, part)
+            parts |= dict.fromkeys(names, part)
+            advance(stored_bytes(store, names))
         identity, sizes = store.identity(stored_dtype), manifest.weight_sizes(folder)
         manifest.write(folder, manifest.Manifest(identity, files, sizes, parts))
         (folder / manifest.UNFINISHED).unlink()
@@ -72,6 +79,12 @@ def _refuse_used(folder: Path) -> None:
     others = [path.name for path in folder.glob("*") if path.name != LOCK]
     if others and manifest.UNFINISHED not in others:
         raise InputError(f"{folder} is not empty (it holds {others[0]}). Choose another folder.")
+
+
+def _require_room(folder: Path, size: int) -> None:
+    """What an interrupted conversion left will be cleared, so it counts as room."""
+    left = sum(manifest.weight_sizes(folder).values())
+    require_room(folder, size - left, "Free some, or choose a folder on another disk.")
 
 
 def _begin(folder: Path, source: Source) -> list[str]:
@@ -86,18 +99,24 @@ def _begin(folder: Path, source: Source) -> list[str]:
     return [name for name in DESCRIPTION if (folder / name).exists()]
 
 
-def _copy_part(
+def _write_part(
     store: SafetensorsStore, names: list[str], folder: Path, part: str, dtype: DTypeLike | None
-) -> None:
-    tensors = store.read_whole(names)
-    if dtype is not None:
-        tensors = {name: tensor.astype(dtype, copy=False) for name, tensor in tensors.items()}
+) -> dict[str, str]:
+    """Returns each tensor's digest, so that the tensors can go before they are read back."""
+    tensors = {}
+    for name in names:
+        tensor = store.read_whole([name])[name]
+        tensors[name] = tensor if dtype is None else tensor.astype(dtype, copy=False)
     save_part(folder, part, tensors)
-    written = OrbaxStore(folder, dict.fromkeys(names, part)).read_whole(names)
-    for name, tensor in tensors.items():
-        if not _same_bits(tensor, written[name]):
+    return {name: _digest(tensor) for name, tensor in tensors.items()}
+
+
+def _verify_part(digests: dict[str, str], folder: Path, part: str) -> None:
+    written = OrbaxStore(folder, dict.fromkeys(digests, part)).read_whole(list(digests))
+    for name, digest in digests.items():
+        if _digest(written[name]) != digest:
             raise OSError(f"The tensor {name} read back from {folder} differs from its source.")
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8))
+def _digest(tensor: np.ndarray) -> str:
+    return f"{tensor.dtype}{tensor.shape}{hashlib.sha256(tensor.view(np.uint8).data).hexdigest()}"

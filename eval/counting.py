@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -12,8 +11,10 @@ from eval.methods import COT_TOKENS, METHODS
 from eval.tasks.counting import COT_PROMPT, PROMPT, Counting
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
+from jaxloop.commands.cluster import cluster
 from jaxloop.defaults import SMALL_MODEL
 from jaxloop.errors import InputError, quote
+from jaxloop.files import local_path
 
 PAPER = Counting()
 TOUR = Counting(lengths=(30, 60), samples=12)
@@ -93,11 +94,11 @@ def command(
         str, Option(metavar="TEXT", help="What stands between letters.", show_default="one space")
     ] = PAPER.separator,
     out: Annotated[
-        Path | None,
+        str | None,
         Option(
             metavar="DIR",
-            help="The run folder. One that holds this same run is carried on; no record is ever "
-            "overwritten.",
+            help="The run folder. A run in it is carried on, with more methods, lengths or "
+            "samples if you ask; no record is ever overwritten.",
             show_default="under runs/, named from the model and settings",
         ),
     ] = None,
@@ -108,7 +109,12 @@ def command(
     revision: flags.Revision = None,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
+    quantize: flags.Quantize = None,
     layout: flags.Layout = None,
+    coordinator: flags.Coordinator = None,
+    num_processes: flags.NumProcesses = None,
+    process_id: flags.ProcessId = None,
+    distributed: flags.Distributed = False,
 ) -> None:
     """Compare plain, looped and chain-of-thought answers on counting.
 
@@ -121,33 +127,45 @@ def command(
     """
     tour = model is None
     defaults = TOUR if tour else PAPER
-    task = Counting(
-        lengths=defaults.lengths if lengths is None else _parse_lengths(lengths),
-        samples=defaults.samples if samples is None else samples,
-        seed=seed,
-        separator=separator,
-        prompt=prompt,
-        cot_prompt=cot_prompt,
-    )
+    path = None if out is None else local_path(out)
+    with cluster(coordinator, num_processes, process_id, distributed) as together:
+        with together():
+            task = Counting(
+                lengths=defaults.lengths if lengths is None else _parse_lengths(lengths),
+                samples=defaults.samples if samples is None else samples,
+                seed=seed,
+                separator=separator,
+                prompt=prompt,
+                cot_prompt=cot_prompt,
+            )
 
-    from eval.experiment import Experiment
+            from eval.experiment import Experiment
 
-    experiment = Experiment.prepare(
-        task,
-        SMALL_MODEL if model is None else model,
-        revision=revision,
-        methods=_words(methods.lower()),
-        loops=loops or (),
-        max_new_tokens=max_new_tokens,
-        cot_tokens=cot_tokens or (TOUR_COT_TOKENS if tour else None),
-    )
+            experiment = Experiment.prepare(
+                task,
+                SMALL_MODEL if model is None else model,
+                revision=revision,
+                methods=_words(methods.lower()),
+                loops=loops or (),
+                max_new_tokens=max_new_tokens,
+                cot_tokens=cot_tokens or (TOUR_COT_TOKENS if tour else None),
+            )
 
-    from eval.runner import run
-    from eval.summary import print_summary
+        from eval.runner import run
+        from eval.summary import print_summary
+        from jaxloop.hosts import is_first
 
-    folder, rows = run(
-        experiment, out, dtype=dtype, mesh=mesh, layout=layout, batch_size=batch_size
-    )
+        folder, rows = run(
+            experiment,
+            path,
+            dtype=dtype,
+            mesh=mesh,
+            quantize=quantize,
+            layout=layout,
+            batch_size=batch_size,
+        )
+    if not is_first():
+        return
     print(f"Counting with {experiment.source.name}\n")
     print_summary(rows)
     print(f"\nReplies, timings and this table are in {folder}")

@@ -4,14 +4,16 @@ import csv
 import hashlib
 import io
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from jaxloop.errors import InputError, quote
-from jaxloop.files import read_versioned, write_json, write_whole
+from eval.settings import Settings, carried_on
+from jaxloop.errors import InputError
+from jaxloop.files import read_versioned, write_json, write_through, write_whole
 
 FORMAT_VERSION = 1
 
@@ -57,42 +59,36 @@ class RunFolder:
         self._summary = path / "summary.csv"
 
     @staticmethod
-    def default_path(settings: dict[str, Any]) -> Path:
+    def default_path(settings: Settings) -> Path:
         model = re.sub(r"[^\w.-]", "_", Path(settings["model"]).name)[:100]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         return Path("runs", f"{settings['task']}-{model}-{digest[:8]}")
 
-    def check(self, settings: dict[str, Any]) -> None:
-        """Refuse the folder if it holds results of a run with other settings."""
-        if not self._run.exists():
+    def resume(self, settings: Settings) -> list[tuple[str, str]]:
+        """The method and id of each stored record. Refuses a folder that holds another run."""
+        if self._run.exists():
+            self._carried_on(settings)
+        else:
             for path in (self._records, self._timings, self._summary):
                 if path.exists():
                     raise InputError(f"{path} is there without a run.json. Choose another folder.")
-            return
-        stored = read_versioned(self._run, FORMAT_VERSION).get("settings", {})
-        for name, value in settings.items():
-            if stored.get(name) != value:
-                raise InputError(
-                    f"{self.path} holds a run with {name} {quote(stored.get(name))}, not "
-                    f"{quote(value)}. It is left as it is; choose another folder."
-                )
-
-    def begin(self, settings: dict[str, Any], details: dict[str, Any]) -> None:
-        """Write `run.json`, or ready an interrupted run for more lines."""
-        if not self._run.exists():
-            write_json(
-                self._run, {"format_version": FORMAT_VERSION, "settings": settings} | details
-            )
+        stored = [(record.method, record.id) for record in self.records()]
         for path in (self._records, self._timings):
             whole = sum(map(len, _whole_lines(path)))
-            with path.open("ab") as file:
-                file.truncate(whole)
+            if path.exists() and path.stat().st_size > whole:
+                os.truncate(path, whole)
+        return stored
+
+    def begin(self, settings: Settings, details: dict[str, Any]) -> None:
+        """Ready the folder for more records. A run keeps the details of its first start."""
+        run = {"format_version": FORMAT_VERSION, "settings": settings} | details
+        write_json(self._run, self._carried_on(settings) if self._run.exists() else run)
+        self._summary.unlink(missing_ok=True)
 
     def append(self, records: Sequence[Record], timing: Timing) -> None:
         # The timing goes first, so that no stored record is without one.
         for path, rows in ((self._timings, [timing]), (self._records, records)):
-            with path.open("ab") as file:
-                file.write("".join(json.dumps(asdict(row)) + "\n" for row in rows).encode())
+            write_through(path, "".join(json.dumps(asdict(row)) + "\n" for row in rows), "a")
 
     def records(self) -> Iterator[Record]:
         seen = set()
@@ -110,8 +106,15 @@ class RunFolder:
         writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        if not self._summary.exists():  # only a finished run has one
+        if not self._summary.exists():  # `begin` removes one that more records would outdate
             write_whole(self._summary, text.getvalue())
+
+    def _carried_on(self, settings: Settings) -> dict[str, Any]:
+        run = read_versioned(self._run, FORMAT_VERSION)
+        try:
+            return run | {"settings": carried_on(run["settings"], settings, self.path)}
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"The settings in {self._run} are damaged ({error!r}).") from error
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

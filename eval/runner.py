@@ -4,13 +4,16 @@ import logging
 import os
 import platform
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -18,13 +21,13 @@ from eval.experiment import Cell, Experiment
 from eval.run_folder import Record, RunFolder, Timing
 from eval.summary import Row, summarise
 from eval.tasks import Item
-from jaxloop import Model, __version__, generate, load
-from jaxloop.backend import choose_layout, compute_dtype
-from jaxloop.checkpoint.loading import identify
+from jaxloop import Model, __version__, generate, hosts, load
+from jaxloop.checkpoint.loading import agree_on_model
 from jaxloop.errors import require_integer
-from jaxloop.files import claimed
-from jaxloop.footprint import Footprint, Workload, resolve_mesh
+from jaxloop.files import claimed, local_path
+from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.placement import Placement
 from jaxloop.sharding import mesh_text
 from jaxloop.terminal import progress_bar
 
@@ -39,47 +42,66 @@ def run(
     *,
     dtype: DTypeLike | None = None,
     mesh: str | Mesh | None = None,
+    quantize: str | None = None,
     layout: str | None = None,
     batch_size: int | None = None,
 ) -> tuple[Path, list[Row]]:
-    """Compute the records that the folder lacks. Return the folder and its summary."""
-    if batch_size is not None:
-        batch_size = require_integer("batch_size", batch_size)
-    config, dtype, layout = experiment.config, compute_dtype(dtype), choose_layout(layout)
-    # What cannot fit is refused before any download.
-    footprint = Footprint(config, dtype, resolve_mesh(mesh, config, dtype))
-    sizes = {
-        cell: footprint.batch_size(_workload(cell), cell.items, batch_size, loaded=False)
-        for cell in experiment.cells
-    }
-    settings = _settings(experiment, dtype)
-    folder = RunFolder(RunFolder.default_path(settings) if out is None else Path(out))
-    with claimed(folder.path):
-        folder.check(settings)
-        done = {(record.method, record.id) for record in folder.records()}
+    """Compute the records that the folder lacks. Return the folder, and the summary of all in it.
+
+    On several hosts every process calls this, and process 0 alone touches the folder.
+    """
+    with ExitStack() as claim:
+        with hosts.together():
+            if batch_size is not None:
+                batch_size = require_integer("batch_size", batch_size)
+            path = None if out is None else local_path(out)
+            placement = Placement.unplaced(experiment.config, dtype, layout, quantize)
+            placement = placement.on_devices(mesh)
+            asked = experiment.settings
+            hosts.require_same(asked["config"] | asked | {"batch_size": batch_size})
+            sizes = _batch_sizes(experiment, placement, batch_size)  # before any download
+            settings = _settings(experiment, placement)
+            named = hosts.from_first(lambda: str(path or RunFolder.default_path(settings)))
+            folder = RunFolder(Path(named))
+            if hosts.is_first():
+                claim.enter_context(claimed(folder.path))
+            stored = hosts.from_first(lambda: folder.resume(settings))
+
+        held = {(method, name) for method, name in stored}  # JSON has made them lists
         total = sum(cell.items for cell in experiment.cells)
-        if done:
-            logger.info("%s already holds %d of the %d records.", folder.path, len(done), total)
-        if len(done) < total:
-            logger.info("Loading %s in %s", experiment.source.name, settings["dtype"])
-            model = load(experiment.source, dtype=dtype, mesh=mesh, layout=layout)
+        done = total - sum(len(items) for _, items in _batches(experiment, sizes, held))
+        if stored:
+            others = f", and {len(stored) - done} others" if len(stored) > done else ""
+            logger.info("%s already holds %d of the %d records%s.", named, done, total, others)
+        if done < total:
+            logger.info("Loading %s in %s", experiment.source.name, placement.precision)
+            model = load(
+                experiment.source, dtype=dtype, mesh=mesh, quantize=quantize, layout=layout
+            )
             logger.info("Running on %(devices)d x %(device_kind)s, %(mesh)s", _hardware(model))
-            folder.begin(settings, _details(experiment, model, batch_size))
+            hosts.from_first(
+                lambda: folder.begin(settings, _details(experiment, model, batch_size))
+            )
             with progress_bar("Replies", total) as advance:
-                advance(len(done))
-                for cell, items in _batches(experiment, sizes, done):
+                advance(done)
+                for cell, items in _batches(experiment, sizes, held):
                     records, timing = _answer(experiment, model, cell, items, sizes[cell])
-                    folder.append(records, timing)
-                    done.update((record.method, record.id) for record in records)
+                    hosts.from_first(partial(folder.append, records, timing))
+                    done += len(records)
                     advance(len(records))
-                    logger.info("[%d/%d] %s", len(done), total, _describe(timing))
-        rows = summarise(folder.records(), folder.timings(), experiment.task.constant)
-        folder.write_summary([asdict(row) for row in rows])
-    return folder.path, rows
+                    logger.info("[%d/%d] %s", done, total, _describe(timing))
+        rows = hosts.from_first(partial(_summary, experiment, folder))
+    return folder.path, [Row(**row) for row in rows]
 
 
-def _workload(cell: Cell) -> Workload:
-    return Workload(len(cell.method.schedule.path), cell.prompt_tokens, cell.budget)
+def _batch_sizes(
+    experiment: Experiment, placement: Placement, given: int | None
+) -> dict[Cell, int]:
+    def size(cell: Cell) -> int:
+        workload = Workload(len(cell.method.schedule.path), cell.prompt_tokens, cell.budget)
+        return Footprint(placement).batch_size(workload, cell.items, given, loaded=False)
+
+    return {cell: size(cell) for cell in experiment.cells}
 
 
 def _batches(
@@ -90,6 +112,14 @@ def _batches(
         waiting = (item for item in items if (cell.method.name, item.id) not in done)
         while batch := list(islice(waiting, size)):
             yield cell, batch
+
+
+def _summary(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]:
+    rows = list(
+        map(asdict, summarise(folder.records(), folder.timings(), experiment.task.constant))
+    )
+    folder.write_summary(rows)
+    return rows
 
 
 def _answer(
@@ -138,15 +168,15 @@ def _hardware(model: Model) -> dict[str, Any]:
     return {"devices": model.mesh.size, "device_kind": kind, "mesh": mesh_text(model.mesh)}
 
 
-def _settings(experiment: Experiment, dtype: DTypeLike | None) -> dict[str, Any]:
+def _settings(experiment: Experiment, placement: Placement) -> dict[str, Any]:
     """What `run.json` records that must stay the same when a run is carried on."""
-    dtype_name = compute_dtype(dtype).name
-    weights = identify(experiment.source)
+    weights = agree_on_model(experiment.source, placement)
     return {
         "model": weights.name,
         "revision": weights.revision,
         "fingerprint": weights.fingerprint,
-        "dtype": dtype_name,
+        "dtype": placement.dtype.name,
+        "quantize": placement.quantize,
         **experiment.settings,
     }
 
@@ -160,6 +190,7 @@ def _details(experiment: Experiment, model: Model, batch_size: int | None) -> di
         "loaded_from": experiment.source.name,
         "batch_size": batch_size,
         "layout": model.layout,
+        "processes": jax.process_count(),
         **_hardware(model),
         "versions": versions,
     }

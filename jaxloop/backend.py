@@ -1,18 +1,51 @@
 """Every choice that depends on the hardware, except the mesh. None changes a float32 token."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.typing import DTypeLike
 
 from jaxloop.options import DTYPES, LAYOUTS, require_choice
 
+_assumed: ContextVar[str | None] = ContextVar("platform", default=None)
+
+
+def platform() -> str:
+    return _assumed.get() or jax.default_backend()
+
+
+@contextmanager
+def assuming(name: str | None) -> Iterator[None]:
+    """Choose as on another platform, to plan for it. Traces that JAX has cached stay."""
+    token = _assumed.set(name)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
+
+
+def device_memory() -> int | None:
+    """What JAX may allocate on an accelerator. A CPU reports nothing."""
+    stats = jax.local_devices()[0].memory_stats()
+    return int(stats["bytes_limit"]) if stats else None
+
+
+def free_memory(device: jax.Device, sharers: int) -> int:
+    """CPU devices, of which there are `sharers`, share the host's."""
+    stats = device.memory_stats()
+    if not stats:
+        return psutil.virtual_memory().available // sharers
+    return int(stats["bytes_limit"] - stats["bytes_in_use"])
 
 
 def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -30,13 +63,18 @@ def cache_dtype(dtype: DTypeLike) -> DTypeLike:
     return jnp.uint16 if on_cpu() and dtype == jnp.bfloat16 else dtype
 
 
+def converts(dtype: DTypeLike) -> bool:
+    """Whether XLA widens weights of this dtype in order to use them."""
+    return bool(dtype == jnp.int8 or (on_cpu() and dtype == jnp.bfloat16))
+
+
 def choose_layout(layout: str | None) -> str:
     """XLA copies a slice of stacked weights before it multiplies by it, which starves a GPU.
 
     A CPU loses less by that than it would in compiling code for each separate layer.
     """
     if layout is None:
-        return "separate" if jax.default_backend() == "gpu" else "stacked"
+        return "separate" if platform() == "gpu" else "stacked"
     return require_choice("layout", layout, LAYOUTS)
 
 
@@ -60,12 +98,13 @@ def keys_at_once(time: int, width: int) -> int:
     return min(width, max(64, width // 8)) if on_cpu() else width
 
 
-def unrolls(steps: int, layers: int, budget: int) -> bool:
+def unrolls(steps: int, layers: int, budget: int, quantized: bool) -> bool:
     """Whether decoding with separate weights repays a program that has code for every step.
 
     The `scan` has code for every layer, so a schedule of a few times the depth costs little more.
+    A CPU would convert the integers of all unrolled steps at once.
     """
-    return budget > 32 and steps <= 3 * layers
+    return budget > 32 and steps <= 3 * layers and not (quantized and on_cpu())
 
 
 def attention_kernel(dtype: np.dtype, head_dim: int) -> Literal["cudnn"] | None:

@@ -40,3 +40,12 @@ def cache_capacity(width: int, budget: int, chosen: int) -> int:
     if capacity < width + chosen:
         capacity = 1 << (max(width + chosen, capacity * 5 // 4) - 1).bit_length()
     return min(capacity, bucket_tokens(width + round_up(budget, 16)))
+
+
+def cache_capacities(width: int, budget: int) -> list[int]:
+    """Each capacity in turn, for a reply that spends its budget."""
+    capacities, chosen = [], 1
+    while chosen < budget:
+        capacities.append(cache_capacity(width, budget, chosen))
+        chosen = capacities[-1] - width + 1
+    return capacities

@@ -1,14 +1,38 @@
 """What every reader and writer of a folder shares."""
 
 import json
+import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxloop.errors import InputError
+from jaxloop.errors import InputError, quote
+from jaxloop.units import with_prefix
 
 LOCK = ".jaxloop.lock"
+
+
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """An address such as gs://bucket would otherwise be taken for a folder on the local disk."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", os.fspath(name)):  # a Path keeps only one slash
+        raise InputError(
+            f"{quote(os.fspath(name))} is an address, and jaxloop takes folders. Mount the bucket "
+            "(gcsfuse does it for gs://) or a disk, and give a folder under the mount."
+        )
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on `~typo`)
+
+
+def require_room(folder: Path, size: int, remedy: str) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise InputError(
+            f"{folder} needs {with_prefix(size, 'B')} of disk space, and "
+            f"{with_prefix(free, 'B')} is free. {remedy}"
+        )
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -43,10 +67,23 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
+def write_through(path: Path, text: str, mode: str) -> None:
+    """It returns once the text is on the disk, where it outlasts a machine that is switched off."""
+    try:
+        with path.open(mode, encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise type(error)(
+            f"Cannot write to {path}: {error.strerror}. Mend that, and run the same command again."
+        ) from error
+
+
 def write_whole(path: Path, text: str) -> None:
     """Write so that an interruption leaves the old file or the new one, never a part."""
     scratch = path.with_name(path.name + ".tmp")
-    scratch.write_text(text, encoding="utf-8", newline="")
+    write_through(scratch, text, "w")
     scratch.replace(path)
 
 

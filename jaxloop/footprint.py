@@ -1,4 +1,4 @@
-"""What a job costs, from the config alone, and the mesh and batch size that follow from it."""
+"""What a job costs, from the config alone, and the batch size that follows from it."""
 
 import math
 from bisect import bisect_right
@@ -7,29 +7,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import numpy as np
-import psutil
 from jax.sharding import Mesh
 
-from jaxloop import backend
-from jaxloop.buckets import bucket_tokens, cache_capacity, prefill_rows, rows_a_device
+from jaxloop import backend, hosts
+from jaxloop.buckets import bucket_tokens, cache_capacities, prefill_rows, round_up, rows_a_device
 from jaxloop.config import Config
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import InputError, require_integer
 from jaxloop.model.cache import CACHE_AXES, cache_shape
 from jaxloop.model.parameters import parameters
-from jaxloop.sharding import (
-    AnyMesh,
-    Axes,
-    abstract_mesh,
-    data_size,
-    device_mesh,
-    mesh_text,
-    sharding_for,
-)
+from jaxloop.placement import Placement
+from jaxloop.sharding import data_size
 
-_WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
-_SHARE = 0.6  # of the free memory, at most, for a default batch
+_SHARE = 0.6  # of the memory that one row leaves free, at most, for a default batch
 
 
 class Workload(NamedTuple):
@@ -41,40 +31,39 @@ class Workload(NamedTuple):
     scored: int = 0  # the last tokens of `prompt` that are scored
 
 
+class Need(NamedTuple):
+    """Bytes beside the weights. Their sum is a batch's peak."""
+
+    cache: int  # at its largest
+    working: int  # temporaries, and the old cache while a larger one is filled
+
+
 @dataclass(frozen=True)
 class Footprint:
-    """A model of this shape and dtype on this mesh. Every count of bytes is for one device."""
+    """The memory of a job on a model so placed. Rows and bytes are those of one device.
 
-    config: Config
-    dtype: np.dtype
-    mesh: AnyMesh | None
+    The temporaries follow what XLA's compilers do, which `benchmarks.memory` compares them with.
+    """
 
-    def weight_bytes(self) -> int:
-        held = sum(self._held(p.shape, p.axes) for p in parameters(self.config))
-        return held * self.dtype.itemsize
+    placement: Placement
 
-    def cache_bytes(self, steps: int, batch: int, tokens: int) -> int:
-        shape = cache_shape(self.config, steps, batch, tokens)
-        return 2 * self._held(shape, CACHE_AXES) * self.dtype.itemsize
-
-    def working_bytes(self, batch: int, time: int, scored: int = 1) -> int:
-        """A rough bound on the float32 temporaries of a pass, with logits at `scored` positions."""
-        config, keys = self.config, backend.keys_at_once(time, time)
-        scores = self._held((batch, config.num_heads, time, keys), CACHE_AXES)
-        mlp = self._held((batch, time, config.intermediate_size), ("batch", None, "mlp"))
-        hidden = self._held((batch, time, config.hidden_size), ("batch", None, None))
-        logits = self._held((batch, scored, config.vocab_size), ("batch", None, "vocab"))
-        return 4 * (2 * scores + 2 * mlp + 4 * hidden + 3 * logits)
-
-    def batch_bytes(self, workload: Workload, rows: int) -> tuple[int, int]:
-        """The cache at its largest, and the working memory, with `rows` rows on each device."""
+    def need(self, workload: Workload, rows: int) -> Need:
+        """The worst of a batch's stages, if every reply spends its budget."""
         steps, prompt, budget, scored = workload
-        data, width = data_size(self.mesh), bucket_tokens(prompt)
+        width, on_tpu = bucket_tokens(prompt), backend.platform() == "tpu"
         if scored:
-            return 0, self.working_bytes(data * rows, width, bucket_tokens(scored))
-        cache = self.cache_bytes(steps, data * rows, cache_capacity(width, budget, budget))
-        reading = self.working_bytes(data * prefill_rows(rows, width), width)
-        return cache, max(reading, self.working_bytes(data * rows, 1))
+            return Need(0, self._pass_bytes(rows, width, width, 3 * bucket_tokens(scored)))
+        group = prefill_rows(rows, width)
+        caches = [self._cache_bytes(steps, round_up(rows, group), width)]
+        capacities = cache_capacities(width, budget)
+        caches += [self._cache_bytes(steps, rows, capacity) for capacity in capacities]
+        stages = [caches[0] + self._pass_bytes(group, width, width)]
+        if capacities:
+            last = caches[-1] * (2 if on_tpu else 1)  # a TPU copies it, to reorder its axes
+            joining = caches[0] // 2 if rows > group and backend.on_cpu() else 0
+            stages += [caches[0] + joining + caches[1], caches[-2] + last]
+            stages += [last + self._pass_bytes(rows, 1, capacities[-1])]
+        return Need(caches[-1], max(stages) - caches[-1])
 
     def batch_size(
         self, workload: Workload, items: int, given: int | None = None, *, loaded: bool = True
@@ -85,20 +74,56 @@ class Footprint:
         even one sequence fits.
         """
         given = None if given is None else require_integer("batch_size", given)
-        free = self._free_bytes() - (0 if loaded else self.weight_bytes())
+        free = self._free_bytes() - (0 if loaded else self.placement.weight_bytes())
         if self._peak_bytes(workload, 1) > free:
             raise self._too_large(workload, free)
         if given is not None:
             return given
-        data = data_size(self.mesh)
-        fit = _largest(backend.most_rows(), lambda n: self._peak_bytes(workload, n), free * _SHARE)
-        most = data * max(1, fit)
+        data, most = data_size(self.placement.mesh), self.default_batch(workload, free)
         size = math.ceil(items / math.ceil(items / most))
         return data * rows_a_device(size, most, data)
 
+    def default_batch(self, workload: Workload, free: int) -> int:
+        """The most sequences, over all devices, with `free` bytes on each. 0 if none fits."""
+        one = self._peak_bytes(workload, 1)
+        room = one + _SHARE * (free - one)
+        rows = _largest(backend.most_rows(), lambda n: self._peak_bytes(workload, n), room)
+        return data_size(self.placement.mesh) * rows
+
     def _peak_bytes(self, workload: Workload, rows: int) -> int:
-        cache, working = self.batch_bytes(workload, rows)
-        return 2 * cache + working  # while a cache grows, the old one is alive beside the new
+        return sum(self.need(workload, rows))
+
+    def _cache_bytes(self, steps: int, rows: int, capacity: int) -> int:
+        shape = cache_shape(self.placement.config, steps, 1, capacity)
+        return 2 * rows * self.placement.held(shape, CACHE_AXES) * self.placement.dtype.itemsize
+
+    def _pass_bytes(self, rows: int, time: int, keys: int, logits: int = 1) -> int:
+        """The temporaries of a pass over `time` tokens a row, with so many arrays of logits."""
+        config, held = self.placement.config, self.placement.held
+        product = 4 if backend.on_cpu() else self.placement.dtype.itemsize
+        mlp = 2 * product * held((config.intermediate_size,), ("mlp",))
+        heads = held((config.num_kv_heads,), ("heads",)) * config.num_heads // config.num_kv_heads
+        scores = 6 * heads * backend.keys_at_once(time, keys)
+        a_token = max(mlp, scores) + 4 * 4 * config.hidden_size
+        a_row = time * a_token + 4 * logits * held((config.vocab_size,), ("vocab",))
+        return rows * a_row + self._copied_weights(rows, time)
+
+    def _copied_weights(self, rows: int, time: int) -> int:
+        placement, config = self.placement, self.placement.config
+        held, size = placement.held, placement.dtype.itemsize
+        stacked, quantized = placement.layout == "stacked", placement.quantize is not None
+        if backend.platform() == "tpu":
+            # It reads slices in place, but may transpose a stack whose rows do not fill its tiles.
+            wide = held((config.intermediate_size,), ("mlp",))
+            stack = config.num_layers * config.hidden_size * wide * (1 if quantized else size)
+            return stack if stacked and time == 1 and wide % 128 else 0
+        layer = size * sum(held(p.tensor_shape, p.axes) for p in placement.parameters if p.stacked)
+        if not backend.on_cpu():
+            return layer if stacked else 0
+        table = held((config.vocab_size, config.hidden_size), ("vocab", None))
+        if quantized:  # it converts a whole matrix; for one row of bfloat16, to float32 and twice
+            return layer + table * (8 if rows == 1 and size == 2 else size)
+        return stacked * layer + (4 * table if backend.converts(placement.dtype) else 0)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
         def longest(field: str, **rest: int) -> int:
@@ -123,54 +148,17 @@ class Footprint:
             "Fewer steps or a larger model axis need less."
         )
 
-    def _held(self, shape: tuple[int, ...], axes: Axes) -> int:
-        if self.mesh is not None:
-            shape = sharding_for(self.mesh, shape, axes).shard_shape(shape)
-        return math.prod(shape)
-
     def _free_bytes(self) -> int:
-        if stats := jax.local_devices()[0].memory_stats():
-            return int(stats["bytes_limit"] - stats["bytes_in_use"])
-        # CPU devices share the host's memory.
-        return psutil.virtual_memory().available // (self.mesh.size if self.mesh else 1)
+        """The least on any of the mesh's hosts, so that all choose the same batches."""
+        mesh = self.placement.mesh
+        devices = mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices()[:1]
+        free = min(backend.free_memory(device, len(devices)) for device in devices)
+        return min(hosts.gather(free)) if mesh is not None and mesh.is_multi_process else free
 
 
 def _largest(most: int, need: Callable[[int], int], free: float) -> int:
     """The largest size up to `most` whose need fits, or 0."""
     return bisect_right(range(1, most + 1), free, key=need)
-
-
-def resolve_mesh(mesh: str | Mesh | None, config: Config, dtype: np.dtype) -> Mesh:
-    """The user's mesh or the default, on real devices. Refused if the weights alone cannot fit."""
-    resolved = device_mesh(default_mesh(config, dtype) if mesh is None else mesh, config)
-    weights = Footprint(config, dtype, resolved).weight_bytes()
-    memory = _device_memory() or psutil.virtual_memory().total // len(resolved.local_devices)
-    if weights > memory:
-        raise InputError(
-            f"In {dtype} on {mesh_text(resolved)}, the weights need {weights / 1e9:.1f} GB a "
-            f"device, and each {jax.default_backend()} device has {memory / 1e9:.1f} GB. "
-            "`jaxloop plan --mesh` shows what other meshes and dtypes need."
-        )
-    return resolved
-
-
-def default_mesh(config: Config, dtype: np.dtype) -> str:
-    return mesh_that_fits(config, dtype, jax.device_count(), _device_memory())
-
-
-def _device_memory() -> int | None:
-    """What JAX may allocate on an accelerator. A CPU reports nothing."""
-    stats = jax.local_devices()[0].memory_stats()
-    return int(stats["bytes_limit"]) if stats else None
-
-
-def mesh_that_fits(config: Config, dtype: np.dtype, devices: int, memory: int | None) -> str:
-    """The least model parallelism whose weights fit `memory` bytes a device; the rest is data."""
-    for model in (size for size in range(1, devices + 1) if devices % size == 0):
-        weights = Footprint(config, dtype, abstract_mesh(1, model, config)).weight_bytes()
-        if memory is None or weights <= _WEIGHTS_SHARE * memory:
-            break
-    return f"data={devices // model},model={model}"
 
 
 def flops(config: Config, steps: int, prompt_tokens: int, new_tokens: int) -> int:

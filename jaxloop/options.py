@@ -8,12 +8,17 @@ from jaxloop.errors import InputError, quote, require_integer
 
 DTYPES = ("float32", "bfloat16")
 LAYOUTS = ("stacked", "separate")
+PLATFORMS = ("cpu", "gpu", "tpu")
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"The {name} must be {' or '.join(choices)}, not {quote(value)}.")
     return value
+
+
+def check_quantize(quantize: str | None) -> str | None:
+    return None if quantize is None else require_choice("quantisation", quantize, ("int8",))
 
 
 def check_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> None:

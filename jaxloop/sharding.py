@@ -71,13 +71,11 @@ def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:
     """The factored form of a user's mesh, with its devices in the same order."""
     if not isinstance(mesh, Mesh):
         sizes = parse_mesh(mesh)
-        count = math.prod(sizes)
-        if count > jax.device_count():
-            raise InputError(
-                f"The mesh {quote(mesh)} needs {count} devices, and JAX sees {jax.device_count()}. "
-                "On a CPU, JAX_NUM_CPU_DEVICES simulates more."
-            )
-        mesh = jax.make_mesh(sizes, ("data", "model"), (_AUTO,) * 2, devices=jax.devices()[:count])
+        devices = _first_devices(math.prod(sizes), mesh)
+        if len({getattr(device, "slice_index", 0) for device in devices}) == 1:
+            mesh = jax.make_mesh(sizes, ("data", "model"), (_AUTO,) * 2, devices=devices)
+        else:  # as for GPUs on several hosts. This order keeps `model` within a host if it can
+            mesh = Mesh(np.reshape(np.array(devices), sizes), ("data", "model"))
 
     if "model_heads" in mesh.shape:  # another model's, factored for its own heads
         names = [name.removesuffix("_heads") for name in mesh.axis_names if name != "model_rest"]
@@ -100,6 +98,23 @@ def mesh_text(mesh: AnyMesh | None) -> str:
     """A factored mesh as users write it."""
     model = 1 if mesh is None else mesh.size // data_size(mesh)
     return f"data={data_size(mesh)},model={model}"
+
+
+def _first_devices(count: int, mesh: str) -> list[jax.Device]:
+    """As many from each process, because one with none could not take part."""
+    processes = jax.process_count()
+    if count > jax.device_count():
+        raise InputError(
+            f"The mesh {quote(mesh)} needs {count} devices, and JAX sees {jax.device_count()}. "
+            "On a CPU, JAX_NUM_CPU_DEVICES simulates more."
+        )
+    if count % processes:
+        raise InputError(
+            f"The mesh {quote(mesh)} cannot be shared evenly by {processes} processes. "
+            f"Give sizes whose product is {jax.device_count()}."
+        )
+    shares = (jax.local_devices(index)[: count // processes] for index in range(processes))
+    return [device for share in shares for device in share]
 
 
 def _factor(model: int, config: Config) -> dict[str, int]:

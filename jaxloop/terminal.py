@@ -1,14 +1,28 @@
 """Results on standard output and progress on standard error. Text is never read as markup."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from time import monotonic
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import (
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Column, Table
 from rich.text import Text
+
+from jaxloop.units import with_prefix
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_A_LINE = 15
 
 
 def print_figures(header: Sequence[str], groups: Iterable[Iterable[Sequence[str]]]) -> None:
@@ -32,10 +46,16 @@ def print_side_by_side(texts: dict[str, str]) -> None:
 
 
 @contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    label: str, total: int, count: ProgressColumn | None = None
+) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. Only a terminal shows it."""
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    columns = (
+        *Progress.get_default_columns()[:2],
+        count or MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
     with Progress(
         *columns,
         console=console,
@@ -45,6 +65,24 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
         disable=not console.is_terminal,
     ) as progress:
         yield partial(progress.advance, progress.add_task(label, total=total))
+
+
+@contextmanager
+def byte_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar in bytes. A job's log has no bar, so it gets a line now and then, and at the end."""
+    done, logged = 0, monotonic()
+
+    def advance(size: int) -> None:
+        nonlocal done, logged
+        advance_bar(size)
+        done += size
+        if done == total or (monotonic() > logged + _SECONDS_A_LINE and not on_terminal):
+            logger.info("%s: %s of %s", label, with_prefix(done, "B"), with_prefix(total, "B"))
+            logged = monotonic()
+
+    on_terminal = Console(stderr=True).is_terminal
+    with progress_bar(label, total, DownloadColumn()) as advance_bar:
+        yield advance
 
 
 def _printable(text: str) -> str:

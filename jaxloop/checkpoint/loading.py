@@ -1,7 +1,8 @@
 """`load`: any source -> a Model on a mesh."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
 from functools import partial
 
 import jax
@@ -9,17 +10,18 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxloop.backend import choose_layout, compute_dtype
+from jaxloop import hosts
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
-from jaxloop.checkpoint.store import Contents, Store
-from jaxloop.config import Config
-from jaxloop.footprint import resolve_mesh
+from jaxloop.checkpoint.store import Contents, Part, Store, stored_bytes
 from jaxloop.model.decoder import Model
-from jaxloop.model.parameters import Arrays, assemble, parameters
-from jaxloop.sharding import on_mesh, sharding_for
+from jaxloop.model.layers import to_int8
+from jaxloop.model.parameters import Arrays, assemble
+from jaxloop.placement import Placement
+from jaxloop.sharding import mesh_text, on_mesh
+from jaxloop.terminal import byte_progress
 
 
 def load(
@@ -27,6 +29,7 @@ def load(
     *,
     dtype: DTypeLike | None = None,
     mesh: str | Mesh | None = None,
+    quantize: str | None = None,
     layout: str | None = None,
     revision: str | None = None,
 ) -> Model:
@@ -37,24 +40,42 @@ def load(
         dtype: float32 or bfloat16; by default float32 on a CPU and bfloat16 on accelerators.
         mesh: Text such as `data=2,model=4`, or a Mesh with those axes. By default, the least
             model parallelism that fits, and the other devices for data.
+        quantize: `int8` holds every matrix as integers, with a scale for each output channel.
+            All else, and all arithmetic, stays in `dtype`.
         layout: `stacked` holds each kind of weight in one array, and `separate` in an array for
             each layer. By default, the faster on this back end.
         revision: A branch, tag or commit of a hub id.
     """
-    dtype, layout = compute_dtype(dtype), choose_layout(layout)
     source = Source.find(source, revision)
-    config = read_config(source)
-    mesh = resolve_mesh(mesh, config, dtype)
-    store = _open_store(source)
-    contents = Contents(store, config, source.name)
-    read = partial(_read_part, store, contents, dtype, mesh)
-    with on_mesh(mesh):
-        outer, each = read(None), map(read, range(config.num_layers))
-        layers = list(each) if layout == "separate" else _stack(each, config, dtype, mesh)
-    return assemble(contents.config, mesh, outer, layers)
+    placement = Placement.unplaced(read_config(source), dtype, layout, quantize).on_devices(mesh)
+    return place(_open_store(source), placement, source.name)
 
 
-def identify(source: Source) -> manifest.Identity:
+def place(store: Store, placement: Placement, source_name: str) -> Model:
+    """Each process reads the shards of its own devices, and holds at most one part on the way."""
+    contents = Contents(store, placement.config, source_name)
+    placement, mesh = replace(placement, config=contents.config), placement.mesh
+    assert isinstance(mesh, Mesh)
+    with byte_progress("Loading", stored_bytes(store, contents.tensors)) as advance, on_mesh(mesh):
+        read = partial(_read_part, store, placement, advance)
+        outer = {name: array for part in contents.outer for name, array in read(part).items()}
+        each = map(read, contents.layers)
+        layers = list(each) if placement.layout == "separate" else _stack(each, placement)
+    return assemble(placement.config, mesh, placement.quantize, outer, layers)
+
+
+def agree_on_model(source: Source, placement: Placement) -> manifest.Identity:
+    """Which weights these are. Refused unless every process has the same, and places them alike."""
+    identity = _identify(source)
+    chosen = {"dtype": placement.dtype.name, "quantize": placement.quantize}
+    chosen |= {"mesh": mesh_text(placement.mesh), "layout": placement.layout}
+    hosts.require_same(
+        {"a checkpoint of fingerprint": identity.fingerprint} | asdict(placement.config) | chosen
+    )
+    return identity
+
+
+def _identify(source: Source) -> manifest.Identity:
     if manifest.is_converted(source.folder):
         return manifest.read(source.folder).source
     store = SafetensorsStore(source)
@@ -71,27 +92,34 @@ def _open_store(source: Source) -> Store:
 
 
 def _read_part(
-    store: Store, contents: Contents, dtype: DTypeLike, mesh: Mesh, layer: int | None
+    store: Store, placement: Placement, advance: Callable[[int], None], part: Part
 ) -> Arrays:
-    """It waits for the devices, so the host never holds more than one part."""
-    part = contents.part(layer)
-    wanted = {
-        name: jax.ShapeDtypeStruct(
-            p.tensor_shape, dtype, sharding=sharding_for(mesh, p.tensor_shape, p.axes)
-        )
-        for name, p in part.items()
-    }
-    arrays = {part[name].name: tensor for name, tensor in store.read(wanted).items()}
-    jax.block_until_ready(arrays)
+    """It waits for the devices after each tensor, so that none queue up in memory."""
+    targets = {p.name: placement.target(p) for p in placement.parameters}
+    wanted = {}
+    for tensor, name in part.items():
+        target = targets[name]  # one that will be integers is rounded once, from its stored bits
+        dtype = store.tensors[tensor].dtype if target.dtype == jnp.int8 else target.dtype
+        wanted[tensor] = target.update(dtype=dtype)
+
+    arrays = {}
+    for tensor, array in store.read(wanted):
+        name = part[tensor]
+        if targets[name].dtype == jnp.int8:
+            scale = name.removesuffix("weight") + "scale"
+            shardings = targets[name].sharding, targets[scale].sharding
+            array, arrays[scale] = jax.jit(to_int8, out_shardings=shardings)(array)
+        arrays[name] = array.block_until_ready()
+        advance(stored_bytes(store, [tensor]))
     return arrays
 
 
-def _stack(layers: Iterable[Arrays], config: Config, dtype: DTypeLike, mesh: Mesh) -> Arrays:
+def _stack(layers: Iterable[Arrays], placement: Placement) -> Arrays:
     """The stacks are filled in place, so a device never holds the weights twice."""
-    stacked = [p for p in parameters(config) if p.stacked]
+    targets = {p.name: placement.target(p, stacked=True) for p in placement.parameters if p.stacked}
     stacks: Arrays = jax.jit(
-        lambda: {p.name: jnp.zeros(p.shape, dtype) for p in stacked},
-        out_shardings={p.name: sharding_for(mesh, p.shape, p.axes) for p in stacked},
+        lambda: {name: jnp.zeros(target.shape, target.dtype) for name, target in targets.items()},
+        out_shardings={name: target.sharding for name, target in targets.items()},
     )()
     for index, layer in enumerate(layers):
         stacks = jax.block_until_ready(_set_layer(stacks, layer, index))

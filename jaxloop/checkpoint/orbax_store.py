@@ -1,4 +1,4 @@
-"""The weights of a converted folder: one Orbax checkpoint for each layer, and one for the rest.
+"""The weights of a converted folder: an Orbax checkpoint for each layer and for each table.
 
 Memory then follows a layer's size and not the model's, and each part restores on to any mesh.
 """
@@ -13,14 +13,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxloop.checkpoint.manifest import OUTER_PART, REMEDY, WEIGHTS
-from jaxloop.checkpoint.store import Shapes
+from jaxloop.checkpoint.store import Contents, Part, Shapes
 from jaxloop.errors import InputError
 
 _CHUNK_BYTES = 32 * 2**20  # so that a device can read its shard without the whole tensor
 
 
-def part_name(layer: int | None) -> str:
-    return OUTER_PART if layer is None else f"layer-{layer:03}"
+def named_parts(contents: Contents) -> dict[str, Part]:
+    layers = {f"layer-{index:03}": part for index, part in enumerate(contents.layers)}
+    return dict(zip((OUTER_PART, "head"), contents.outer, strict=False)) | layers
 
 
 def save_part(folder: Path, part: str, tensors: dict[str, np.ndarray]) -> None:
@@ -42,13 +43,12 @@ class OrbaxStore:
                     if self._paths.get(name) == path:
                         self.tensors[name] = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
 
-    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
-        return self._restore(
-            {
-                name: ocp.ArrayRestoreArgs(sharding=target.sharding, dtype=target.dtype)
-                for name, target in wanted.items()
-            }
-        )
+    def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
+        requests = {
+            name: ocp.ArrayRestoreArgs(sharding=target.sharding, dtype=target.dtype)
+            for name, target in wanted.items()
+        }
+        return iter(self._restore(requests).items())
 
     def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
         return self._restore(dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
@@ -63,8 +63,12 @@ class OrbaxStore:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
+    """Each process reads by itself: it has its own copy, or its own mount, and waits for none."""
+    me = ocp.multihost.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise

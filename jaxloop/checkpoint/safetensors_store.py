@@ -1,6 +1,7 @@
 """Reads the safetensors files of a Hugging Face checkpoint, a slice at a time."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,8 +33,8 @@ class SafetensorsStore:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     self._add(name, file.get_slice(name), path)
 
-    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
-        return {name: self._read(name, target) for name, target in wanted.items()}
+    def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
+        return ((name, self._read(name, target)) for name, target in wanted.items())
 
     def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
         return {name: self._slice(name, (slice(None),)) for name in names}

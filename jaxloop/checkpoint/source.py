@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -18,6 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from jaxloop.checkpoint import manifest
 from jaxloop.errors import InputError, quote
+from jaxloop.files import local_path, require_room
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -60,7 +62,7 @@ class Source:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Give a hub id or a folder, not a {type(source).__name__}.")
         name = os.fspath(source)
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on `~typo`)
+        path = local_path(name)
         if name and path.is_dir():
             if revision is not None:
                 raise InputError(f"A revision pins a hub id, and {quote(name)} is a local folder.")
@@ -71,7 +73,7 @@ class Source:
             _refuse_other_formats(name, [path.name])
             raise InputError(f"{quote(name)} is a file. Give the folder that holds the checkpoint.")
         elif _HUB_ID.fullmatch(name):
-            folder = _download(name, revision, [*DESCRIPTION, INDEX], quiet=True)
+            folder = Path(_download(name, revision, [*DESCRIPTION, INDEX], tqdm_class=_NoBar))
             found = cls(name, folder, folder.name)
         else:
             raise InputError(
@@ -86,7 +88,10 @@ class Source:
         """Download those of `files` that the hub has and the disk lacks."""
         missing = [file for file in files if not (self.folder / file).exists()]
         if self.commit and missing:
-            _download(self.name, self.commit, missing, quiet=False)
+            listed = _download(self.name, self.commit, missing, dry_run=True, tqdm_class=_NoBar)
+            size = sum(file.file_size for file in listed if file.will_download)
+            require_room(self.folder, size, "Free some, or move the hub's cache with HF_HOME.")
+            _download(self.name, self.commit, missing)
 
     def lacks(self, file: str) -> InputError:
         """The error for a missing file. Raises a better one if the source is in another format."""
@@ -102,14 +107,10 @@ class _NoBar(tqdm):
     __init__ = partialmethod(tqdm.__init__, disable=True)
 
 
-def _download(name: str, revision: str | None, files: list[str], *, quiet: bool) -> Path:
+def _download(name: str, revision: str | None, files: list[str], **options: Any) -> Any:
+    patterns = [glob.escape(file) for file in files]
     try:
-        folder = hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=[glob.escape(file) for file in files],
-            tqdm_class=_NoBar if quiet else None,
-        )
+        return hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **options)
     except errors.GatedRepoError as error:
         raise _hub_error(name, "is gated. Accept its terms and run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:
@@ -124,7 +125,6 @@ def _download(name: str, revision: str | None, files: list[str], *, quiet: bool)
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         problem = f"is not a folder or in the cache, and the hub is unreachable ({cause})"
         raise _hub_error(name, problem) from error
-    return Path(folder)
 
 
 def _hub_error(name: str, problem: str) -> InputError:

@@ -1,5 +1,6 @@
 """What the two stored formats have in common: named tensors, checked against the model's."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from jaxloop.config import Config
 from jaxloop.errors import InputError
-from jaxloop.model.parameters import Parameter, parameters
+from jaxloop.model.parameters import parameters
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
+Part = dict[str, str]  # tensors that are read together -> the parameters that they fill
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -20,7 +22,7 @@ class Store(Protocol):
 
     tensors: Shapes
 
-    def read(self, wanted: Shapes) -> dict[str, jax.Array]:
+    def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
         """These tensors, each in the dtype and sharding asked for."""
 
     def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
@@ -31,38 +33,28 @@ class Contents:
     """Which of a store's tensors fills which parameter. Refuses a store that does not fit."""
 
     def __init__(self, store: Store, config: Config, source_name: str) -> None:
-        self._embedding = _EMBEDDING
+        embedding = _EMBEDDING
         if config.tied_head and _HEAD in store.tensors:
             # As transformers does: tie to whichever is there, and untie two that differ.
             if _EMBEDDING not in store.tensors:
-                self._embedding = _HEAD
+                embedding = _HEAD
             elif not _equal(store, _EMBEDDING, _HEAD):
                 config = replace(config, tied_head=False)
         self.config = config
+        # The head is apart from the embedding, as either is larger than a layer.
+        self.outer = [{embedding: "embed_tokens.weight", "model.norm.weight": "norm.weight"}]
+        self.outer += [] if config.tied_head else [{_HEAD: _HEAD}]
+        stacked = [parameter.name for parameter in parameters(config) if parameter.stacked]
+        self.layers = [
+            {name.replace("layers.", f"model.layers.{layer}."): name for name in stacked}
+            for layer in range(config.num_layers)
+        ]
+        self.tensors = {name: part[name] for part in self.outer + self.layers for name in part}
         self._check(store.tensors, source_name)
 
-    def part(self, layer: int | None) -> dict[str, Parameter]:
-        """The tensors of one layer or, for None, of all that is outside the layers."""
-        return {
-            self._tensor_name(parameter.name, layer): parameter
-            for parameter in parameters(self.config)
-            if parameter.stacked == (layer is not None)
-        }
-
-    @property
-    def parts(self) -> list[int | None]:
-        return [None, *range(self.config.num_layers)]
-
-    def _tensor_name(self, parameter: str, layer: int | None) -> str:
-        special = {"embed_tokens.weight": self._embedding, _HEAD: _HEAD}
-        return special.get(parameter, "model." + parameter.replace("layers.", f"layers.{layer}."))
-
     def _check(self, tensors: Shapes, source_name: str) -> None:
-        expected = {
-            name: parameter.tensor_shape
-            for layer in self.parts
-            for name, parameter in self.part(layer).items()
-        }
+        shapes = {p.name: p.tensor_shape for p in parameters(self.config)}
+        expected = {name: shapes[parameter] for name, parameter in self.tensors.items()}
         unknown = [
             name
             for name in tensors
@@ -82,6 +74,12 @@ class Contents:
                     f"In {source_name}, the tensor {name} has shape {tensors[name].shape}, "
                     f"and config.json implies {shape}."
                 )
+
+
+def stored_bytes(store: Store, names: Iterable[str], dtype: np.dtype | None = None) -> int:
+    """Of these tensors, as they are stored or else in `dtype`."""
+    tensors = (store.tensors[name] for name in names)
+    return sum(each.size * (each.dtype if dtype is None else dtype).itemsize for each in tensors)
 
 
 def _equal(store: Store, first: str, second: str) -> bool:

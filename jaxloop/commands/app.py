@@ -5,12 +5,20 @@ import logging
 import os
 import signal
 import sys
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import typer
 
 from jaxloop.errors import InputError
+
+_RUNTIME = {  # a sign in the text of one of JAX's errors -> what it means here
+    "RESOURCE_EXHAUSTED": "A device is out of memory. Try a smaller --batch-size.",
+    "Unable to initialize backend": "JAX cannot use the platform. Install jaxloop[cuda] or [tpu].",
+    "Gloo": "Another process has stopped.",
+}
 
 
 class _Notices(logging.Handler):
@@ -47,15 +55,28 @@ def run_app(app: typer.Typer, name: str) -> None:
     handler = signal.signal(signal.SIGINT, _stop_at_once)
     try:
         app(prog_name=name)
-    except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError | PermissionError) else 1)
+    except Exception as error:
+        sys.exit(report(error))
     finally:
         signal.signal(signal.SIGINT, handler)
 
 
+def report(error: Exception) -> int:
+    """Print an error, with a traceback only if it may be jaxloop's fault. Returns the exit code."""
+    text = str(error)
+    if isinstance(error, InputError | OSError):
+        print(f"Error: {text}", file=sys.stderr)
+    elif remedy := next((_RUNTIME[sign] for sign in _RUNTIME if sign in text), None):
+        print(f"Error: {remedy} JAX says: {text.splitlines()[0]}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    return 2 if isinstance(error, InputError | PermissionError) else 1
+
+
 def _keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has. JAX reads these when it is imported."""
+    # An entry torn by a kill, or a full disk, costs a compilation and nothing else.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{caches}/jaxloop/compiled"

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL
-from jaxloop.options import DTYPES, LAYOUTS, parse_mesh, require_choice
+from jaxloop.options import DTYPES, LAYOUTS, check_quantize, parse_mesh, require_choice
 
 # \b keeps the help page from wrapping the paragraph that follows it.
 SCHEDULES_HELP = """\b
@@ -68,6 +68,14 @@ MeshFlag = Annotated[
         callback=_checked(parse_mesh),
     ),
 ]
+Quantize = Annotated[
+    str | None,
+    Option(
+        metavar="int8",
+        help="Hold the weights as integers, in half the memory of bfloat16.",
+        callback=_checked(check_quantize),
+    ),
+]
 Layout = Annotated[
     str | None,
     Option(
@@ -76,6 +84,20 @@ Layout = Annotated[
         show_default="separate on a GPU, otherwise stacked",
         callback=_checked(partial(require_choice, "layout", choices=LAYOUTS)),
     ),
+]
+Coordinator = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="For several hosts: process 0's address, and a free port."),
+]
+NumProcesses = Annotated[
+    int | None, Option(metavar="N", help="For several hosts: how many run this command.")
+]
+ProcessId = Annotated[
+    int | None, Option(metavar="I", help="For several hosts: this one's number, from 0.")
+]
+Distributed = Annotated[
+    bool,
+    Option("--distributed", help="Let JAX detect the hosts instead, on a TPU pod or under Slurm."),
 ]
 Loops = Annotated[
     list[str] | None,

@@ -1,10 +1,11 @@
 """`jaxloop generate`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from jaxloop.commands import flags
+from jaxloop.commands.cluster import cluster
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
 from jaxloop.errors import InputError
 from jaxloop.options import check_sampling
@@ -36,7 +37,12 @@ def command(
     revision: flags.Revision = None,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
+    quantize: flags.Quantize = None,
     layout: flags.Layout = None,
+    coordinator: flags.Coordinator = None,
+    num_processes: flags.NumProcesses = None,
+    process_id: flags.ProcessId = None,
+    distributed: flags.Distributed = False,
 ) -> None:
     """Show one prompt's replies under several schedules, side by side.
 
@@ -49,33 +55,42 @@ def command(
     if not prompt:
         raise InputError("The prompt is empty.")
     check_sampling(temperature, top_k, top_p)
-    source = Source.find(SMALL_MODEL if model is None else model, revision)
-    config = read_config(source)
-    schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
+    with cluster(coordinator, num_processes, process_id, distributed) as together:
+        with together():
+            source = Source.find(SMALL_MODEL if model is None else model, revision)
+            config = read_config(source)
+            schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
 
-    from jaxloop import generate, load, load_tokenizer
-    from jaxloop.terminal import print_side_by_side, progress_bar
-    from jaxloop.tokenizer import Chat
+            from jaxloop import generate, hosts, load, load_tokenizer
+            from jaxloop.checkpoint.loading import agree_on_model
+            from jaxloop.placement import Placement
+            from jaxloop.terminal import print_side_by_side, progress_bar
+            from jaxloop.tokenizer import Chat
 
-    chat = Chat(load_tokenizer(source), raw=raw)
-    ids = chat.encode(chat.prompt(prompt))
-    budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
-
-    replies = {}
-    with progress_bar("Generating", len(schedules)) as advance:
-        loaded = load(source, dtype=dtype, mesh=mesh, layout=layout)
-        for schedule in schedules:
-            (reply,) = generate(
-                loaded,
-                [ids],
-                schedule=schedule,
-                max_new_tokens=budget,
-                temperature=temperature,
-                top_k=top_k,
-                top_p=top_p,
-                seed=seed,
+            chat = Chat(load_tokenizer(source), raw=raw)
+            ids = chat.encode(chat.prompt(prompt))
+            budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
+            sampling: dict[str, Any] = {
+                "temperature": temperature,
+                "top_k": top_k,
+                "top_p": top_p,
+                "seed": seed,
+            }
+            request = {"prompt": ids, "loop": list(map(str, schedules)), "max_new_tokens": budget}
+            hosts.require_same(request | sampling)
+            agree_on_model(
+                source, Placement.unplaced(config, dtype, layout, quantize).on_devices(mesh)
             )
-            cut = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
-            replies[f"{schedule}\n{len(schedule.path)} steps{cut}"] = chat.decode(reply)
-            advance(1)
-    print_side_by_side(replies)
+
+        loaded = load(source, dtype=dtype, mesh=mesh, quantize=quantize, layout=layout)
+        replies = {}
+        with progress_bar("Generating", len(schedules)) as advance:
+            for schedule in schedules:
+                (reply,) = generate(
+                    loaded, [ids], schedule=schedule, max_new_tokens=budget, **sampling
+                )
+                cut = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
+                replies[f"{schedule}\n{len(schedule.path)} steps{cut}"] = chat.decode(reply)
+                advance(1)
+    if hosts.is_first():
+        print_side_by_side(replies)

@@ -1,20 +1,29 @@
 """`jaxloop plan`."""
 
 import math
+import os
 from typing import Annotated
 
 from typer import Option
 
 from jaxloop.commands import flags
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
-from jaxloop.options import parse_mesh
+from jaxloop.errors import InputError
+from jaxloop.options import PLATFORMS, parse_mesh, require_choice
 from jaxloop.schedule import distinct_schedules
+from jaxloop.units import with_prefix
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
 \b
-Example:
-  jaxloop plan --model Qwen/Qwen2.5-72B-Instruct --dtype bfloat16 --mesh model=8 --batch-size 100
+Examples:
+  jaxloop plan --model Qwen/Qwen2.5-72B-Instruct --platform tpu --devices 32 --device-memory 32
+  jaxloop plan --model Qwen/Qwen2.5-72B-Instruct --device-memory 141 --quantize int8 --batch-size 8
 """
+
+_GPU_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # of a GPU's memory, which JAX takes
+_LEGEND = """
+Memory is one device's peak if every reply spends its budget. Working memory is an estimate of the
+temporaries, and of the old cache while a larger one is filled."""
 
 
 def command(
@@ -23,55 +32,105 @@ def command(
     batch_size: Annotated[int, Option(metavar="N", min=1, help="Sequences in a batch.")] = 1,
     prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="Tokens in a prompt.")] = 192,
     max_new_tokens: flags.MaxNewTokens = None,
+    platform: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Plan for cpu, gpu or tpu.",
+            show_default="the attached one, or gpu with --device-memory",
+        ),
+    ] = None,
+    devices: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=65_536,
+            help="Plan for so many devices, on the default mesh.",
+            show_default="the attached ones, or 1 of other hardware",
+        ),
+    ] = None,
+    device_memory: Annotated[
+        float | None,
+        Option(metavar="GB", help="The memory of each.", show_default="the attached ones'"),
+    ] = None,
     revision: flags.Revision = None,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
+    quantize: flags.Quantize = None,
+    layout: flags.Layout = None,
 ) -> None:
     """Show a schedule's path, its memory on each device and its FLOPs.
 
-    It reads the config alone: no weights are downloaded, and the devices of --mesh need not be
-    attached. The plain model is shown for comparison.
+    It reads the config alone: no weights are downloaded, and the hardware need not be attached.
+    The plain model is shown for comparison.
     """
     from jaxloop.checkpoint.hf_config import read_config
     from jaxloop.checkpoint.source import Source
 
+    if platform is not None:
+        platform = require_choice("platform", platform.lower(), PLATFORMS)
+    if device_memory is not None and not 0 < device_memory < 100_000:
+        raise InputError(f"--device-memory is in GB, as in 80, and {device_memory:g} is not.")
+    if mesh is not None and devices not in (None, math.prod(parse_mesh(mesh))):
+        raise InputError(f"The mesh {mesh} does not have {devices} devices. Give only one of them.")
     source = Source.find(SMALL_MODEL if model is None else model, revision)
     config = read_config(source)
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
     budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
 
-    from jaxloop.backend import compute_dtype
-    from jaxloop.footprint import Footprint, Workload, default_mesh, flops
-    from jaxloop.model.parameters import parameters
-    from jaxloop.sharding import abstract_mesh, mesh_text
+    from jaxloop import backend
+    from jaxloop.footprint import Footprint, Workload, flops
+    from jaxloop.model.parameters import parameter_count
+    from jaxloop.placement import Placement
+    from jaxloop.sharding import data_size, mesh_text
     from jaxloop.terminal import print_figures
 
-    resolved = compute_dtype(dtype)
-    data, ways = parse_mesh(default_mesh(config, resolved) if mesh is None else mesh)
-    footprint = Footprint(config, resolved, abstract_mesh(data, ways, config))
+    platform, count, memory = _hardware(platform, device_memory)
+    if mesh is None and memory is None and (devices or 1) > 1:
+        raise InputError("The default mesh follows the memory. Give --device-memory, or --mesh.")
+    with backend.assuming(platform):
+        placement = Placement.unplaced(config, dtype, layout, quantize)
+        if mesh is None:
+            placement = placement.fitted(devices or count, memory)
+        else:
+            placement = placement.on_abstract_mesh(*parse_mesh(mesh))
+        footprint, weights = Footprint(placement), placement.weight_bytes()
+        table = []
+        for schedule in schedules:
+            workload = Workload(len(schedule.path), prompt_tokens, budget)
+            need = footprint.need(workload, -(-batch_size // data_size(placement.mesh)))
+            total = weights + sum(need)
+            row = [str(schedule), str(workload.steps)]
+            row += [with_prefix(size, "B") for size in (weights, *need, total)]
+            row += [with_prefix(flops(config, *workload[:3]), "FLOP")]
+            if memory is not None:
+                row += ["yes" if total <= memory else "no"]
+                row += [str(footprint.default_batch(workload, memory - weights))]
+            table.append(row)
 
-    def row(name: str, steps: int) -> list[str]:
-        batch = footprint.batch_bytes(
-            Workload(steps, prompt_tokens, budget), -(-batch_size // data)
-        )
-        memory = [footprint.weight_bytes(), *batch]
-        sizes = [_with_prefix(size, "B") for size in (*memory, sum(memory))]
-        work = _with_prefix(flops(config, steps, prompt_tokens, budget), "FLOP")
-        return [name, str(steps), *sizes, work]
-
-    count = sum(math.prod(parameter.shape) for parameter in parameters(config))
-    print(f"Model: {source.name}, {config.num_layers} layers, {count:,} parameters, {resolved}")
-    print(f"Mesh:  {mesh_text(footprint.mesh)}")
+    size = f"{config.num_layers} layers, {parameter_count(config):,} parameters"
+    usable = "" if memory is None else f", of which JAX may use {with_prefix(memory, 'B')} each"
+    print(f"Model: {source.name}, {size}, {placement.precision}, {placement.layout}")
+    print(f"Mesh:  {mesh_text(placement.mesh)}, on {platform} devices{usable}")
     print(f"Batch: {batch_size}, with {prompt_tokens} prompt tokens and {budget} new ones each\n")
-    print_figures(
-        ["schedule", "steps", "weights", "cache", "working", "total", "FLOPs a reply"],
-        [[row(str(schedule), len(schedule.path)) for schedule in schedules]],
-    )
-    print("\nMemory is for one device. Working memory is a rough estimate for the prefill.")
+    header = ["schedule", "steps", "weights", "cache", "working", "total", "FLOPs a reply"]
+    print_figures(header + ([] if memory is None else ["fits", "default batch"]), [table])
+    print(_LEGEND)
     for schedule in schedules[1:]:
         print(f"\nPath of {schedule}:\n{' '.join(map(str, schedule.path))}")
 
 
-def _with_prefix(amount: int, unit: str) -> str:
-    power = min((len(str(amount)) - 1) // 3, 6)
-    return f"{amount / 1000**power:.1f} {['', *'kMGTPE'][power]}{unit}"
+def _hardware(platform: str | None, gigabytes: float | None) -> tuple[str, int, int | None]:
+    """The platform, its devices, and the bytes that JAX may use on each, if they are known."""
+    import jax
+
+    from jaxloop.backend import device_memory
+
+    if gigabytes is not None:
+        platform = platform or "gpu"
+        share = float(os.environ.get(_GPU_SHARE, 0.75)) if platform == "gpu" else 1
+        return platform, 1, int(gigabytes * share * 1e9)
+    if platform in (None, jax.default_backend()):
+        return jax.default_backend(), jax.device_count(), device_memory()
+    return str(platform), 1, None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from jaxloop import backend
@@ -11,6 +10,7 @@ from jaxloop.buckets import bucket_rows, cache_capacity, prefill_rows, round_up,
 from jaxloop.generation.batching import pad_left
 from jaxloop.generation.decoding import Job, State, decode, prefill, regroup
 from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.hosts import to_host
 from jaxloop.model.cache import Cache
 from jaxloop.model.decoder import Model
 from jaxloop.model.recurrence import Steps, Unrolled
@@ -37,7 +37,11 @@ class Engine:
         self, prefix: Cache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray
     ) -> list[list[int]]:
         """Each prompt's new tokens. Those after a stop token mean nothing."""
-        job, budget, mesh = self._decoding_job(), int(self.job.budget), self.model.mesh
+        job, budget, mesh = (
+            decoding_job(self.model, self.job),
+            int(self.job.budget),
+            self.model.mesh,
+        )
         unrolled = isinstance(job.steps, Unrolled)
         rows = rows_a_device(len(prompts), self.batch_size, data_size(mesh))
         states, owners = self._read_prompts(prefix, prompts, seeds, rows)
@@ -57,20 +61,12 @@ class Engine:
             capacity = cache_capacity(width, budget, chosen)
             if shape != (rows, capacity):
                 kept, owners = _live_first(owners, rows)
-                settings = {"capacity": capacity, "unstack": unrolled and not shape, "mesh": mesh}
+                settings = {"capacity": capacity, "unstack": unrolled, "mesh": mesh}
                 states = [self.stopwatch.run(regroup, states, kept, **settings)]
                 shape = rows, capacity
             # Unrolled code compiles slowly, so it drops rows only when its cache grows anyway.
             fewest = np.int32(0 if unrolled else _smaller(rows, budget - chosen))
             states = [self.stopwatch.run(decode, self.model, job, states.pop(), fewest)]
-
-    def _decoding_job(self) -> Job:
-        steps, layers = self.job.steps, self.model.config.num_layers
-        assert isinstance(steps, Steps)
-        separate = self.model.layout == "separate"
-        if separate and backend.unrolls(steps.size, layers, int(self.job.budget)):
-            return self.job._replace(steps=Unrolled.of(steps))
-        return self.job
 
     def _read_prompts(
         self, prefix: Cache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray, rows: int
@@ -92,9 +88,18 @@ class Engine:
         return state
 
 
+def decoding_job(model: Model, job: Job) -> Job:
+    """With its steps unrolled, where that pays."""
+    assert isinstance(job.steps, Steps)
+    sizes = job.steps.size, model.config.num_layers, int(job.budget)
+    if model.layout == "separate" and backend.unrolls(*sizes, quantized=bool(model.quantize)):
+        return job._replace(steps=Unrolled.of(job.steps))
+    return job
+
+
 def _progress(states: Sequence[State], data: int) -> tuple[np.ndarray, np.ndarray]:
     """The tokens [data * rows, chosen] and who has stopped [data, rows], in the owners' order."""
-    chosen, parts = jax.device_get((states[0].chosen, [(s.tokens, s.stopped) for s in states]))
+    chosen, parts = to_host((states[0].chosen, [(s.tokens, s.stopped) for s in states]))
     tokens = np.hstack([tokens[:, :chosen].reshape(data, -1, chosen) for tokens, _ in parts])
     return tokens.reshape(-1, chosen), np.hstack([each.reshape(data, -1) for _, each in parts])
 

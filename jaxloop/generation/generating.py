@@ -15,6 +15,7 @@ from jaxloop.generation.engine import Engine
 from jaxloop.generation.sampling import Sampler, prompt_keys
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.decoder import Model, steps_for
+from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import on_mesh
 
@@ -63,7 +64,7 @@ def generate(
     lengths = [len(row) for row in rows]
     config.check_context(max(lengths), budget)
     workload = Workload(steps.size, max(lengths), budget)
-    size = Footprint(config, model.dtype, model.mesh).batch_size(workload, len(rows), batch_size)
+    size = Footprint(Placement.of(model)).batch_size(workload, len(rows), batch_size)
     job = Job(steps, np.int32(budget), np.asarray(stops, np.int32), sampler)
     engine = Engine(model, job, size, stopwatch or Stopwatch())
     shared = shared_prefix(rows)

@@ -11,8 +11,10 @@ from jaxloop.buckets import bucket_tokens, rows_a_device
 from jaxloop.errors import InputError
 from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.batching import as_token_lists, in_batches, pad_left
+from jaxloop.hosts import to_host
 from jaxloop.model.decoder import Model, forward, head, steps_for
 from jaxloop.model.recurrence import Steps
+from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import data_size, on_mesh
 
@@ -41,9 +43,7 @@ def score(
     rows = [np.concatenate(pair) for pair in zip(starts, ends, strict=True)]
     lengths = [len(row) for row in rows]
     workload = Workload(steps.size, max(lengths), scored=max(1, *map(len, ends)))
-    size = Footprint(model.config, model.dtype, model.mesh).batch_size(
-        workload, len(rows), batch_size
-    )
+    size = Footprint(Placement.of(model)).batch_size(workload, len(rows), batch_size)
     data = data_size(model.mesh)
 
     def total(batch: list[int]) -> list[float]:
@@ -51,7 +51,7 @@ def score(
         ids, mask = pad_left([rows[index] for index in batch], padded)
         sizes = [len(ends[index]) for index in batch]
         last = min(bucket_tokens(max(sizes)), ids.shape[1] - 1)
-        each = np.asarray(_last_log_probabilities(model, ids, mask, steps, last=last), np.float64)
+        each = to_host(_last_log_probabilities(model, ids, mask, steps, last=last)).astype(float)
         return [float(each[row, last - count :].sum()) for row, count in enumerate(sizes)]
 
     with on_mesh(model.mesh):

@@ -60,6 +60,10 @@ class Model(nnx.Module):
     def layout(self) -> str:
         return "stacked" if isinstance(self.layers, Block) else "separate"
 
+    @property
+    def quantize(self) -> str | None:
+        return None if self.embed_tokens.scale is None else "int8"
+
     def __call__(
         self,
         input_ids: ArrayLike,
@@ -86,10 +90,7 @@ def steps_for(model: Model, schedule: str | Schedule | None) -> Steps:
 
 
 def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
-    # Padding may hold any id. A real id past the table, which a trace hides from the host's
-    # check, gives NaN and not the last row.
-    rows = model.embed_tokens.weight[...].at[jnp.where(mask, ids, 0)]
-    hidden = rows.get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+    hidden = model.embed_tokens.rows(jnp.where(mask, ids, 0))  # padding may hold any id
     return constrain(hidden, model.mesh, ("batch", None, None))
 
 

@@ -23,8 +23,16 @@ def contract(
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
 
+def to_int8(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A matrix [..., out, in] as integers, and the float32 scale of each of its rows."""
+    weight = weight.astype(jnp.float32)
+    peak = jnp.abs(weight).max(axis=-1, keepdims=True)
+    rounded = jnp.round(weight * 127 / jnp.where(peak == 0, 1, peak))
+    return rounded.astype(jnp.int8), peak[..., 0] / 127
+
+
 class Linear(nnx.Module):
-    """A matrix stored as [out, in], as checkpoints store it. Every weight matmul is here."""
+    """A matrix stored as [out, in], as checkpoints store it. Every use of a matrix is here."""
 
     def __init__(
         self,
@@ -38,11 +46,25 @@ class Linear(nnx.Module):
         weight = jax.random.normal(rngs.params(), shape, dtype) * shape[1] ** -0.5
         self.weight = nnx.Param(weight, axes=axes)
         self.bias = nnx.Param(jnp.zeros(shape[0], dtype), axes=axes[:1]) if bias else None
+        self.scale: nnx.Param[jax.Array] | None = nnx.data(None)  # of each row of an int8 weight
+
+    def quantize(self) -> None:
+        (weight, scale), axes = to_int8(self.weight[...]), self.weight.axes
+        self.weight, self.scale = nnx.Param(weight, axes=axes), nnx.Param(scale, axes=axes[:1])
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """In float32. An id past the matrix, which a trace hides from any check, gives NaN."""
+
+        def take(table: nnx.Param[jax.Array]) -> jax.Array:
+            return table[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+
+        rows = take(self.weight).astype(jnp.float32)
+        return rows if self.scale is None else rows * take(self.scale)[..., None]
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        """The product, in `dtype` or else in the weight's."""
-        weight = self.weight[...]
-        x, dtype = x.astype(weight.dtype), dtype or weight.dtype
+        """The product with `x`, which has the model's dtype, in that or else in `dtype`."""
+        # Integers are exact in either dtype, and their scales wait for the far smaller product.
+        weight, dtype = self.weight[...].astype(x.dtype), dtype or x.dtype
         if on_cpu() and 1 < x.size // x.shape[-1] <= _FEW_ROWS:
             # XLA repacks the right operand, so that should be the small one. The barrier keeps it
             # from swapping them back.
@@ -53,6 +75,8 @@ class Linear(nnx.Module):
             # A float32 result that is rounded at once is wasted traffic, but a CPU's fastest path.
             wide = on_cpu() or self.bias is not None
             y = contract("...i,oi->...o", x, weight, jnp.float32 if wide else dtype)
+        if self.scale is not None:
+            y *= self.scale[...]
         if self.bias is not None:
             y += self.bias[...]
         return y.astype(dtype)

@@ -1,16 +1,19 @@
 """The table of a model's parameters, read from the modules' own declarations."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxloop.config import Config
 from jaxloop.model.block import Block
 from jaxloop.model.decoder import Model
+from jaxloop.model.layers import Linear
 from jaxloop.sharding import Axes
 
 M = TypeVar("M", bound=nnx.Module)
@@ -23,6 +26,7 @@ class Parameter(NamedTuple):
     name: str  # its attribute path in the Model, as in `layers.mlp.up_proj.weight`
     shape: tuple[int, ...]  # with a leading axis of layers, if it is stacked
     axes: Axes
+    dtype: np.dtype
 
     @property
     def stacked(self) -> bool:
@@ -35,16 +39,28 @@ class Parameter(NamedTuple):
 
 
 @cache
-def parameters(config: Config) -> tuple[Parameter, ...]:
+def parameters(
+    config: Config, dtype: str = "float32", quantize: str | None = None
+) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(name, variable.shape, variable.axes)
-        for name, variable in _variables(_abstract_model(config)).items()
+        Parameter(name, variable.shape, variable.axes, variable.dtype)
+        for name, variable in _variables(_abstract_model(config, dtype, quantize)).items()
     )
 
 
-def assemble(config: Config, mesh: Mesh, outer: Arrays, layers: Arrays | Sequence[Arrays]) -> Model:
+def parameter_count(config: Config) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters(config))
+
+
+def assemble(
+    config: Config,
+    mesh: Mesh,
+    quantize: str | None,
+    outer: Arrays,
+    layers: Arrays | Sequence[Arrays],
+) -> Model:
     """A Model around arrays named as its parameters: stacked, or a mapping for each layer."""
-    model = _abstract_model(config)
+    model = _abstract_model(config, "float32", quantize)
     model.mesh = mesh
 
     def block(arrays: Arrays) -> Block:
@@ -62,8 +78,15 @@ def _filled(module: M, arrays: Arrays, prefix: str = "") -> M:
     return module
 
 
-def _abstract_model(config: Config) -> Model:
-    model: Model = jax.eval_shape(lambda: Model(config, rngs=nnx.Rngs(0)))
+def _abstract_model(config: Config, dtype: str, quantize: str | None) -> Model:
+    def build() -> Model:
+        model = Model(config, rngs=nnx.Rngs(0), dtype=dtype)
+        for _, node in list(nnx.iter_graph(model)):
+            if quantize and isinstance(node, Linear):
+                node.quantize()
+        return model
+
+    model: Model = jax.eval_shape(build)
     return model
 
 

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxloop import backend
 from jaxloop.model.block import Block
 from jaxloop.model.cache import Cache
 from jaxloop.model.mixing import Kernel, Read, attend, attend_fused
@@ -74,12 +75,21 @@ class Stream(NamedTuple):
 def with_layer(layers: Layers, index: ArrayLike, method: Callable[..., T], *inputs: Any) -> T:
     """Call a method of layer `index`. This alone knows how each layout finds a layer."""
     if isinstance(layers, Block):
+        layers, inputs = _tied(layers, inputs)
         return method(jax.tree.map(lambda stacked: stacked[index], layers), *inputs)
     method = cast(Callable[..., T], jax.jit(method))  # traced once, and not once for each layer
     if isinstance(index, int):
-        return method(layers[index], *inputs)
+        layer, inputs = _tied(layers[index], inputs)
+        return method(layer, *inputs)
     result: T = jax.lax.switch(index, [partial(method, layer) for layer in layers], *inputs)
     return result
+
+
+def _tied(weights: Block, inputs: T) -> tuple[Block, T]:
+    """Keeps XLA from converting weights ahead of their step, and holding that wider copy."""
+    if any(backend.converts(array.dtype) for array in jax.tree.leaves(weights)):
+        weights, inputs = jax.lax.optimization_barrier((weights, inputs))
+    return weights, inputs
 
 
 def step(setting: Setting, row: Steps, stream: Stream) -> Stream:

@@ -1,0 +1,98 @@
+"""A command on several hosts: how its processes meet, and how all of them end if one fails."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from jaxloop.commands.app import report
+from jaxloop.errors import InputError, quote, require_integer
+
+logger = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 40  # of silence, after which JAX's runtime ends the other processes
+_STATED = "--coordinator, --num-processes and --process-id"
+
+
+@contextmanager
+def cluster(
+    coordinator: str | None, num_processes: int | None, process_id: int | None, distributed: bool
+) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Join the other processes, if the flags name any. Yields `hosts.together`, or a no-op."""
+    meeting = _meeting(coordinator, num_processes, process_id, distributed)
+    if meeting is None:
+        yield nullcontext  # and JAX is not imported before the command has checked its input
+        return
+    from jaxloop import hosts
+
+    _join(meeting)
+    try:
+        yield hosts.together
+    except hosts.SharedError:
+        raise
+    except Exception as error:
+        # A normal exit would wait for the others, which may be waiting for this process.
+        code = report(error)
+        print(
+            "All processes stop; if one failed before this one, its output has the cause. "
+            "Run the same command on every host to carry on.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(code)
+
+
+def _meeting(
+    coordinator: str | None, num_processes: int | None, process_id: int | None, distributed: bool
+) -> dict[str, Any] | None:
+    """The arguments for `jax.distributed.initialize`. Only empty ones make it detect a cluster."""
+    if coordinator is None and num_processes is None and process_id is None:
+        return {} if distributed else None
+    if distributed:
+        raise InputError(f"Give --distributed alone, or else {_STATED}.")
+    if coordinator is None or num_processes is None or process_id is None:
+        raise InputError(f"{_STATED} go together. Give all three on every host.")
+    address = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", coordinator)
+    if address is None or not 0 < int(address[1]) < 2**16:
+        raise InputError(
+            f"Bad --coordinator {quote(coordinator)}: give process 0's host and a free port, "
+            "as in node0:8476."
+        )
+    require_integer("--num-processes", num_processes, most=65_536)
+    require_integer("--process-id, which counts from 0,", process_id, 0, num_processes - 1)
+    return {
+        "coordinator_address": coordinator,
+        # JAX's default is every interface.
+        "coordinator_bind_address": os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
+        "num_processes": num_processes,
+        "process_id": process_id,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _join(meeting: dict[str, Any]) -> None:
+    import jax
+
+    from jaxloop import hosts
+
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    logger.info("Waiting up to 5 minutes for the other processes")
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # no Python runs during the wait
+    try:
+        jax.distributed.initialize(**meeting, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+    except ValueError as error:
+        raise InputError(f"JAX detected no cluster ({error}). Give {_STATED}.") from error
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    hosts.require_same({"jax": jax.__version__})  # at once: CPUs allow 30 s for a first exchange
+    role = "reports" if hosts.is_first() else "process 0 reports"
+    logger.info(
+        "This is process %d of %d, and %s the results",
+        *(jax.process_index(), jax.process_count(), role),
+    )
+    if not hosts.is_first():
+        logging.disable(logging.INFO)

@@ -1,0 +1,95 @@
+"""What the processes of one job say to each other. With one process, none of it does anything.
+
+Every process runs the same program, so each must make these calls in the same order.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxloop.errors import InputError, quote
+
+T = TypeVar("T")
+
+
+class SharedError(Exception):
+    """One process failed and told the others, so all of them raise this."""
+
+
+class _SharedMistake(SharedError, InputError):
+    pass
+
+
+class _SharedFault(SharedError, OSError):
+    pass
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Each process's JSON value, in the order of the processes."""
+    if jax.process_count() == 1:
+        return [value]
+    return [message["value"] for message in _exchange({"value": value})]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """If this block meets bad input or a failing file in one process, it raises in all.
+
+    It may hold this module's exchanges, but no program that runs across processes.
+    """
+    try:
+        yield
+    except (InputError, OSError) as error:
+        if jax.process_count() > 1 and not isinstance(error, SharedError):
+            mistake = isinstance(error, InputError | PermissionError)
+            _exchange({"error": str(error), "mistake": mistake})  # whichever the others are in
+        raise
+    gather(None)
+
+
+def from_first(work: Callable[[], T]) -> T:
+    """The JSON value of `work`, which only process 0 does."""
+    with together():
+        return gather(work() if is_first() else None)[0]  # type: ignore[return-value]
+
+
+def require_same(values: dict[str, Any]) -> None:
+    first, *others = gather(values)
+    for index, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if theirs.get(name) != first.get(name):
+                raise _SharedMistake(
+                    f"Process {index} has {name} {quote(theirs.get(name))}, and process 0 has "
+                    f"{quote(first.get(name))}. Every host needs the same checkpoint, flags "
+                    "and libraries."
+                )
+
+
+def to_host(arrays: Any) -> Any:
+    """A tree of arrays in NumPy, with the shards that other processes hold."""
+    if all(array.is_fully_addressable for array in jax.tree.leaves(arrays)):
+        return jax.device_get(arrays)
+    return multihost_utils.process_allgather(arrays, tiled=True)
+
+
+def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """All processes' messages, unless one is an error."""
+    text = json.dumps(message).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = text.ljust(max(1024, 1 << longest.bit_length()))  # few sizes, so few programs
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    messages = [json.loads(row.tobytes()) for row in rows]
+    for index, each in enumerate(messages):
+        if "error" in each:
+            kind = _SharedMistake if each["mistake"] else _SharedFault
+            raise kind(f"In process {index} of {len(messages)}: {each['error']}")
+    return messages

@@ -1,0 +1,95 @@
+"""How a model's weights lie on devices, and the default for each choice that this involves."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxloop import backend
+from jaxloop.config import Config
+from jaxloop.errors import InputError
+from jaxloop.model.decoder import Model
+from jaxloop.model.parameters import Parameter, parameters
+from jaxloop.options import check_quantize
+from jaxloop.sharding import AnyMesh, Axes, abstract_mesh, device_mesh, mesh_text, sharding_for
+
+_WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
+
+
+@dataclass(frozen=True)
+class Placement:
+    config: Config
+    dtype: np.dtype
+    mesh: AnyMesh | None = None
+    layout: str = "stacked"
+    quantize: str | None = None
+
+    @classmethod
+    def of(cls, model: Model) -> Placement:
+        return cls(model.config, model.dtype, model.mesh, model.layout, model.quantize)
+
+    @classmethod
+    def unplaced(
+        cls, config: Config, dtype: DTypeLike | None, layout: str | None, quantize: str | None
+    ) -> Placement:
+        """The user's choices or else the back end's, with no mesh yet."""
+        chosen = backend.compute_dtype(dtype), None, backend.choose_layout(layout)
+        return cls(config, *chosen, check_quantize(quantize))
+
+    def on_devices(self, mesh: str | Mesh | None) -> Placement:
+        """On the user's mesh or the default. Refused if the weights alone cannot fit."""
+        memory = backend.device_memory()
+        if mesh is None:
+            mesh = mesh_text(self.fitted(jax.device_count(), memory).mesh)
+        devices = device_mesh(mesh, self.config)
+        placed = replace(self, mesh=devices)
+        memory = memory or psutil.virtual_memory().total // len(devices.local_devices)
+        if placed.weight_bytes() > memory:
+            raise InputError(
+                f"In {self.precision} on {mesh_text(devices)}, the weights need "
+                f"{placed.weight_bytes() / 1e9:.1f} GB a device, and each {backend.platform()} "
+                f"device has {memory / 1e9:.1f} GB. `jaxloop plan` shows what they need with "
+                "another --mesh, --dtype or --quantize."
+            )
+        return placed
+
+    def on_abstract_mesh(self, data: int, model: int) -> Placement:
+        return replace(self, mesh=abstract_mesh(data, model, self.config))
+
+    def fitted(self, devices: int, memory: int | None) -> Placement:
+        """With the least model parallelism that fits `memory` bytes a device; the rest is data."""
+        for model in (size for size in range(1, devices + 1) if devices % size == 0):
+            placed = self.on_abstract_mesh(devices // model, model)
+            if memory is None or placed.weight_bytes() <= _WEIGHTS_SHARE * memory:
+                break
+        return placed
+
+    @property
+    def precision(self) -> str:
+        return self.dtype.name + (f" with {self.quantize} weights" if self.quantize else "")
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return parameters(self.config, self.dtype.name, self.quantize)
+
+    def target(self, parameter: Parameter, *, stacked: bool = False) -> jax.ShapeDtypeStruct:
+        """The array of a parameter in one layer, or `stacked` over all."""
+        shape = parameter.shape if stacked else parameter.tensor_shape
+        sharding = None if self.mesh is None else sharding_for(self.mesh, shape, parameter.axes)
+        return jax.ShapeDtypeStruct(shape, parameter.dtype, sharding=sharding)
+
+    def weight_bytes(self) -> int:
+        """On one device."""
+        return sum(self.held(p.shape, p.axes) * p.dtype.itemsize for p in self.parameters)
+
+    def held(self, shape: tuple[int, ...], axes: Axes) -> int:
+        """The elements of such an array that one device holds."""
+        if self.mesh is not None:
+            shape = sharding_for(self.mesh, shape, axes).shard_shape(shape)
+        return math.prod(shape)

@@ -1,0 +1,7 @@
+"""Amounts as people read them."""
+
+
+def with_prefix(amount: int, unit: str) -> str:
+    """As in `1.5 GB`, in powers of 1,000."""
+    power = min((len(str(amount)) - 1) // 3, 6)
+    return f"{amount / 1000**power:.1f} {['', *'kMGTPE'][power]}{unit}"
