@@ -3,6 +3,7 @@
 import os
 import platform
 import tempfile
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
@@ -31,6 +32,7 @@ EPILOG = """\b
 Examples:
   python -m benchmarks
   python -m benchmarks --shape 7B --minutes 7.5
+  python -m benchmarks --shape 72B --quantize int8 --peers none --parts passes
 """
 
 
@@ -42,7 +44,9 @@ def command(
     ] = None,
     loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
     parts: Annotated[str, Option(metavar="NAMES", help="What to measure.")] = ",".join(PARTS),
-    peers: Annotated[str, Option(metavar="NAMES", help="transformers' modes.")] = ",".join(SIDES),
+    peers: Annotated[str, Option(metavar="NAMES", help="transformers' modes, or none.")] = ",".join(
+        SIDES
+    ),
     batch_size: Annotated[
         int | None,
         Option(metavar="N", min=2, help="A full batch.", show_default="16 on a CPU, otherwise 100"),
@@ -54,6 +58,7 @@ def command(
     ] = None,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
+    quantize: flags.Quantize = None,
     layout: flags.Layout = None,
 ) -> None:
     """Time jaxloop beside transformers and the hardware's limit, and check that they agree.
@@ -64,31 +69,40 @@ def command(
     """
     processes = Processes(None if minutes is None else monotonic() + 60 * minutes)
     wanted = [require_choice("part", part.strip(), PARTS) for part in parts.lower().split(",")]
-    sides = [require_choice("peer", side.strip(), (*SIDES,)) for side in peers.lower().split(",")]
+    sides = [] if peers.lower() == "none" else peers.lower().split(",")
+    sides = [require_choice("peer", side.strip(), (*SIDES,)) for side in sides]
     if shape is not None and model is not None:
         raise InputError("Give --model or --shape, not both.")
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "torch")  # so that it starts cold too
+        name: str | None
         if shape is None:
             source = Source.find(SMALL_MODEL if model is None else model)
             if is_converted(source.folder):
                 raise InputError("transformers cannot read a converted folder. Give its source.")
             name, config = source.name, read_config(source)
         else:
-            name = str(folder / "model")
+            name = str(folder / "model") if sides or "job" in wanted else None
             config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
         schedule = Schedule.parse(loop, config.num_layers)
-        found = processes.run("JAX's start", "ours:choices", config, dtype, mesh, layout)
-        if shape is not None:
+        found = processes.run("JAX's start", "ours:choices", config, dtype, mesh, layout, quantize)
+        if shape is not None and name is not None:
             processes.run("the random weights", "shapes:save_random", config, Path(name))
         if processes.failed or processes.out_of_time:
             raise InputError("Nothing was measured: the time ran out, or the start failed.")
         device = found[0].pop("device")
         batch = batch_size or (16 if found[0]["platform"] == "cpu" else 100)
         settings = Settings(
-            name, config, schedule, **found[0], batch=batch, repeats=repeats, samples=samples
+            name,
+            config,
+            schedule,
+            **found[0],
+            batch=batch,
+            repeats=repeats,
+            samples=samples,
+            quantize=quantize,
         )
         rates = _rates(processes, settings)
         results = _passes(processes, settings, sides) if "passes" in wanted else []
@@ -96,7 +110,9 @@ def command(
         scaling = _scaling(processes, settings) if "scaling" in wanted else []
         limits = _limits(Limit(settings, rates), results, folder) if rates else {}
 
-    _print_heading(f"random weights at {shape}'s shape" if shape else name, device, settings, rates)
+    _print_heading(
+        f"random weights at {shape}'s shape" if shape else str(name), device, settings, rates
+    )
     print_results(merged(results + scaling), limits)
     print(LEGEND)
     for problem, labels in (("Out of time", processes.out_of_time), ("Failed", processes.failed)):
@@ -116,6 +132,8 @@ def _rates(processes: Processes, settings: Settings) -> Rates | None:
 
 def _passes(processes: Processes, settings: Settings, sides: list[str]) -> list[Result]:
     unchecked = processes.run("jaxloop's passes", "ours:passes", settings)
+    if not sides:  # so no check is owed
+        return [replace(result, agrees=True) for result in unchecked]
     results: list[Result] = []
     for side in sides:
         label = f"transformers' {side} passes"
@@ -165,7 +183,8 @@ def _limits(limit: Limit, results: list[Result], folder: Path) -> dict[str, floa
 
 def _print_heading(name: str, device: str, settings: Settings, rates: Rates | None) -> None:
     versions = (f"{each} {metadata.version(each)}" for each in ("jax", "torch", "transformers"))
-    print(f"{name}, {settings.schedule}, {settings.dtype}, {settings.layout} weights")
+    weights = " ".join(filter(None, (settings.layout, settings.quantize, "weights")))
+    print(f"{name}, {settings.schedule}, {settings.dtype}, {weights}")
     print(f"{device} ({settings.mesh}), with {os.cpu_count()} {platform.machine()} cores")
     print(", ".join(versions))
     if settings.mesh != "data=1,model=1" or settings.platform == "tpu":

@@ -95,7 +95,8 @@ class Limit:
         tokens, pairs = sum(map(len, reads)), sum(sum(read) + len(read) for read in reads)
         flops = 2 * (steps * (tokens * layer + 2 * pairs * queries) + len(rows) * head)
         cache = steps * 2 * keys * sum(row.stop for row in rows)
-        moved = (steps * layer + head + cache / data) * (
-            4 if self.settings.dtype == "float32" else 2
-        )
+        size = 4 if self.settings.dtype == "float32" else 2
+        moved = (steps * layer + head) * (
+            1 if self.settings.quantize else size
+        ) + cache / data * size
         return max(flops / data / self.rates.flops, moved / self.rates.bytes_a_second) / model

@@ -58,7 +58,7 @@ def job(settings: Settings, out: Path) -> Iterator[Result]:
         "max-new-tokens": settings.job_budgets["baseline"],
         "cot-tokens": settings.job_budgets["cot"],
         "out": out,
-    }
+    } | ({"quantize": settings.quantize} if settings.quantize else {})
     command = [sys.executable, "-m", "eval.counting", *(f"--{k}={v}" for k, v in flags.items())]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {
@@ -96,7 +96,17 @@ def more_input(settings: Settings, items: int, length: int) -> Iterator[Result]:
 
 
 def _load(settings: Settings, layout: str) -> "jaxloop.Model":
-    return jaxloop.load(settings.model, dtype=settings.dtype, mesh=settings.mesh, layout=layout)
+    from benchmarks.random_store import RandomStore
+    from jaxloop.checkpoint.loading import place
+    from jaxloop.placement import Placement
+
+    dtype, mesh, quantize = settings.dtype, settings.mesh, settings.quantize
+    if settings.model is not None:
+        return jaxloop.load(
+            settings.model, dtype=dtype, mesh=mesh, quantize=quantize, layout=layout
+        )
+    placement = Placement.unplaced(settings.config, dtype, layout, quantize).on_devices(mesh)
+    return place(RandomStore(settings.config), placement, "the random weights")
 
 
 def _measure(

@@ -19,7 +19,7 @@ from jaxloop.tokenizer import Chat
 
 # How far below the reference's best a chosen token's logit may be, in standard deviations of the
 # logits. A near tie can flip, but a token of another model lies several below.
-TOLERANCE = {"float32": 0.001, "bfloat16": 0.5}
+TOLERANCE = {"float32": 0.001, "bfloat16": 0.5, "int8": 0.5}
 
 # Its new name is unknown to the oldest transformers that jaxloop supports.
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
@@ -106,7 +106,7 @@ class Peer:
         logits = logits.float()
         chosen = logits.gather(-1, ids[:, work.prompt :, None])[..., 0]
         gap = float(((logits.amax(-1) - chosen) / logits.std(-1)).max())
-        result.agrees = gap <= TOLERANCE[self.settings.dtype]
+        result.agrees = gap <= TOLERANCE[self.settings.quantize or self.settings.dtype]
         result.check = f"{chosen.numel()} tokens, gap {gap:.2g}"
         return result
 
@@ -128,6 +128,7 @@ def passes(settings: Settings, compiled: bool, ours: Sequence[Result]) -> Iterat
 
 def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
     """Generation alone, on the prompts in jaxloop's run folder, with each cell as one batch."""
+    assert settings.model is not None
     peer, chat = Peer(settings, compiled=compiled), Chat(load_tokenizer(settings.model))
     cells, stops, runs = read_cells(settings, folder), settings.config.stop_ids, []
     for _ in range(1 + compiled):
@@ -142,8 +143,8 @@ def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
                 begin_alike.append(ours.startswith(chat.decode(ids[:1])))
         runs.append((seconds, seconds))
     result = peer.result(JOB, runs)
-    # In bfloat16 one flipped tie changes the rest of a reply.
-    exact = settings.dtype == "float32"
+    # In bfloat16 or int8 one flipped tie changes the rest of a reply.
+    exact = settings.dtype == "float32" and not settings.quantize
     result.agrees = all(equal) if exact else statistics.fmean(begin_alike) > 0.5
     result.check = f"{sum(equal)} of {len(equal)} replies equal"
     yield result

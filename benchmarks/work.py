@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    model: str
+    model: str | None  # None for random weights that are never written
     config: Config
     schedule: Schedule
     dtype: str
@@ -42,6 +42,7 @@ class Settings:
     batch: int
     repeats: int
     samples: int
+    quantize: str | None = None
 
     @property
     def passes(self) -> list[Pass]:

@@ -105,16 +105,16 @@ def _write_part(
     """Returns each tensor's digest, so that the tensors can go before they are read back."""
     tensors = {}
     for name in names:
-        tensor = store.read_whole([name])[name]
+        tensor = store.read_whole(name)
         tensors[name] = tensor if dtype is None else tensor.astype(dtype, copy=False)
     save_part(folder, part, tensors)
     return {name: _digest(tensor) for name, tensor in tensors.items()}
 
 
 def _verify_part(digests: dict[str, str], folder: Path, part: str) -> None:
-    written = OrbaxStore(folder, dict.fromkeys(digests, part)).read_whole(list(digests))
+    written = OrbaxStore(folder, dict.fromkeys(digests, part))
     for name, digest in digests.items():
-        if _digest(written[name]) != digest:
+        if _digest(written.read_whole(name)) != digest:
             raise OSError(f"The tensor {name} read back from {folder} differs from its source.")
 
 

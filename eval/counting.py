@@ -127,9 +127,9 @@ def command(
     """
     tour = model is None
     defaults = TOUR if tour else PAPER
-    path = None if out is None else local_path(out)
     with cluster(coordinator, num_processes, process_id, distributed) as together:
         with together():
+            path = None if out is None else local_path(out)
             task = Counting(
                 lengths=defaults.lengths if lengths is None else _parse_lengths(lengths),
                 samples=defaults.samples if samples is None else samples,

@@ -56,6 +56,13 @@ QWEN_7B = {  # the keys of Qwen2.5-7B-Instruct's config.json that matter here
     "max_window_layers": 28,
     "use_sliding_window": False,
 }
+QWEN_72B = QWEN_7B | {
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
 
 

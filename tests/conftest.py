@@ -14,11 +14,12 @@ import jaxloop
 from jaxloop.commands.main import main
 from tests import checkpoints
 
-# The suite expects eight CPU devices. JAX_PLATFORMS moves the parity tests to an accelerator.
-jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+# The suite expects eight CPU devices. A user's own model runs on what is attached, as in a job.
+if "JAXLOOP_PARITY_MODEL" not in os.environ:
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+    # Compiling is most of the suite's time. Subprocesses compile with all optimisations.
+    jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 8)
-# Compiling is most of the suite's time. The trained model runs in subprocesses, fully optimised.
-jax.config.update("jax_disable_most_optimizations", True)
 # The commands' persistent cache would carry programs from one run of the suite to the next.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 torch.set_num_threads(1)
@@ -40,8 +41,8 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def loaded(saved):
     @functools.cache
-    def load(kind="qwen-untied", dtype="float32", mesh="data=1", layout="stacked"):
-        return jaxloop.load(saved(kind), dtype=dtype, mesh=mesh, layout=layout)
+    def load(kind="qwen-untied", dtype="float32", mesh="data=1", layout="stacked", quantize=None):
+        return jaxloop.load(saved(kind), dtype=dtype, mesh=mesh, layout=layout, quantize=quantize)
 
     return load
 
@@ -79,6 +80,8 @@ def cli(monkeypatch, capsys, tmp_path):
         monkeypatch.setattr(sys, "argv", ["jaxloop", *map(str, arguments)])
         with pytest.raises(SystemExit) as exited:
             main()
-        return Result(exited.value.code, *capsys.readouterr())
+        result = Result(exited.value.code, *capsys.readouterr())
+        assert "Traceback" not in result.err, result.err
+        return result
 
     return run

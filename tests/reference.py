@@ -1,11 +1,14 @@
 """The PyTorch reference. It shares no code with jaxloop, and is told paths, not schedules."""
 
 import copy
+import json
+from pathlib import Path
 
 import chex
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TOLERANCE = 1e-4
 
@@ -26,6 +29,57 @@ PATHS = {
 def load(folder, path=None, dtype=torch.float32, **settings):
     """transformers' model, with its layers physically copied in the order of `path`."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **settings)
+    return _following(model, path)
+
+
+def streamed(folder, path=None, dtype=torch.float32, prepare=lambda tensor: tensor):
+    """The same model, in which each module holds its weights only while it runs."""
+    files = {}
+    for file in _weight_files(Path(folder)):
+        with safe_open(file, "pt") as opened:
+            files |= dict.fromkeys(opened.keys(), file)
+    tables = "model.embed_tokens.weight", "lm_head.weight"  # a tied model may store either
+
+    def fill(module, _):
+        for name in list(module._parameters):
+            if module._parameters[name] is not None:
+                stored = f"{module.stored_as}.{name}"
+                stored = stored if stored in files else tables[1 - tables.index(stored)]
+                with safe_open(files[stored], "pt") as opened:
+                    tensor = prepare(opened.get_tensor(stored)).to(dtype)
+                setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False))
+
+    def empty(module, *_):
+        module.to("meta")
+
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    for name, module in model.named_modules():
+        if list(module.parameters(recurse=False)):
+            module.stored_as = name
+            module.register_forward_pre_hook(fill)
+            module.register_forward_hook(empty)
+    return _following(model, path)
+
+
+def _weight_files(folder):
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    return [folder / name for name in set(index["weight_map"].values())]
+
+
+def rounded_to_int8(tensor):
+    """A matrix with each row on its own grid of 255 values."""
+    if tensor.ndim < 2:
+        return tensor
+    peak = tensor.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+    return torch.round(tensor.float() * 127 / peak) * (peak / 127)
+
+
+def _following(model, path):
     if path is not None:
         layers = [copy.deepcopy(model.model.layers[index]) for index in path]
         for position, layer in enumerate(layers):
@@ -54,6 +108,15 @@ def greedy(model, prompt, budget, stop_ids=()):
         pad_token_id=0,
     )[0, len(prompt) :].tolist()
     return new[:-1] if new[-1] in stop_ids else new
+
+
+def assert_greedy(theirs, prompts, replies, budget, stops=()):
+    """Each token, and each stop, is the reference's choice after the tokens before it."""
+    for prompt, reply in zip(prompts, replies, strict=True):
+        chosen = logits(theirs, [prompt + reply])[0, len(prompt) - 1 :].argmax(-1)
+        assert reply == chosen[:-1].tolist()
+        assert not set(reply) & set(stops)
+        assert len(reply) == budget or chosen[-1] in stops
 
 
 def distance(ours, theirs):

@@ -59,6 +59,8 @@ def test_the_limit_of_decoding_is_the_bytes_of_each_steps_weights_and_live_cache
     limit = Limit(settings, Rates(bytes_a_second=1, flops=1e30))
     a_layer, head, cache = 233_046_016, 152_064 * 3584, 35 * 2 * 100 * 400 * 512
     assert limit.of_pass(Pass("", 100, 368, 64)) == 2 * (35 * a_layer + head + cache)
+    limit = replace(limit, settings=replace(settings, quantize="int8"))
+    assert limit.of_pass(Pass("", 100, 368, 64)) == 35 * a_layer + head + 2 * cache
 
 
 def test_random_weights_load_with_a_token_for_each_letter(tmp_path):
@@ -68,6 +70,13 @@ def test_random_weights_load_with_a_token_for_each_letter(tmp_path):
     chat = Chat(jaxloop.load_tokenizer(tmp_path))
     assert len({chat.decode([token]) for token in range(380, 400)}) == 20
     assert len(chat.encode(chat.prompt("a b b a"))) == len(chat.encode(chat.prompt("a"))) + 3
+
+
+def test_int8_passes_on_random_weights_that_are_never_written(settings, monkeypatch):
+    monkeypatch.setattr(Settings, "passes", [Pass("decode", 2, 8, 16)])
+    (result,) = ours.passes(replace(settings, model=None, quantize="int8"))
+    assert result.check == "not checked"
+    assert len({token for reply in result.replies for token in reply}) > 4  # NaN would give only 0
 
 
 def test_the_table_gives_the_spread_the_ratios_and_any_difference(capsys):

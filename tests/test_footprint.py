@@ -1,3 +1,4 @@
+import json
 import math
 import re
 
@@ -7,11 +8,16 @@ import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.abstract import compile_batch
 from benchmarks.shapes import SHAPES
-from jaxloop import InputError
-from jaxloop.footprint import Footprint, Workload, flops, mesh_that_fits
+from jaxloop import InputError, Schedule
+from jaxloop.footprint import Footprint, Workload, flops
 from jaxloop.model.parameters import parameters
+from jaxloop.placement import Placement
+from jaxloop.sharding import device_mesh, mesh_text
 from tests import reference
+from tests.checkpoints import QWEN_72B
+from tests.processes import python
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 PUBLISHED = {
@@ -30,10 +36,11 @@ def test_qwens_published_parameter_counts(size):
     assert sum(math.prod(p.shape) for p in parameters(SHAPES[size])) == PUBLISHED[size]
 
 
-def test_weight_bytes_are_what_a_device_holds(loaded):
-    model = loaded(mesh="data=2,model=4")
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_weight_bytes_are_what_a_device_holds(loaded, quantize):
+    model = loaded(mesh="data=2,model=4", quantize=quantize)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
-    assert Footprint(model.config, model.dtype, model.mesh).weight_bytes() == held
+    assert Placement.of(model).weight_bytes() == held
 
 
 def test_flops_are_what_pytorch_counts_token_by_token(saved, model):
@@ -54,13 +61,44 @@ def test_flops_are_what_pytorch_counts_token_by_token(saved, model):
     ],
 )
 def test_the_default_mesh_is_the_least_model_parallelism_that_fits(size, memory, mesh):
-    assert mesh_that_fits(SHAPES[size], BFLOAT16, 8, memory) == mesh
+    assert mesh_text(Placement(SHAPES[size], BFLOAT16).fitted(8, memory).mesh) == mesh
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "quantize", "mesh", "rows", "prompt", "budget"),
+    [
+        ("72B", "bfloat16", None, "model=8", 100, 192, 4096),  # mostly cache
+        ("72B", "bfloat16", "int8", "data=1", 8, 192, 16),
+        ("1.5B", "float32", None, "model=8", 1, 12_000, 16),  # mostly the prefill's temporaries
+        ("0.5B", "bfloat16", None, "data=2", 24, 100, 16),
+    ],
+)
+def test_the_plan_is_within_15_percent_of_the_compilers_analysis(
+    size, dtype, quantize, mesh, rows, prompt, budget
+):
+    config = SHAPES[size]
+    placement = Placement(config, np.dtype(dtype), device_mesh(mesh, config), quantize=quantize)
+    schedule = Schedule.parse("layer:25%:50%x2", config.num_layers)
+    peak = max(each.peak_bytes for each in compile_batch(placement, schedule, rows, prompt, budget))
+    need = Footprint(placement).need(Workload(len(schedule.path), prompt, budget), rows)
+    assert placement.weight_bytes() + sum(need) == pytest.approx(peak, rel=0.15)
+
+
+def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path):
+    flags = "--mesh data=2,model=16 --dtype bfloat16 --batch-size 100 --max-new-tokens 512".split()
+    peaks = dict(re.findall(r"(\w+): ([\d.]+) GB", python("-m", "benchmarks.memory", *flags)))
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_72B))
+    row = re.search("layer:20:40x2 .*", cli("plan", "--model", tmp_path, *flags).out)[0]
+    weights, _, _, total = map(float, re.findall(r"([\d.]+) GB", row))
+    programs = [float(peaks[name]) for name in ("prefill", "regroup", "decode")]
+    assert weights < min(programs)
+    assert total == pytest.approx(max(programs), rel=0.15)
 
 
 def with_free_memory(monkeypatch, free):
     monkeypatch.setattr(Footprint, "_free_bytes", lambda _: free)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    return Footprint(SHAPES["7B"], BFLOAT16, None)
+    return Footprint(Placement(SHAPES["7B"], BFLOAT16, layout="separate"))
 
 
 @pytest.mark.parametrize(("free", "size"), [(1e9, 1), (24e9, 20), (45e9, 36), (1e12, 100)])

@@ -1,5 +1,7 @@
 """On the eight simulated CPU devices that conftest asks for."""
 
+import functools
+import math
 import re
 
 import jax
@@ -8,11 +10,12 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxloop
+from benchmarks.shapes import SHAPES
 from jaxloop import InputError
 from tests import reference
 from tests.checkpoints import VOCAB, random_ids, random_prompts, save_random
 from tests.recording import Recorder
-from tests.reference import PATHS, assert_close
+from tests.reference import PATHS, assert_close, assert_greedy
 
 LOOP = "block:2:5x2"
 IDS = random_ids(4, 16)
@@ -22,28 +25,92 @@ def shard_shape(array):
     return array.addressable_shards[0].data.shape
 
 
+HEADS = sorted({(shape.num_heads, shape.num_kv_heads) for shape in SHAPES.values()})
+MESHES = [f"data={n // m},model={m}" for n in (1, 2, 4, 8) for m in (1, 2, 4, 8) if m <= n]
+IN_THE_SUITE = [
+    ((12, 2), "data=1,model=4", "separate"),
+    ((14, 2), "data=1,model=8", "stacked"),
+    ((16, 2), "data=8,model=1", "stacked"),
+    ((28, 4), "data=1,model=8", "separate"),
+    ((40, 8), "data=2,model=4", "stacked"),
+    ((64, 8), "data=1,model=2", "stacked"),
+]
+GRID = [
+    (heads, mesh, layout)
+    for heads in HEADS
+    for mesh in MESHES
+    for layout in ("stacked", "separate")
+]
+
+
+@pytest.fixture(scope="module")
+def with_heads(tmp_path_factory):
+    """With 2 key/value heads, no mesh divides the vocabulary, and only 2 the MLP."""
+
+    @functools.cache
+    def save(heads, kv_heads):
+        sizes = {"vocab_size": 267, "intermediate_size": 90} if kv_heads == 2 else {}
+        sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+        folder = tmp_path_factory.mktemp("heads")
+        return save_random(folder, hidden_size=4 * heads, num_hidden_layers=3, **sizes)
+
+    return save
+
+
 @pytest.mark.parametrize(
-    ("kind", "mesh", "layout"),
+    ("heads", "mesh", "layout"),
     [
-        ("qwen-tied-14-2", "model=8", "stacked"),
-        ("qwen-28-4", "model=8", "stacked"),
-        ("llama-biases", "data=2,model=4", "stacked"),
-        ("qwen-28-4", "data=2,model=4", "separate"),
-        ("qwen-untied", None, "stacked"),
+        pytest.param(*case, marks=() if case in IN_THE_SUITE else pytest.mark.exhaustive)
+        for case in GRID
     ],
+    ids=str,
 )
-def test_any_mesh_gives_transformers_logits_and_tokens(saved, loaded, kind, mesh, layout):
-    ours, theirs = loaded(kind, mesh=mesh, layout=layout), reference.load(saved(kind), PATHS[LOOP])
-    assert_close(ours(IDS[:3], schedule=LOOP), reference.logits(theirs, IDS[:3]))
-    prompts = random_prompts(1, 3, 40)
-    replies = jaxloop.generate(ours, prompts, schedule=LOOP, max_new_tokens=8, stop_ids=())
-    assert replies == [reference.greedy(theirs, prompt, 8) for prompt in prompts]
+def test_every_head_layout_on_any_mesh_gives_transformers_logits_and_tokens(
+    with_heads, heads, mesh, layout
+):
+    ours = jaxloop.load(with_heads(*heads), dtype="float32", mesh=mesh, layout=layout)
+    theirs = reference.load(with_heads(*heads), [0, 1, 1, 2])
+    assert_close(ours(IDS[:3], schedule="layer:1:2x2"), reference.logits(theirs, IDS[:3]))
+    prompts, budget = random_prompts(1, 3, 40), 33  # long enough for separate weights to unroll
+    replies = jaxloop.generate(
+        ours, prompts, schedule="layer:1:2x2", max_new_tokens=budget, stop_ids=()
+    )
+    assert_greedy(theirs, prompts, replies, budget)
 
 
-def test_sizes_that_do_not_divide_the_mesh(tmp_path):
-    folder = save_random(tmp_path, vocab_size=267, intermediate_size=90, num_hidden_layers=2)
-    ours = jaxloop.load(folder, dtype="float32", mesh="data=2,model=4")
-    assert_close(ours(IDS), reference.logits(reference.load(folder), IDS))
+def test_split_biases_and_the_default_mesh(saved, loaded):
+    expected = reference.logits(reference.load(saved("llama-biases"), PATHS[LOOP]), IDS)
+    for mesh in ("data=2,model=4", None):
+        assert_close(loaded("llama-biases", mesh=mesh)(IDS, schedule=LOOP), expected)
+
+
+def test_one_of_eight_devices_holds_under_two_fifths_of_the_layers_with_14_heads(loaded, layout):
+    layers = jax.tree.leaves(loaded("qwen-tied-14-2", mesh="model=8", layout=layout).layers)
+    held = sum(array.addressable_shards[0].data.size for array in layers)
+    assert held < 0.4 * sum(array.size for array in layers)
+
+
+@pytest.mark.parametrize(
+    ("layout", "quantize", "layers_in_the_code"),
+    [("stacked", None, 1), ("stacked", "int8", 1), ("separate", None, 4)],
+)
+def test_a_decoding_step_gathers_no_weights_and_has_two_all_reduces_a_layer(
+    with_heads, layout, quantize, layers_in_the_code
+):
+    model = jaxloop.load(with_heads(40, 8), mesh="model=8", layout=layout, quantize=quantize)
+    recorder = Recorder()
+    jaxloop.generate(model, IDS[:2], schedule="layer:1:2x2", max_new_tokens=33, stopwatch=recorder)
+    text = recorder.named("decode")[0].program.as_text()
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", text)
+    sizes = [
+        (kind, math.prod(map(int, re.findall(r"\d+", shape.partition("[")[2].partition("]")[0]))))
+        for shape, kind in found
+    ]
+    # One more joins the embedding's rows. The argmax gathers a number from each device and row.
+    hidden_state = ("all-reduce", 2 * 160)
+    assert sizes.count(hidden_state) == 2 * layers_in_the_code + 1
+    assert all(size <= 2 * 8 for kind, size in sizes if (kind, size) != hidden_state)
 
 
 def test_a_growing_cache_sampling_and_scores_do_not_depend_on_the_mesh(loaded):

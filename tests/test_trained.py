@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +13,17 @@ from tokenizers import Tokenizer
 
 import jaxloop
 from eval.tasks.counting import Counting
+from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source
+from jaxloop.commands.cluster import cluster
 from jaxloop.defaults import SMALL_MODEL
+from jaxloop.hosts import to_host
+from jaxloop.sharding import mesh_text
 from jaxloop.tokenizer import Chat
 from tests import reference
 from tests.checkpoints import edit_json
 from tests.processes import python
-from tests.reference import assert_close, distance
+from tests.reference import distance
 
 pytestmark = pytest.mark.trained
 
@@ -46,30 +51,63 @@ def as_qwen(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("looped", [False, True], ids=["plain", "looped"])
-def test_parity(looped):
-    name = os.environ.get("JAXLOOP_PARITY_MODEL", SMALL_MODEL)
-    ids = jaxloop.load_tokenizer(name).encode(TEXT)
-    ours = jaxloop.load(name, dtype="float32", mesh="data=1")
-    schedule = "layer:25%:50%x2" if looped else None
-    path = layer_loop(ours.config.num_layers) if looped else None
-    logits = np.asarray(ours([ids], schedule=schedule))
-    replies = jaxloop.generate(ours, [ids], schedule=schedule, max_new_tokens=8, stop_ids=())
-    del ours
+@pytest.fixture(scope="module")
+def hosts():
+    """JAXLOOP_PARITY_HOSTS is `HOST:PORT N I`: a command's three flags for several hosts."""
+    address, count, index = os.environ.get("JAXLOOP_PARITY_HOSTS", "").split() or [None] * 3
+    with cluster(address, count and int(count), index and int(index), distributed=False):
+        yield
 
-    theirs = reference.load(name, path)
-    exact = reference.logits(theirs, [ids])
-    assert_close(logits, exact)
-    assert replies == [reference.greedy(theirs, ids, 8)]
-    del theirs
 
-    their_half = reference.logits(reference.load(name, path, torch.bfloat16), [ids])
-    our_half = jaxloop.load(name, dtype="bfloat16", mesh="data=1")([ids], schedule=schedule)
-    print(
-        f"\n{name}, {schedule}: float32 {distance(logits, exact):.1e}, bfloat16 "
-        f"{distance(our_half, exact):.1e}, PyTorch's bfloat16 {distance(their_half, exact):.1e}"
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_parity(hosts, dtype):
+    """At r = 1 and looped. The reference holds one matrix at a time, so any size can be checked."""
+    name = os.environ.get("JAXLOOP_PARITY_MODEL")
+    mesh = os.environ.get("JAXLOOP_PARITY_MESH", None if name else "data=1")
+    source, quantize = Source.find(name or SMALL_MODEL), os.environ.get("JAXLOOP_PARITY_QUANTIZE")
+    if is_converted(source.folder):
+        pytest.fail("transformers cannot read a converted folder. Give its source.", pytrace=False)
+    try:
+        ours = jaxloop.load(source, dtype=dtype, mesh=mesh, quantize=quantize)
+    except jaxloop.InputError as error:
+        if dtype == "float32" and "the weights need" in str(error):
+            pytest.skip(str(error))
+        raise
+    prompt, layers = jaxloop.load_tokenizer(source).encode(TEXT), ours.config.num_layers
+    weights = {"prepare": reference.rounded_to_int8} if quantize else {}
+
+    for schedule, path in {"layer:25%:50%x1": None, "layer:25%:50%x2": layer_loop(layers)}.items():
+        (reply,) = jaxloop.generate(
+            ours, [prompt], schedule=schedule, max_new_tokens=8, stop_ids=()
+        )
+        ids = [prompt + reply]
+        exact = reference.logits(reference.streamed(source.folder, path, **weights), ids)
+        found, allowed = distance(to_host(ours(ids, schedule=schedule)), exact), reference.TOLERANCE
+        line = f"{source.name}, {mesh_text(ours.mesh)}, {schedule}: {dtype} {found:.1e}"
+        choices = exact[0, len(prompt) - 1 : -1]
+        gap = np.max((choices.max(-1) - choices[range(8), reply]) / choices.std(-1))
+        if dtype == "bfloat16":
+            half = reference.streamed(source.folder, path, torch.bfloat16, **weights)
+            theirs = distance(reference.logits(half, ids), exact)
+            line, allowed = f"{line}, PyTorch's {theirs:.1e}", 1.5 * theirs
+        print(f"\n{line}")
+        assert found <= allowed
+        assert gap == 0 if dtype == "float32" else gap < 0.5  # in bfloat16 a near tie may flip
+
+
+def test_int8_raises_the_loss_on_a_page_of_prose_by_under_one_percent():
+    ids = jaxloop.load_tokenizer(SMALL_MODEL).encode(
+        Path(__file__).with_name("prose.txt").read_text()
     )
-    assert distance(our_half, exact) <= 1.5 * distance(their_half, exact)
+    losses = {}
+    for quantize in (None, "int8"):
+        model = jaxloop.load(SMALL_MODEL, dtype="float32", mesh="data=1", quantize=quantize)
+        for schedule in ("none", "layer:25%:50%x2"):
+            (total,) = jaxloop.score(model, [ids[:1]], [ids[1:]], schedule=schedule)
+            losses.setdefault(schedule, []).append(-total / len(ids[1:]))
+    print(f"\nNats a token over {len(ids)} tokens, in float32 and in int8: {losses}")
+    for exact, rounded in losses.values():
+        assert exact != rounded < 1.01 * exact
 
 
 def test_tokenizer_json_is_the_authority_and_each_letter_is_a_token(as_qwen):

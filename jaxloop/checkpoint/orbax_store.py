@@ -50,8 +50,8 @@ class OrbaxStore:
         }
         return iter(self._restore(requests).items())
 
-    def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
-        return self._restore(dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
+    def read_whole(self, name: str) -> np.ndarray:
+        return np.asarray(self._restore({name: ocp.RestoreArgs(restore_type=np.ndarray)})[name])
 
     def _restore(self, requests: dict[str, Any]) -> dict[str, Any]:
         (path,) = {self._paths[name] for name in requests}

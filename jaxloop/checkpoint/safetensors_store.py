@@ -36,8 +36,8 @@ class SafetensorsStore:
     def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
         return ((name, self._read(name, target)) for name, target in wanted.items())
 
-    def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
-        return {name: self._slice(name, (slice(None),)) for name in names}
+    def read_whole(self, name: str) -> np.ndarray:
+        return self._slice(name, (slice(None),))
 
     def identity(self, dtype: DTypeLike | None = None) -> Identity:
         """The fingerprint tells retrained weights under an old name from the old ones.

@@ -25,8 +25,14 @@ class Store(Protocol):
     def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
         """These tensors, each in the dtype and sharding asked for."""
 
-    def read_whole(self, names: list[str]) -> dict[str, np.ndarray]:
-        """These tensors on the host, as they are stored."""
+    def read_whole(self, name: str) -> np.ndarray:
+        """A tensor on the host, as it is stored."""
+
+
+def tensor_name(parameter: str, layer: int) -> str:
+    """As Hugging Face's checkpoints have it."""
+    name = parameter.replace("layers.", f"layers.{layer}.")
+    return name if name == _HEAD else f"model.{name}"
 
 
 class Contents:
@@ -46,7 +52,7 @@ class Contents:
         self.outer += [] if config.tied_head else [{_HEAD: _HEAD}]
         stacked = [parameter.name for parameter in parameters(config) if parameter.stacked]
         self.layers = [
-            {name.replace("layers.", f"model.layers.{layer}."): name for name in stacked}
+            {tensor_name(name, layer): name for name in stacked}
             for layer in range(config.num_layers)
         ]
         self.tensors = {name: part[name] for part in self.outer + self.layers for name in part}
@@ -83,5 +89,4 @@ def stored_bytes(store: Store, names: Iterable[str], dtype: np.dtype | None = No
 
 
 def _equal(store: Store, first: str, second: str) -> bool:
-    tensors = store.read_whole([first, second])
-    return np.array_equal(tensors[first], tensors[second])
+    return np.array_equal(store.read_whole(first), store.read_whole(second))

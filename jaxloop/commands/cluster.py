@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from jaxloop.errors import InputError, quote, require_integer
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 40  # of silence, after which JAX's runtime ends the other processes
+_BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
 _STATED = "--coordinator, --num-processes and --process-id"
 
 
@@ -64,14 +66,29 @@ def _meeting(
         )
     require_integer("--num-processes", num_processes, most=65_536)
     require_integer("--process-id, which counts from 0,", process_id, 0, num_processes - 1)
+    listening = os.environ.get(_BIND_ADDRESS, coordinator)  # JAX's default is every interface
+    if process_id == 0:
+        _require_free(listening)
     return {
         "coordinator_address": coordinator,
-        # JAX's default is every interface.
-        "coordinator_bind_address": os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
+        "coordinator_bind_address": listening,
         "num_processes": num_processes,
         "process_id": process_id,
         "cluster_detection_method": "deactivate",
     }
+
+
+def _require_free(address: str) -> None:
+    """JAX crashes if it cannot listen."""
+    host, _, port = address.rpartition(":")
+    try:
+        family, *_, where = socket.getaddrinfo(host.strip("[]"), port)[0]
+        socket.create_server(where, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Process 0 cannot listen on {address} ({error}). Give this host's own address and a "
+            f"free port, or set {_BIND_ADDRESS} if the others know it by another address."
+        ) from error
 
 
 def _join(meeting: dict[str, Any]) -> None:

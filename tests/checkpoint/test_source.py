@@ -5,6 +5,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import chex
@@ -120,6 +121,14 @@ def test_a_full_disk_is_not_blamed_on_the_network(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", full)
     with pytest.raises(InputError, match=r"Cannot store lab/open.*No space"):
         jaxloop.load("lab/open")
+
+
+def test_weights_that_the_disk_cannot_hold_are_not_downloaded(hub, monkeypatch):
+    size = sum(path.stat().st_size for path in hub.folder.glob("*.safetensors"))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=size - 1))
+    with pytest.raises(InputError, match=f"needs {size / 1e6:.1f} MB of disk.*HF_HOME"):
+        jaxloop.load("lab/open")
+    assert not list(hub.folder.with_name("cache").rglob("*.safetensors"))
 
 
 def test_a_hub_model_in_another_format_is_refused_without_downloading_it(hub):

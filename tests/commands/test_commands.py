@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer
 import jaxloop
 from jaxloop.terminal import print_side_by_side
 from tests import reference
-from tests.checkpoints import QWEN_7B, STOP_IDS
+from tests.checkpoints import QWEN_7B, QWEN_72B, STOP_IDS
 from tests.processes import python
 
 
@@ -41,6 +42,8 @@ except SystemExit as exit:
         "count --dtype float16",
         "count --layout flat",
         "count --mesh 2x4",
+        "count --quantize int4",
+        "count --out gs://bucket/run",
         "count --loop block:3x2",
         "generate Hi --top-p 2",
         "generate Hi --loop block:3x2",
@@ -108,6 +111,23 @@ def test_plan_needs_only_a_config_and_no_devices(cli, tmp_path):
     assert f"layer:7:14x2 35 3.8 GB {cache / 1e6:.1f} MB" in " ".join(result.out.split())
 
 
+@pytest.mark.parametrize(
+    ("flags", "mesh", "weights", "fits"),
+    [
+        ("--device-memory 141", "data=1,model=1", "145.4 GB", "no"),
+        ("--device-memory 141 --quantize int8", "data=1,model=1", "72.7 GB", "yes"),
+        ("--device-memory 80 --devices 8", "data=2,model=4", "36.4 GB", "yes"),
+        ("--device-memory 80 --devices 8 --batch-size 2000", "data=2,model=4", "36.4 GB", "no"),
+        ("--platform TPU --device-memory 32 --devices 32", "data=4,model=8", "18.2 GB", "yes"),
+    ],
+)
+def test_plan_for_hardware_that_is_not_attached(cli, tmp_path, flags, mesh, weights, fits):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_72B))
+    out = " ".join(cli("plan", "--model", tmp_path, *flags.split()).out.split())
+    assert f"Mesh: {mesh}," in out
+    assert re.search(rf"layer:20:40x2 100 {weights} .*FLOP {fits} \d+ Memory", out)
+
+
 @pytest.mark.parametrize("raw", [False, True])
 def test_generate_shows_transformers_replies(cli, saved, monkeypatch, raw):
     shown = {}
@@ -139,6 +159,10 @@ def test_replies_stay_text_in_the_terminal(capsys):
         (["generate", "Hi", "--loop", "block:5:2x2"], "'block:5:2x2'"),
         (["plan", "--loop", "layer:0:9x2"], "'layer:0:9x2'"),
         (["plan", "--mesh", "2x4"], "'2x4'"),
+        (["plan", "--platform", "h100"], "'h100'"),
+        (["plan", "--device-memory", "80e9"], "in GB"),
+        (["plan", "--devices", "8"], "Give --device-memory"),
+        (["plan", "--devices", "8", "--mesh", "model=4"], "does not have 8 devices"),
         (["plan", "--prompt-tokens", "5000"], "limit of 2048"),
     ],
 )

@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -34,7 +36,7 @@ def dest(tmp_path):
 def stored(folder):
     parts = json.loads((folder / "jaxloop.json").read_text())["tensors"]
     store = OrbaxStore(folder, parts)
-    return {name: store.read_whole([name])[name] for name in parts}
+    return {name: store.read_whole(name) for name in parts}
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -111,6 +113,7 @@ def test_nothing_is_overwritten(cli, source, dest):
         (source, "not empty"),
         (source / "config.json", "Cannot write"),
         (dest.with_name("model[1]"), "pattern"),
+        ("gs://bucket/model", "Mount the bucket"),
     ]:
         result = cli("convert", source, target)
         assert (result.code, cause in result.err) == (2, True)
@@ -161,26 +164,20 @@ def test_a_damaged_or_newer_folder_is_refused(source, dest, damage, message):
         jaxloop.load(dest)
 
 
-PEAKS = """
-import psutil, sys, threading, time
-from convert.to_orbax import to_orbax
-
-def watch():
-    while True:
-        peaks[-1] = max(peaks[-1], psutil.Process().memory_info().rss)
-        time.sleep(0.005)
-
-peaks = [0]
-threading.Thread(target=watch, daemon=True).start()
-for source in sys.argv[1:]:
-    to_orbax(source, source + "-converted")
-    print(peaks[-1])
-    peaks.append(0)
-"""
+def test_a_disk_without_room_is_refused_before_anything_is_written(cli, source, dest, monkeypatch):
+    half = sum(tensor.nbytes for tensor in load_file(source / "model.safetensors").values())
+    for free, flags in [(half - 1, []), (2 * half - 1, ["--dtype", "float32"])]:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        result = cli("convert", source, dest, *flags)
+        assert (result.code, f"needs {(free + 1) / 1e3:.1f} kB of disk" in result.err) == (2, True)
+        assert not dest.exists()
+    assert f"{half / 1e3:.1f} kB of {half / 1e3:.1f} kB" in cli("convert", source, dest).err
 
 
-def test_peak_memory_does_not_follow_the_depth(tmp_path):
-    width = {"hidden_size": 512, "intermediate_size": 2048}  # 16 MB a layer
-    sources = [save_random(tmp_path / str(n), num_hidden_layers=n, **width) for n in (4, 24)]
-    shallow, deep = map(int, python("-c", PEAKS, *sources).split())
-    assert deep - shallow < 0.4 * 20 * 16e6
+def test_host_memory_does_not_follow_the_depth(tmp_path):
+    width = {"hidden_size": 512, "intermediate_size": 2048, "dtype": torch.bfloat16}  # 8 MB a layer
+    sources = [save_random(tmp_path / str(n), num_hidden_layers=n, **width) for n in (6, 36)]
+    lines = python("-m", "benchmarks.host_memory", *sources, "--quantize", "int8").splitlines()
+    shallow, deep = (list(map(int, re.findall(r"(-?\d+) MB", line))) for line in lines)
+    assert len(deep) == 3
+    assert all(b - a < 0.4 * 30 * 8 for a, b in zip(shallow, deep, strict=True)), lines

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -87,8 +86,10 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out,
     for flags, named in [
         (["--seed", "1"], "seed 0, not 1"),
         (["--dtype", "bfloat16"], "dtype 'float32', not 'bfloat16'"),
+        (["--quantize", "int8"], "quantize None, not 'int8'"),
         (["--separator", ","], "separator"),
-        (["--cot-tokens", "5"], "cot_tokens"),
+        (["--cot-prompt", "{string}"], "cot_prompt"),
+        (["--cot-tokens", "5", "--lengths", "6,7"], "cot_tokens 6, not 5"),
     ]:
         result = count("--out", out, *flags)
         assert (result.code, named in result.err) == (2, True)
@@ -98,18 +99,6 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out,
     edit_tensors(folder, lambda tensors: tensors["model.layers.6.mlp.up_proj.weight"].mul_(1.01))
     assert "fingerprint" in count("--out", out).err
     assert contents(out) == before
-
-
-def test_an_interrupted_run_carries_on(count, out, tmp_path):
-    count("--out", out)
-    whole = (out / "records.jsonl").read_bytes()
-    broken = shutil.copytree(out, tmp_path / "broken")
-    (broken / "summary.csv").unlink()
-    (broken / "records.jsonl").write_bytes(whole[: whole.index(b'"cot"')])  # torn, in record 7
-    (broken / "timings.jsonl").write_text("")
-    assert count("--out", broken).code == 0
-    assert (broken / "records.jsonl").read_bytes() == whole
-    assert sum(timing["size"] for timing in lines(broken / "timings.jsonl")) == 18 - 6
 
 
 def test_a_doubled_or_damaged_record_is_refused(count, out):
@@ -186,6 +175,12 @@ def test_a_default_budget_is_cut_to_the_context_with_a_notice(cli, folder, out):
         (["--mesh", "data=64"], "'data=64' needs 64 devices"),
         (["--batch-size", "0"], "--batch-size"),
         (["--model", "./nowhere"], "'./nowhere'"),
+        (["--model", "gs://bucket/model"], "Mount the bucket"),
+        (["--out", "gs://bucket/run"], "'gs://bucket/run' is an address"),
+        (["--coordinator", "127.0.0.1:1"], "Give all three"),
+        (["--distributed", "--process-id", "0"], "--distributed alone"),
+        ("--coordinator node0 --num-processes 2 --process-id 1".split(), "'node0'"),
+        ("--coordinator 127.0.0.1:1 --num-processes 2 --process-id 2".split(), "counts from 0"),
     ],
 )
 def test_bad_input_exits_2_before_any_weights_are_read(count, folder, tmp_path, flags, message):

@@ -16,7 +16,7 @@ from jaxloop.model.decoder import begin, extend, steps_for
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
 from tests.recording import Recorder
-from tests.reference import PATHS, assert_close
+from tests.reference import PATHS, assert_close, assert_greedy
 
 LOOP = "block:2:5x2"
 PREFIX = random_ids(70, seed=99).tolist()
@@ -26,15 +26,6 @@ ALIKE = [PREFIX + tail for tail in random_prompts(1, 30, 7, 12, 3)]
 @pytest.fixture(scope="module")
 def theirs(saved):
     return reference.load(saved(), PATHS[LOOP])
-
-
-def assert_greedy(theirs, prompts, replies, budget, stops=()):
-    """Each token, and each stop, is the reference's choice after the tokens before it."""
-    for prompt, reply in zip(prompts, replies, strict=True):
-        chosen = reference.logits(theirs, [prompt + reply])[0, len(prompt) - 1 :].argmax(-1)
-        assert reply == chosen[:-1].tolist()
-        assert not set(reply) & set(stops)
-        assert len(reply) == budget or chosen[-1] in stops
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])

@@ -1,0 +1,146 @@
+"""Two real processes on loopback. No test lets JAX look for a cluster."""
+
+import json
+import os
+import shutil
+import socket
+from contextlib import ExitStack, contextmanager
+
+import jax
+import pytest
+
+from convert.to_orbax import to_orbax
+from jaxloop import InputError
+from jaxloop.commands.cluster import cluster
+from tests.checkpoints import edit_tensors, save_random
+from tests.processes import ended, started, wait_for_lines
+
+FLAGS = "--lengths 12 --samples 5 --max-new-tokens 6 --prompt {string} --methods loop".split()
+# The command, with a note of the share of each MLP matrix that it reads from the safetensors.
+WATCHED = """
+from jaxloop.checkpoint.safetensors_store import SafetensorsStore as Store
+from jaxloop.commands.main import main
+
+def watched(store, name, index, read=Store._slice):
+    part = read(store, name, index)
+    if "mlp" in name and len(part) > 1:
+        print("read", part.size / store.tensors[name].size)
+    return part
+
+Store._slice = watched
+main()
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save_random(tmp_path / "source", num_hidden_layers=4)
+
+
+@contextmanager
+def two_hosts(tmp_path, *commands, devices=1):
+    """Each has its own working folder, so neither sees the other's run folder."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", 2]
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
+    with ExitStack() as stack:
+        processes = []
+        for index, command in enumerate(commands):
+            (cwd := tmp_path / f"host{index}").mkdir(exist_ok=True)
+            arguments = "-c", WATCHED, *command, *meeting, "--process-id", index
+            processes.append(stack.enter_context(started(*arguments, cwd=cwd, env=environment)))
+        yield processes
+
+
+def alone(cli, source, tmp_path, *flags):
+    cli("count", "--model", source, *FLAGS, "--mesh", "data=1", "--out", "alone", *flags)
+    return (tmp_path / "alone/records.jsonl").read_bytes()
+
+
+def test_the_model_axis_across_hosts_which_read_only_their_own_shards(cli, source, tmp_path):
+    command = ["count", *FLAGS, "--mesh", "model=2", "--quantize", "int8", "--out", "run"]
+    to_orbax(source, tmp_path / "converted")
+    models = [tmp_path / "converted", source]
+    with two_hosts(tmp_path, *([*command, "--model", model] for model in models)) as processes:
+        (code0, table, err), (code1, reads, _) = map(ended, processes)
+    assert (code0, code1) == (0, 0), err
+    expected = alone(cli, source, tmp_path, "--quantize", "int8")
+    assert (tmp_path / "host0/run/records.jsonl").read_bytes() == expected
+    assert ("constant" in table, "constant" in reads) == (True, False)
+    assert [line for line in reads.splitlines() if line.startswith("read")] == ["read 0.5"] * 12
+    assert not list((tmp_path / "host1").iterdir())
+
+
+def test_the_data_axis_across_hosts_of_which_one_is_killed(cli, source, tmp_path):
+    flags = ["--samples", 301]
+    command = [
+        "count",
+        "--model",
+        source,
+        *FLAGS,
+        *flags,
+        "--mesh",
+        "data=2,model=2",
+        "--out",
+        "run",
+    ]
+    records = tmp_path / "host0/run/records.jsonl"
+    with two_hosts(tmp_path, *[[*command, "--batch-size", 2]] * 2, devices=2) as (first, second):
+        wait_for_lines(records, 4, first)
+        second.kill()
+        code, _, err = ended(first)
+    assert (code != 0, "Another process has stopped" in err or "another task died" in err) == (
+        True,
+        True,
+    )
+    assert records.read_bytes().count(b"\n") < 301
+
+    with two_hosts(tmp_path, command, command, devices=2) as processes:
+        assert [ended(process)[0] for process in processes] == [0, 0]
+    assert records.read_bytes() == alone(cli, source, tmp_path, *flags)
+    assert json.loads(records.with_name("run.json").read_text())["processes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "../absent"], "In process 1 of 2: There is no folder '../absent'"),
+        (["--model", "../retrained"], "Process 1 has a checkpoint of fingerprint"),
+        (["--seed", "1"], "Process 1 has seed 1, and process 0 has 0"),
+    ],
+)
+def test_a_host_that_differs_ends_both_with_the_cause(source, tmp_path, flags, message):
+    retrained = shutil.copytree(source, tmp_path / "retrained")
+    edit_tensors(retrained, lambda tensors: tensors["model.norm.weight"].mul_(1.01))
+    command = ["count", "--model", source, *FLAGS]
+    with two_hosts(tmp_path, command, command + flags) as processes:
+        for code, _, err in map(ended, processes):
+            assert (code, message in err) == (2, True), err
+    assert not list(tmp_path.glob("host*/*"))
+
+
+def test_only_the_distributed_flag_asks_jax_to_detect_a_cluster(monkeypatch):
+    calls = []
+
+    def initialize(**arguments):
+        calls.append(arguments)
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with cluster(None, None, None, distributed=False):
+        assert not calls
+    for flags in [("127.0.0.1:1", 2, 1, False), (None, None, None, True)]:
+        with pytest.raises(InputError, match="detected no cluster"), cluster(*flags):
+            pass
+    assert [call.get("cluster_detection_method") for call in calls] == ["deactivate", None]
+    assert calls[0]["coordinator_bind_address"] == "127.0.0.1:1"
+
+
+def test_a_port_in_use_is_refused(cli):
+    with socket.create_server(("127.0.0.1", 0)) as used:
+        address = f"127.0.0.1:{used.getsockname()[1]}"
+        result = cli("count", "--coordinator", address, "--num-processes", 2, "--process-id", 0)
+    assert (result.code, f"cannot listen on {address}" in result.err) == (2, True)
