@@ -1,59 +1,53 @@
 """`python -m benchmarks.host_memory`: the host's peak memory in converting and in loading."""
 
-import gc
 import tempfile
-import threading
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Annotated, Any
 
-import psutil
-from typer import Argument
+from typer import Argument, Exit
 
 import jaxloop
+from benchmarks.isolation import Processes
+from benchmarks.work import resident_bytes
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 
 
 def command(
-    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Hugging Face folders.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help="A hub id or a Hugging Face folder.")],
     dtype: flags.Dtype = None,
     quantize: flags.Quantize = None,
     layout: flags.Layout = None,
 ) -> None:
-    """Convert each source, then load it and its conversion, and print each peak resident memory.
+    """Convert a model, load it and load its conversion, each in a process of its own.
 
-    A CPU's devices are the host's memory, so there the loaded weights are taken off.
+    It prints their peak resident memory. On a CPU, the loaded weights are taken off that.
     """
+    processes, options = Processes(None), {"dtype": dtype, "quantize": quantize, "layout": layout}
+    with tempfile.TemporaryDirectory() as dest:
+        for label, work, arguments in [
+            ("convert", "converting", (source, dest)),
+            ("load", "loading", (source, options)),
+            ("load converted", "loading", (dest, options)),
+        ]:
+            for peak in processes.run(label, f"host_memory:{work}", *arguments):
+                print(f"{label}: {peak / 1e6:.0f} MB")
+    raise Exit(1 if processes.failed else 0)
+
+
+def converting(source: str, dest: str) -> Iterator[int]:
     from convert.to_orbax import to_orbax
 
-    load = partial(jaxloop.load, dtype=dtype, quantize=quantize, layout=layout)
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = {source: Path(scratch, str(index)) for index, source in enumerate(sources)}
-        # Conversions come first, as an allocator keeps some of what a loaded model has freed.
-        converting = [_peak(partial(to_orbax, *pair)) for pair in folders.items()]
-        for peak, (source, folder) in zip(converting, folders.items(), strict=True):
-            direct, converted = _peak(partial(load, source)), _peak(partial(load, folder))
-            print(f"{source}: convert {peak} MB, load {direct} MB, load converted {converted} MB")
+    to_orbax(source, dest)
+    yield resident_bytes()
 
 
-def _peak(work: Callable[[], Any]) -> int:
+def loading(source: str, options: dict[str, Any]) -> Iterator[int]:
     import jax
 
-    gc.collect()
-    process, done, peak = psutil.Process(), threading.Event(), 0
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.002):
-            peak = max(peak, process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    shards = [shard for array in jax.tree.leaves(work()) for shard in array.addressable_shards]
-    done.set()
-    weights = sum(shard.data.nbytes for shard in shards if shard.device.platform == "cpu")
-    return round((peak - weights) / 1e6)
+    arrays = jax.tree.leaves(jaxloop.load(source, **options))
+    shards = (shard for array in arrays for shard in array.addressable_shards)
+    yield resident_bytes() - sum(s.data.nbytes for s in shards if s.device.platform == "cpu")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`python -m convert` and `jaxloop convert`."""
 
+import os
 from typing import Annotated
 
 from typer import Argument, Option
@@ -35,6 +36,7 @@ def command(
 
     Converting is optional: --model also takes a hub id or a Hugging Face folder.
     """
+    os.environ["JAX_PLATFORMS"] = "cpu"  # on one host of a pod, starting its TPUs would hang
     from convert.to_orbax import to_orbax
 
     to_orbax(source, dest, dtype=dtype, revision=revision)

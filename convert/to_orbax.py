@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxloop import hosts
 from jaxloop.backend import compute_dtype
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
@@ -37,6 +38,8 @@ def to_orbax(
     Tensors keep their dtypes unless `dtype` is given. `dest` must be new, empty, or left by an
     interrupted conversion.
     """
+    if not hosts.is_first():  # Orbax would write nothing
+        raise InputError("Of a job's processes only process 0 can convert. Run `jaxloop convert`.")
     folder = local_path(dest)
     stored_dtype = None if dtype is None else compute_dtype(dtype)
     if "[" in str(folder.resolve()):

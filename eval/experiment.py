@@ -15,6 +15,8 @@ from jaxloop.config import Config
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.tokenizer import Chat, load_tokenizer
 
+_BUDGET = {False: "max_new_tokens", True: "cot_tokens"}  # by whether a method reasons
+
 
 class Cell(NamedTuple):
     """One method on the items of one length."""
@@ -33,6 +35,7 @@ class Experiment:
     config: Config
     chat: Chat
     cells: tuple[Cell, ...]
+    budgets: dict[str, int]  # as given, or else the defaults before any cut
 
     @classmethod
     def prepare(
@@ -68,7 +71,8 @@ class Experiment:
             for length in task.lengths
             for method in resolved
         )
-        return cls(task, source, config, chat, cells)
+        asked = {_BUDGET[kind]: int(given or default) for kind, (given, default) in budgets.items()}
+        return cls(task, source, config, chat, cells, asked)
 
     def prompt(self, cell: Cell, item: Item) -> str:
         return _prompt(self.task, self.chat, item, cell.method.reasoning)
@@ -76,15 +80,15 @@ class Experiment:
     @property
     def settings(self) -> dict[str, Any]:
         """As JSON values, all that decides the records, except the weights and their dtype."""
-        budgets: dict[str, dict[str, int]] = {"max_new_tokens": {}, "cot_tokens": {}}
+        cut: dict[str, dict[str, int]] = {f"{name}_by_length": {} for name in self.budgets}
         for cell in self.cells:
-            name = "cot_tokens" if cell.method.reasoning else "max_new_tokens"
-            budgets[name][str(cell.length)] = cell.budget
+            cut[f"{_BUDGET[cell.method.reasoning]}_by_length"][str(cell.length)] = cell.budget
         return {
             "config": asdict(self.config) | {"stop_ids": list(self.config.stop_ids)},
             **self.task.settings,
             "methods": list(dict.fromkeys(cell.method.name for cell in self.cells)),
-            **budgets,
+            **self.budgets,
+            **cut,
             "tokenizer": self.chat.fingerprint,
             "chat_template": self.chat.prompt("{message}"),
         }

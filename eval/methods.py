@@ -14,7 +14,15 @@ COT_TOKENS = 4096
 class Method(NamedTuple):
     name: str  # as in the records; for a loop, its canonical schedule
     schedule: Schedule
-    reasoning: bool
+
+    @property
+    def reasoning(self) -> bool:
+        return is_reasoning(self.name)
+
+
+def is_reasoning(name: str) -> bool:
+    """Whether the method of this name, as in the records, asks for a chain of thought."""
+    return name.startswith("cot")
 
 
 def resolve_methods(kinds: Sequence[str], loops: Sequence[str], num_layers: int) -> list[Method]:
@@ -28,10 +36,10 @@ def resolve_methods(kinds: Sequence[str], loops: Sequence[str], num_layers: int)
     plain = Schedule.parse(None, num_layers)
     methods = []
     if "baseline" in kinds:
-        methods.append(Method("baseline", plain, reasoning=False))
+        methods.append(Method("baseline", plain))
     if "loop" in kinds:
         schedules = distinct_schedules(loops or [DEFAULT_LOOP], num_layers)
-        methods += [Method(str(schedule), schedule, reasoning=False) for schedule in schedules]
+        methods += [Method(str(schedule), schedule) for schedule in schedules]
     if "cot" in kinds:
-        methods.append(Method("cot", plain, reasoning=True))
+        methods.append(Method("cot", plain))
     return methods

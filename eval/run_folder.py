@@ -61,7 +61,8 @@ class RunFolder:
     @staticmethod
     def default_path(settings: Settings) -> Path:
         model = re.sub(r"[^\w.-]", "_", Path(settings["model"]).name)[:100]
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        lasting = settings | {"revision": None}  # a commit need not touch the weights
+        digest = hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
         return Path("runs", f"{settings['task']}-{model}-{digest[:8]}")
 
     def resume(self, settings: Settings) -> list[tuple[str, str]]:
@@ -111,8 +112,9 @@ class RunFolder:
 
     def _carried_on(self, settings: Settings) -> dict[str, Any]:
         run = read_versioned(self._run, FORMAT_VERSION)
+        recorded = {record.method for record in self.records()}
         try:
-            return run | {"settings": carried_on(run["settings"], settings, self.path)}
+            return run | {"settings": carried_on(run["settings"], settings, recorded, self.path)}
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The settings in {self._run} are damaged ({error!r}).") from error
 

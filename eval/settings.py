@@ -1,50 +1,56 @@
 """Which settings may change when a run is carried on in its folder."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from eval.methods import is_reasoning
 from jaxloop.errors import InputError, quote
 
 Settings = dict[str, Any]
 
-# A prompt's setting -> the budgets, by length, of the methods that use it.
-_PROMPTS = {"prompt": "max_new_tokens", "cot_prompt": "cot_tokens"}
+# The fingerprint says which weights these are, under whatever path or commit they were found.
+_LABELS = ("model", "revision")
+_ONLY_FOR = {  # whether a method reasons -> the settings that only such methods use
+    False: ("prompt", "max_new_tokens", "max_new_tokens_by_length"),
+    True: ("cot_prompt", "cot_tokens", "cot_tokens_by_length"),
+}
 
 
-def carried_on(stored: Settings, asked: Settings, folder: Path) -> Settings:
-    """The settings of both runs together. Refuses any that would have changed a stored record."""
+def carried_on(
+    stored: Settings, asked: Settings, recorded: Iterable[str], folder: Path
+) -> Settings:
+    """The settings of both runs together. Refuses any that would change the `recorded` methods."""
 
-    def refuse(name: str, old: object, new: object) -> InputError:
-        return InputError(
-            f"{folder} holds a run with {name} {quote(old)}, not {quote(new)}. "
-            "It is left as it is; choose another folder."
-        )
+    def require_same(name: str, old: object, new: object) -> None:
+        if old != new:
+            raise InputError(
+                f"{folder} holds a run with {name} {quote(old)}, not {quote(new)}. "
+                "It is left as it is; choose another folder."
+            )
 
-    joined = {}
+    joined, asked = dict(stored), dict(asked)
+    kinds = set(map(is_reasoning, recorded))
+    for reasoning, names in _ONLY_FOR.items():
+        if reasoning not in kinds:
+            joined |= {name: asked[name] for name in names if name in asked}
+        elif reasoning not in map(is_reasoning, asked["methods"]):
+            asked = {name: value for name, value in asked.items() if name not in names}
+
     for name, new in asked.items():
-        old: Any = stored.get(name)
-        if old == new or name == "model":  # the same weights may be mounted at another path
-            joined[name] = old
-        elif name == "revision" and None in (old, new):  # a folder has none
-            joined[name] = old or new
-        elif name == "methods":
+        old: Any = joined.get(name)
+        if name == "methods":
             joined[name] = list(dict.fromkeys(old + new))
         elif name == "lengths":
             joined[name] = sorted({*old, *new})
         elif name == "samples":
             joined[name] = max(old, new)
-        elif name in _PROMPTS and not (stored[_PROMPTS[name]] and asked[_PROMPTS[name]]):
-            joined[name] = old if stored[_PROMPTS[name]] else new
-        elif name in _PROMPTS.values():
-            for length in old.keys() & new.keys():
-                if old[length] != new[length]:
-                    raise refuse(name, old[length], new[length])
+        elif name == "config" or name.endswith("_by_length"):
+            for key in (key for key in old if key in new):
+                require_same(f"{name}[{key}]", old[key], new[key])
             joined[name] = old | new
-        elif name in ("revision", "fingerprint"):
-            raise refuse(f"the model {stored['model']}, of {name}", old, new)
-        elif name == "config":
-            field = next(field for field in old | new if old.get(field) != new.get(field))
-            raise refuse(f"the model's {field}", old.get(field), new.get(field))
-        else:
-            raise refuse(name, old, new)
+        elif name == "fingerprint":
+            require_same(f"the model {stored['model']}, of fingerprint", old, new)
+        elif name not in _LABELS:
+            require_same(name, old, new)
     return joined

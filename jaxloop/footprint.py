@@ -153,7 +153,7 @@ class Footprint:
         mesh = self.placement.mesh
         devices = mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices()[:1]
         free = min(backend.free_memory(device, len(devices)) for device in devices)
-        return min(hosts.gather(free)) if mesh is not None and mesh.is_multi_process else free
+        return min(hosts.gather(free)) if hosts.spans(mesh) else free
 
 
 def _largest(most: int, need: Callable[[int], int], free: float) -> int:

@@ -4,6 +4,7 @@ Every process runs the same program, so each must make these calls in the same o
 """
 
 import json
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,8 +12,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
 from jaxloop.errors import InputError, quote
+from jaxloop.sharding import AnyMesh
 
 T = TypeVar("T")
 
@@ -69,9 +72,22 @@ def require_same(values: dict[str, Any]) -> None:
             if theirs.get(name) != first.get(name):
                 raise _SharedMistake(
                     f"Process {index} has {name} {quote(theirs.get(name))}, and process 0 has "
-                    f"{quote(first.get(name))}. Every host needs the same checkpoint, flags "
-                    "and libraries."
+                    f"{quote(first.get(name))}. Every host needs the same checkpoint, "
+                    "arguments and libraries."
                 )
+
+
+def spans(mesh: AnyMesh | None) -> bool:
+    return isinstance(mesh, Mesh) and mesh.is_multi_process
+
+
+def require_same_call(mesh: AnyMesh | None, **arguments: Any) -> None:
+    """Or a program would mix rows from the processes' different inputs, and give no sign of it."""
+    if spans(mesh):
+        texts = {
+            name: json.dumps(value, default=np.ndarray.tolist) for name, value in arguments.items()
+        }
+        require_same({f"{name} of checksum": zlib.crc32(texts[name].encode()) for name in texts})
 
 
 def to_host(arrays: Any) -> Any:

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import jax
 import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxloop.config import Config
@@ -72,10 +73,7 @@ def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:
     if not isinstance(mesh, Mesh):
         sizes = parse_mesh(mesh)
         devices = _first_devices(math.prod(sizes), mesh)
-        if len({getattr(device, "slice_index", 0) for device in devices}) == 1:
-            mesh = jax.make_mesh(sizes, ("data", "model"), (_AUTO,) * 2, devices=devices)
-        else:  # as for GPUs on several hosts. This order keeps `model` within a host if it can
-            mesh = Mesh(np.reshape(np.array(devices), sizes), ("data", "model"))
+        mesh = Mesh(arranged(devices, sizes), ("data", "model"))
 
     if "model_heads" in mesh.shape:  # another model's, factored for its own heads
         names = [name.removesuffix("_heads") for name in mesh.axis_names if name != "model_rest"]
@@ -88,6 +86,15 @@ def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:
         size = mesh.shape.get(name, 1)
         factored |= _factor(size, config) if name == "model" else {name: size}
     return Mesh(np.reshape(mesh.devices, tuple(factored.values())), tuple(factored), (_AUTO,) * 3)
+
+
+def arranged(devices: list[jax.Device], sizes: tuple[int, int]) -> np.ndarray:
+    """A grid in which the devices along `model` are neighbours, as far as they can be."""
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+        return np.reshape(
+            np.array(devices), sizes
+        )  # host by host: JAX knows only one slice's links
+    return create_device_mesh(sizes, devices, allow_split_physical_axes=True)
 
 
 def data_size(mesh: AnyMesh | None) -> int:

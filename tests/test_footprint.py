@@ -81,7 +81,7 @@ def test_the_plan_is_within_15_percent_of_the_compilers_analysis(
     schedule = Schedule.parse("layer:25%:50%x2", config.num_layers)
     peak = max(each.peak_bytes for each in compile_batch(placement, schedule, rows, prompt, budget))
     need = Footprint(placement).need(Workload(len(schedule.path), prompt, budget), rows)
-    assert placement.weight_bytes() + sum(need) == pytest.approx(peak, rel=0.15)
+    assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)  # these are exact
 
 
 def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path):
@@ -92,7 +92,7 @@ def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path)
     weights, _, _, total = map(float, re.findall(r"([\d.]+) GB", row))
     programs = [float(peaks[name]) for name in ("prefill", "regroup", "decode")]
     assert weights < min(programs)
-    assert total == pytest.approx(max(programs), rel=0.15)
+    assert total - weights == pytest.approx(max(programs) - weights, rel=0.15)
 
 
 def with_free_memory(monkeypatch, free):

@@ -12,6 +12,7 @@ import pytest
 from convert.to_orbax import to_orbax
 from jaxloop import InputError
 from jaxloop.commands.cluster import cluster
+from tests import reference
 from tests.checkpoints import edit_tensors, save_random
 from tests.processes import ended, started, wait_for_lines
 
@@ -38,7 +39,7 @@ def source(tmp_path):
 
 
 @contextmanager
-def two_hosts(tmp_path, *commands, devices=1):
+def two_hosts(tmp_path, *commands, devices=1, program=WATCHED):
     """Each has its own working folder, so neither sees the other's run folder."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", 2]
@@ -50,7 +51,7 @@ def two_hosts(tmp_path, *commands, devices=1):
         processes = []
         for index, command in enumerate(commands):
             (cwd := tmp_path / f"host{index}").mkdir(exist_ok=True)
-            arguments = "-c", WATCHED, *command, *meeting, "--process-id", index
+            arguments = "-c", program, *command, *meeting, "--process-id", index
             processes.append(stack.enter_context(started(*arguments, cwd=cwd, env=environment)))
         yield processes
 
@@ -120,6 +121,40 @@ def test_a_host_that_differs_ends_both_with_the_cause(source, tmp_path, flags, m
         for code, _, err in map(ended, processes):
             assert (code, message in err) == (2, True), err
     assert not list(tmp_path.glob("host*/*"))
+
+
+LIBRARY = """
+import json, sys
+import jax, jaxloop
+from convert.to_orbax import to_orbax
+from jaxloop.commands.cluster import cluster
+from jaxloop.hosts import from_first, to_host
+
+source, _, address, _, _, _, index = sys.argv[1:]
+with cluster(address, 2, int(index), distributed=False):
+    from_first(lambda: to_orbax(source, "../converted"))
+    model = jaxloop.load("../converted", mesh="data=2")
+    ids = model([[1, 2], [3, 4]]).argmax(-1)
+    print(json.dumps([to_host(model(ids).argmax(-1)).tolist(), jaxloop.score(model, [[1]], [[2]])]))
+    try:
+        jaxloop.generate(model, [[int(index)]])
+    except jaxloop.InputError as error:
+        print(error)
+"""
+
+
+def test_the_library_across_hosts_after_one_has_converted(source, tmp_path):
+    theirs = reference.load(source)
+    ids = reference.logits(theirs, [[1, 2], [3, 4]]).argmax(-1)
+    expected = jax.nn.log_softmax(reference.logits(theirs, [[1]]))[0, 0, 2]
+    with two_hosts(tmp_path, [source], [source], program=LIBRARY) as processes:
+        for code, out, err in map(ended, processes):
+            assert code == 0, err
+            results, refusal = (line for line in out.splitlines() if "[Gloo]" not in line)
+            chosen, (score,) = json.loads(results)
+            assert chosen == reference.logits(theirs, ids).argmax(-1).tolist()
+            assert score == pytest.approx(expected, rel=1e-4)
+            assert refusal.startswith("Process 1 has prompts of checksum")
 
 
 def test_only_the_distributed_flag_asks_jax_to_detect_a_cluster(monkeypatch):

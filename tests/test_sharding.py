@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import jaxloop
 from benchmarks.shapes import SHAPES
 from jaxloop import InputError
+from jaxloop.sharding import arranged
 from tests import reference
 from tests.checkpoints import VOCAB, random_ids, random_prompts, save_random
 from tests.recording import Recorder
@@ -168,6 +170,25 @@ def test_a_users_own_mesh_and_inputs(saved, model, names, axis_type):
 def test_a_bad_mesh_is_refused(saved, mesh):
     with pytest.raises(InputError, match=re.escape(repr(mesh))):
         jaxloop.load(saved(), mesh=mesh)
+
+
+@pytest.mark.parametrize(("kind", "slices"), [("TPU v6 lite", 1), ("NVIDIA H100", 2)])
+def test_a_mesh_need_not_follow_a_torus_and_may_cross_slices(kind, slices):
+    """`jax.make_mesh` refuses both."""
+    devices = [
+        SimpleNamespace(
+            id=n,
+            platform="tpu" if "TPU" in kind else "gpu",
+            device_kind=kind,
+            coords=(n % 4, n // 4, 0),
+            core_on_chip=0,
+            slice_index=n * slices // 16,
+        )
+        for n in range(16)
+    ]
+    grid = arranged(devices, (2, 8))
+    assert sorted(device.id for device in grid.flat) == list(range(16))
+    assert [len({device.slice_index for device in row}) for row in grid] == [1, 1]
 
 
 def test_a_mesh_with_other_axes_is_refused(saved):

@@ -106,6 +106,8 @@ def _read_part(
     for tensor, array in store.read(wanted):
         name = part[tensor]
         if targets[name].dtype == jnp.int8:
+            if hosts.spans(placement.mesh):  # a row may too, and CPUs wait only 30 s for each other
+                hosts.gather(None)
             scale = name.removesuffix("weight") + "scale"
             shardings = targets[name].sharding, targets[scale].sharding
             array, arrays[scale] = jax.jit(to_int8, out_shardings=shardings)(array)

@@ -26,7 +26,7 @@ def named_parts(contents: Contents) -> dict[str, Part]:
 
 def save_part(folder: Path, part: str, tensors: dict[str, np.ndarray]) -> None:
     chunks = dict.fromkeys(tensors, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    with ocp.StandardCheckpointer() as checkpointer:
+    with ocp.StandardCheckpointer(multiprocessing_options=_alone()) as checkpointer:
         checkpointer.save(folder.resolve() / WEIGHTS / part, tensors, save_args=chunks)
 
 
@@ -61,14 +61,17 @@ class OrbaxStore:
             return dict(checkpointer.restore(path, args=arguments))
 
 
+def _alone() -> Any:
+    """A process waits for no other, since each host may have a copy of its own."""
+    me = ocp.multihost.process_index()
+    return ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
-    """Each process reads by itself: it has its own copy, or its own mount, and waits for none."""
-    me = ocp.multihost.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        with ocp.Checkpointer(handler, multiprocessing_options=_alone()) as checkpointer:
             yield checkpointer
     except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise

@@ -17,7 +17,7 @@ from jaxloop.errors import InputError
 _RUNTIME = {  # a sign in the text of one of JAX's errors -> what it means here
     "RESOURCE_EXHAUSTED": "A device is out of memory. Try a smaller --batch-size.",
     "Unable to initialize backend": "JAX cannot use the platform. Install jaxloop[cuda] or [tpu].",
-    "Gloo": "Another process has stopped.",
+    "Gloo": "Another process has stopped, or has fallen far behind.",
 }
 
 
@@ -73,13 +73,17 @@ def report(error: Exception) -> int:
     return 2 if isinstance(error, InputError | PermissionError) else 1
 
 
+def default_cache() -> str:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return f"{caches}/jaxloop/compiled"
+
+
 def _keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has. JAX reads these when it is imported."""
     # An entry torn by a kill, or a full disk, costs a compilation and nothing else.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{caches}/jaxloop/compiled"
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = default_cache()
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from jaxloop.commands.app import report
+from jaxloop.commands.app import default_cache, report
 from jaxloop.errors import InputError, quote, require_integer
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,10 @@ def _join(meeting: dict[str, Any]) -> None:
     from jaxloop import hosts
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    logger.info("Waiting up to 5 minutes for the other processes")
+    if os.environ.get("JAX_COMPILATION_CACHE_DIR") == default_cache():
+        # Only process 0 would fill it, and GPUs that compile together would then wait for that one.
+        jax.config.update("jax_enable_compilation_cache", False)
+    logger.info("Waiting for the other processes; JAX aborts if one is missing after 5 minutes")
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # no Python runs during the wait
     try:
         jax.distributed.initialize(**meeting, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
@@ -106,10 +109,9 @@ def _join(meeting: dict[str, Any]) -> None:
     finally:
         signal.signal(signal.SIGINT, handler)
     hosts.require_same({"jax": jax.__version__})  # at once: CPUs allow 30 s for a first exchange
-    role = "reports" if hosts.is_first() else "process 0 reports"
     logger.info(
-        "This is process %d of %d, and %s the results",
-        *(jax.process_index(), jax.process_count(), role),
+        "This is process %d of %d, with %d of the %d devices. Process 0 reports the results",
+        *(jax.process_index(), jax.process_count(), jax.local_device_count(), jax.device_count()),
     )
     if not hosts.is_first():
         logging.disable(logging.INFO)

@@ -1,6 +1,6 @@
 """`jaxloop generate`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -70,14 +70,7 @@ def command(
             chat = Chat(load_tokenizer(source), raw=raw)
             ids = chat.encode(chat.prompt(prompt))
             budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
-            sampling: dict[str, Any] = {
-                "temperature": temperature,
-                "top_k": top_k,
-                "top_p": top_p,
-                "seed": seed,
-            }
-            request = {"prompt": ids, "loop": list(map(str, schedules)), "max_new_tokens": budget}
-            hosts.require_same(request | sampling)
+            hosts.require_same({"loops": list(map(str, schedules))})
             agree_on_model(
                 source, Placement.unplaced(config, dtype, layout, quantize).on_devices(mesh)
             )
@@ -87,7 +80,14 @@ def command(
         with progress_bar("Generating", len(schedules)) as advance:
             for schedule in schedules:
                 (reply,) = generate(
-                    loaded, [ids], schedule=schedule, max_new_tokens=budget, **sampling
+                    loaded,
+                    [ids],
+                    schedule=schedule,
+                    max_new_tokens=budget,
+                    temperature=temperature,
+                    top_k=top_k,
+                    top_p=top_p,
+                    seed=seed,
                 )
                 cut = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
                 replies[f"{schedule}\n{len(schedule.path)} steps{cut}"] = chat.decode(reply)

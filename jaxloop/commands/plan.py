@@ -20,7 +20,7 @@ Examples:
   jaxloop plan --model Qwen/Qwen2.5-72B-Instruct --device-memory 141 --quantize int8 --batch-size 8
 """
 
-_GPU_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # of a GPU's memory, which JAX takes
+_GPU_SHARE = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX reads both
 _LEGEND = """
 Memory is one device's peak if every reply spends its budget. Working memory is an estimate of the
 temporaries, and of the old cache while a larger one is filled."""
@@ -117,6 +117,10 @@ def command(
     header = ["schedule", "steps", "weights", "cache", "working", "total", "FLOPs a reply"]
     print_figures(header + ([] if memory is None else ["fits", "default batch"]), [table])
     print(_LEGEND)
+    if platform == "gpu" and memory is not None:
+        print(
+            f"JAX takes 75% of a GPU's memory, unless you set another share: {_GPU_SHARE[0]}=0.95"
+        )
     for schedule in schedules[1:]:
         print(f"\nPath of {schedule}:\n{' '.join(map(str, schedule.path))}")
 
@@ -129,7 +133,8 @@ def _hardware(platform: str | None, gigabytes: float | None) -> tuple[str, int, 
 
     if gigabytes is not None:
         platform = platform or "gpu"
-        share = float(os.environ.get(_GPU_SHARE, 0.75)) if platform == "gpu" else 1
+        shares = [os.environ[name] for name in _GPU_SHARE if os.environ.get(name)] or ["0.75"]
+        share = float(shares[0]) if platform == "gpu" else 1
         return platform, 1, int(gigabytes * share * 1e9)
     if platform in (None, jax.default_backend()):
         return jax.default_backend(), jax.device_count(), device_memory()

@@ -14,6 +14,7 @@ from jaxloop.generation.decoding import Job
 from jaxloop.generation.engine import Engine
 from jaxloop.generation.sampling import Sampler, prompt_keys
 from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.hosts import require_same_call
 from jaxloop.model.decoder import Model, steps_for
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
@@ -59,6 +60,8 @@ def generate(
     stops = config.stop_ids if stop_ids is None else as_stop_ids(stop_ids)
     rows = as_token_lists(prompts, "prompts", config)
     seeds = prompt_keys(rows, seed)
+    choice = [repr(sampler), seeds, stops, budget, repr(batch_size)]
+    require_same_call(model.mesh, prompts=rows, schedule=steps, options=choice)
     if not rows or budget == 0:
         return [[] for _ in rows]
     lengths = [len(row) for row in rows]

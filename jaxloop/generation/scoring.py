@@ -11,7 +11,7 @@ from jaxloop.buckets import bucket_tokens, rows_a_device
 from jaxloop.errors import InputError
 from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.batching import as_token_lists, in_batches, pad_left
-from jaxloop.hosts import to_host
+from jaxloop.hosts import require_same_call, to_host
 from jaxloop.model.decoder import Model, forward, head, steps_for
 from jaxloop.model.recurrence import Steps
 from jaxloop.placement import Placement
@@ -36,6 +36,7 @@ def score(
     ends = as_token_lists(continuations, "continuations", model.config, may_be_empty=True)
     if len(starts) != len(ends):
         raise InputError(f"There are {len(starts)} prompts but {len(ends)} continuations.")
+    require_same_call(model.mesh, texts=[starts, ends], schedule=steps, batch=repr(batch_size))
     if not starts:
         return []
     for start, end in zip(starts, ends, strict=True):

@@ -22,7 +22,7 @@ def as_mask(attention_mask: Any, shape: tuple[int, ...]) -> jax.Array:
 def as_ids_and_mask(
     input_ids: Any, attention_mask: Any, config: Config
 ) -> tuple[jax.Array, jax.Array]:
-    """Checked [batch, time] arrays. Under a trace, only their shapes and types can be checked."""
+    """Checked [batch, time] arrays. Of some, only the shapes and types can be checked."""
     ids = _as_array(input_ids, "input_ids")
     if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise InputError(
@@ -30,7 +30,7 @@ def as_ids_and_mask(
         )
     with jax.ensure_compile_time_eval():
         mask = as_mask(attention_mask, ids.shape)
-        if not any(isinstance(array, jax.core.Tracer) for array in (ids, mask)):
+        if all(map(_is_visible, (ids, mask))):
             real = np.asarray(mask)
             check_vocabulary(np.asarray(ids)[real], config)
             config.check_context(int(real.sum(axis=1).max()))
@@ -43,6 +43,13 @@ def check_vocabulary(ids: np.ndarray, config: Config) -> None:
         raise InputError(
             f"The token id {outside[0]} is outside the model's vocabulary of {config.vocab_size:,}."
         )
+
+
+def _is_visible(array: jax.Array | np.ndarray) -> bool:
+    """A trace hides an array's values, and so do other hosts."""
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return isinstance(array, np.ndarray) or array.is_fully_addressable
 
 
 def _as_array(value: Any, name: str) -> jax.Array | np.ndarray:

@@ -25,9 +25,9 @@ def contract(
 
 def to_int8(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A matrix [..., out, in] as integers, and the float32 scale of each of its rows."""
-    weight = weight.astype(jnp.float32)
-    peak = jnp.abs(weight).max(axis=-1, keepdims=True)
-    rounded = jnp.round(weight * 127 / jnp.where(peak == 0, 1, peak))
+    # In the stored dtype, or XLA would make a float32 copy of the matrix.
+    peak = jnp.maximum(weight.max(axis=-1), -weight.min(axis=-1)).astype(jnp.float32)[..., None]
+    rounded = jnp.round(weight.astype(jnp.float32) * 127 / jnp.where(peak == 0, 1, peak))
     return rounded.astype(jnp.int8), peak[..., 0] / 127
 
 

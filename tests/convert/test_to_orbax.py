@@ -177,7 +177,7 @@ def test_a_disk_without_room_is_refused_before_anything_is_written(cli, source, 
 def test_host_memory_does_not_follow_the_depth(tmp_path):
     width = {"hidden_size": 512, "intermediate_size": 2048, "dtype": torch.bfloat16}  # 8 MB a layer
     sources = [save_random(tmp_path / str(n), num_hidden_layers=n, **width) for n in (6, 36)]
-    lines = python("-m", "benchmarks.host_memory", *sources, "--quantize", "int8").splitlines()
-    shallow, deep = (list(map(int, re.findall(r"(-?\d+) MB", line))) for line in lines)
+    outputs = (python("-m", "benchmarks.host_memory", s, "--quantize", "int8") for s in sources)
+    shallow, deep = ([int(size) for size in re.findall(r"(\d+) MB", out)] for out in outputs)
     assert len(deep) == 3
-    assert all(b - a < 0.4 * 30 * 8 for a, b in zip(shallow, deep, strict=True)), lines
+    assert all(b - a < 0.4 * 30 * 8 for a, b in zip(shallow, deep, strict=True)), (shallow, deep)

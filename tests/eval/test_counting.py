@@ -89,7 +89,7 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out,
         (["--quantize", "int8"], "quantize None, not 'int8'"),
         (["--separator", ","], "separator"),
         (["--cot-prompt", "{string}"], "cot_prompt"),
-        (["--cot-tokens", "5", "--lengths", "6,7"], "cot_tokens 6, not 5"),
+        (["--cot-tokens", "5", "--lengths", "7"], "cot_tokens 6, not 5"),
     ]:
         result = count("--out", out, *flags)
         assert (result.code, named in result.err) == (2, True)
@@ -120,7 +120,7 @@ def test_the_tour_runs_all_three_methods_and_ends_with_the_next_step(cli, folder
     ]
     assert "cannot show whether looping helps" in result.out
     assert result.out.endswith("-m eval.counting --model Qwen/Qwen2.5-72B-Instruct\n")
-    assert json.loads(Path("tour/run.json").read_text())["settings"]["cot_tokens"] == {"4": 128}
+    assert json.loads(Path("tour/run.json").read_text())["settings"]["cot_tokens"] == 128
 
 
 def test_from_python_with_numpys_integers(folder, out):

@@ -92,7 +92,20 @@ def test_methods_lengths_and_samples_grow(count, tmp_path):
     settings = json.loads((out / "run.json").read_text())["settings"]
     assert (settings["lengths"], settings["samples"]) == ([5, 6, 7], 3)
     assert settings["methods"] == ["layer:1:2x2", "baseline", "cot"]
-    assert (settings["cot_prompt"], settings["cot_tokens"]) == ("Think:{string}", {"6": 4, "7": 4})
+    assert (settings["cot_prompt"], settings["cot_tokens_by_length"]) == (
+        "Think:{string}",
+        {"6": 4, "7": 4},
+    )
+
+
+def test_a_budget_may_change_until_a_record_depends_on_it(cli, count, shallow, tmp_path):
+    flags, out = "--lengths 6 --samples 2 --methods baseline,cot", tmp_path / "out"
+    whole = count(out, flags)
+    (out / "records.jsonl").write_bytes(b"".join(whole.splitlines(keepends=True)[:2]))
+    records = list(map(json.loads, count(out, flags + " --cot-tokens 2").splitlines()))
+    assert [record["new_tokens"] for record in records] == [4, 4, 2, 2]
+    result = cli("count", "--model", shallow, *FLAGS, *flags.split(), "--out", out)
+    assert (result.code, "cot_tokens 2, not 4" in result.err) == (2, True)
 
 
 def test_the_same_weights_at_another_path_carry_on(count, shallow, tmp_path):
