@@ -146,7 +146,7 @@ with cluster(address, 2, int(index), distributed=False):
 def test_the_library_across_hosts_after_one_has_converted(source, tmp_path):
     theirs = reference.load(source)
     ids = reference.logits(theirs, [[1, 2], [3, 4]]).argmax(-1)
-    expected = jax.nn.log_softmax(reference.logits(theirs, [[1]]))[0, 0, 2]
+    expected = float(jax.nn.log_softmax(reference.logits(theirs, [[1]]))[0, 0, 2])
     with two_hosts(tmp_path, [source], [source], program=LIBRARY) as processes:
         for code, out, err in map(ended, processes):
             assert code == 0, err
