@@ -21,7 +21,7 @@ class Cell(NamedTuple):
 def read_cells(settings: Settings, folder: Path) -> list[Cell]:
     assert settings.model is not None
     chat = Chat(load_tokenizer(settings.model))
-    groups: defaultdict[tuple[str, int], list[Record]] = defaultdict(list)
+    groups: defaultdict[tuple[str, int | None], list[Record]] = defaultdict(list)
     for record in RunFolder(folder).records():
         groups[record.method, record.length].append(record)
     return [

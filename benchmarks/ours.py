@@ -12,7 +12,7 @@ from time import perf_counter
 
 import jaxloop
 from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
-from eval.run_folder import RunFolder
+from eval.run_folder import RunFolder, Timing
 
 
 def choices(
@@ -28,7 +28,7 @@ def choices(
     from jaxloop.placement import Placement
     from jaxloop.sharding import mesh_text
 
-    chosen = Placement.unplaced(config, dtype, layout, quantize).on_devices(mesh)
+    chosen = Placement.attached(config, dtype, mesh, quantize, layout)
     yield {
         "dtype": chosen.dtype.name,
         "mesh": mesh_text(chosen.mesh),
@@ -68,7 +68,7 @@ def job(settings: Settings, out: Path) -> Iterator[Result]:
         started = perf_counter()
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
         seconds = perf_counter() - started
-    compiling = sum(timing.compile_seconds for timing in RunFolder(out).timings())
+    compiling = sum(timing.compile_seconds for timing in RunFolder(out).read(Timing))
     peak = resident_bytes(resource.RUSAGE_CHILDREN) if settings.platform == "cpu" else None
     yield Result(JOB, "jaxloop", [seconds], compiling, peak)
 
@@ -105,7 +105,7 @@ def _load(settings: Settings, layout: str) -> "jaxloop.Model":
         return jaxloop.load(
             settings.model, dtype=dtype, mesh=mesh, quantize=quantize, layout=layout
         )
-    placement = Placement.unplaced(settings.config, dtype, layout, quantize).on_devices(mesh)
+    placement = Placement.attached(settings.config, dtype, mesh, quantize, layout)
     return place(RandomStore(settings.config), placement, "the random weights")
 
 

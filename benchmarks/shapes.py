@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from eval.tasks.counting import COT_PROMPT, PROMPT
+from eval.methods import Style
+from eval.tasks.counting import Counting
 from jaxloop import Config
 
 # layers, hidden, intermediate, heads, key/value heads, vocabulary, tied
@@ -59,7 +60,7 @@ def save_random(config: Config, folder: Path) -> Iterator[None]:
     model.save_pretrained(folder, max_shard_size="5GB")
 
     words = ByteLevelBPETokenizer()
-    texts = [PROMPT, COT_PROMPT, "user assistant a b"]
+    texts = [*map(Counting().template, Style), "user assistant a b"]
     words.train_from_iterator(texts, config.vocab_size, min_frequency=1, show_progress=False)
     trained = json.loads(words.to_str())
     vocabulary = trained["model"]["vocab"]

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from eval.methods import COT_TOKENS, METHODS, Method, resolve_methods
-from eval.tasks import Item, Task
+from eval.methods import (
+    COT_TOKENS,
+    DEFAULT_METHODS,
+    VOTE,
+    Method,
+    Style,
+    Voting,
+    resolve_methods,
+)
+from eval.tasks import PLACEHOLDER, Item, Task
+from eval.tasks.matching import matcher
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.config import Config
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
+from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.options import check_sampling
+from jaxloop.schedule import Schedule
 from jaxloop.tokenizer import Chat, load_tokenizer
 
+logger = logging.getLogger(__name__)
+
+MAX_CHAINS = 1_000
 _BUDGET = {False: "max_new_tokens", True: "cot_tokens"}  # by whether a method reasons
 
 
@@ -22,10 +38,15 @@ class Cell(NamedTuple):
     """One method on the items of one length."""
 
     method: Method
-    length: int
+    length: int | None
     items: int
     prompt_tokens: int  # of the longest prompt
     budget: int
+    chains: int  # the replies to each item
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        return self.method.name, self.length
 
 
 @dataclass(frozen=True)
@@ -34,65 +55,136 @@ class Experiment:
     source: Source
     config: Config
     chat: Chat
-    cells: tuple[Cell, ...]
+    templates: dict[Style, str]
     budgets: dict[str, int]  # as given, or else the defaults before any cut
+    voting: Voting
+    cells: tuple[Cell, ...] = ()
 
     @classmethod
     def prepare(
         cls,
         task: Task,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Source,
         *,
         revision: str | None = None,
-        methods: Sequence[str] = METHODS,
-        loops: Sequence[str] = (),
+        methods: Sequence[str] = DEFAULT_METHODS,
+        loops: Sequence[str | Schedule] = (),
         max_new_tokens: int | None = None,
         cot_tokens: int | None = None,
+        raw: bool = False,
+        prompt: str | None = None,
+        cot_prompt: str | None = None,
+        counter_prompt: str | None = None,
+        voting: Voting = Voting(),  # noqa: B008 (a tuple)
     ) -> Experiment:
-        """A budget that is given must fit the context; a default one is cut to fit."""
-        budgets = {False: (max_new_tokens, ANSWER_TOKENS), True: (cot_tokens, COT_TOKENS)}
+        """The arguments are the flags of `jaxloop eval`.
+
+        A budget that is given must fit the context; a default one is cut to fit.
+        """
+        if not isinstance(task, Task):
+            raise InputError(f"The task must be an instance of eval.tasks.Task, not {quote(task)}.")
+        _check_items(task)
+        templates = _templates(task, raw, (prompt, cot_prompt, counter_prompt))
+        voting = _checked(voting)
         source = Source.find(model, revision)
         config = read_config(source)
         resolved = resolve_methods(methods, loops, config.num_layers)
-        chat = Chat(load_tokenizer(source))
+        if any(m.reasoning and templates[m.style] == templates[Style.ANSWER] for m in resolved):
+            logger.warning("Chain of thought gets the baseline's prompt. Give it a --cot-prompt.")
 
-        sizes: dict[tuple[int, bool], tuple[int, int, int]] = {}
-        for length in sorted(task.lengths, reverse=True):  # the likeliest refusal comes first
-            for reasoning in sorted({method.reasoning for method in resolved}, reverse=True):
-                given, default = budgets[reasoning]
-                counts = []
-                for item in task.items(length):
-                    counts.append(len(chat.encode(_prompt(task, chat, item, reasoning))))
-                    config.check_context(counts[-1])  # at once, not after every long prompt
-                budget = token_budget(config, max(counts), given, default)
-                sizes[length, reasoning] = len(counts), max(counts), budget
-        cells = tuple(
-            Cell(method, length, *sizes[length, method.reasoning])
-            for length in task.lengths
-            for method in resolved
-        )
-        asked = {_BUDGET[kind]: int(given or default) for kind, (given, default) in budgets.items()}
-        return cls(task, source, config, chat, cells, asked)
+        budgets = {False: (max_new_tokens, ANSWER_TOKENS), True: (cot_tokens, COT_TOKENS)}
+        asked = {
+            _BUDGET[kind]: require_integer("A token budget", default if given is None else given)
+            for kind, (given, default) in budgets.items()
+        }
+        chat = Chat(load_tokenizer(source), raw=raw)
+        experiment = cls(task, source, config, chat, templates, asked, voting)
+        cells: list[Cell] = []
+        for length in reversed(task.lengths):  # the likeliest refusal comes first
+            styles = dict.fromkeys(method.style for method in resolved)
+            sizes = {style: experiment._sizes(style, length) for style in styles}
+            fitted = {
+                style: token_budget(config, longest, *budgets[style != Style.ANSWER])
+                for style, (_, longest) in sizes.items()
+            }
+            cells[:0] = [
+                Cell(m, length, *sizes[m.style], fitted[m.style], experiment._chains(m))
+                for m in resolved
+            ]
+        return replace(experiment, cells=tuple(cells))
 
-    def prompt(self, cell: Cell, item: Item) -> str:
-        return _prompt(self.task, self.chat, item, cell.method.reasoning)
+    def only(self, keys: Iterable[tuple[str, int | None]]) -> Experiment:
+        """With just the cells of these methods and lengths."""
+        wanted = set(keys)
+        return replace(self, cells=tuple(cell for cell in self.cells if cell.key in wanted))
+
+    def prompt(self, style: Style, item: Item) -> str:
+        """The exact text for the tokenizer."""
+        return self.chat.prompt(self.templates[style].replace(PLACEHOLDER, self.task.shown(item)))
 
     @property
     def settings(self) -> dict[str, Any]:
         """As JSON values, all that decides the records, except the weights and their dtype."""
-        cut: dict[str, dict[str, int]] = {f"{name}_by_length": {} for name in self.budgets}
-        for cell in self.cells:
-            cut[f"{_BUDGET[cell.method.reasoning]}_by_length"][str(cell.length)] = cell.budget
         return {
             "config": asdict(self.config) | {"stop_ids": list(self.config.stop_ids)},
+            "task": self.task.name,
+            "match": self.task.match,
             **self.task.settings,
             "methods": list(dict.fromkeys(cell.method.name for cell in self.cells)),
-            **self.budgets,
-            **cut,
             "tokenizer": self.chat.fingerprint,
             "chat_template": self.chat.prompt("{message}"),
+            **{style.value: template for style, template in self.templates.items()},
+            **self.budgets,
+            "budgets": {f"{c.method.style}, length {c.length}": c.budget for c in self.cells},
+            "voting": self.voting._asdict(),
         }
 
+    def _chains(self, method: Method) -> int:
+        return self.voting.chains if method.name == VOTE else 1
 
-def _prompt(task: Task, chat: Chat, item: Item, reasoning: bool) -> str:
-    return chat.prompt(task.message(item, reasoning=reasoning))
+    def _sizes(self, style: Style, length: int | None) -> tuple[int, int]:
+        """The number of items, and the tokens of their longest prompt."""
+        counts = []
+        for item in self.task.items(length):
+            try:
+                counts.append(len(self.chat.encode(self.prompt(style, item))))
+                self.config.check_context(counts[-1], 1)  # at once, not after every long prompt
+            except InputError as problem:
+                raise InputError(f"Item {item.id}, {quote(item.input, 40)}: {problem}") from None
+        return len(counts), max(counts)
+
+
+def _templates(task: Task, raw: bool, given: Sequence[str | None]) -> dict[Style, str]:
+    templates = {}
+    for style, template in zip(Style, given, strict=True):
+        if template is None:
+            template = task.question if raw else task.template(style)
+        if PLACEHOLDER not in template:
+            raise InputError(f"The prompt {quote(template)} needs {PLACEHOLDER} for the item.")
+        templates[style] = template
+    return templates
+
+
+def _checked(voting: Voting) -> Voting:
+    check_sampling(voting.temperature, None, None)
+    chains = require_integer("The number of votes", voting.chains, most=MAX_CHAINS)
+    return Voting(chains, float(voting.temperature), require_integer("seed", voting.seed, least=0))
+
+
+def _check_items(task: Task) -> None:
+    """A user's own task may yield what a run folder could not hold."""
+    seen, key = set[str | int](), matcher(task.match).key
+    for length in task.lengths or [None]:
+        before = len(seen)
+        for item in task.items(length):
+            kinds = (str | int, type(length), str, str | int | float)
+            if not isinstance(item, Item) or not all(map(isinstance, item, kinds)):
+                raise InputError(f"The task gave {quote(item)}, not an Item of plain values.")
+            if item.id in seen or item.length != length:
+                problem = "twice" if item.id in seen else f"among those of length {length}"
+                raise InputError(f"The task gave the item {quote(item.id)} {problem}.")
+            key(item.target)
+            seen.add(item.id)
+        if len(seen) == before:
+            raise InputError(f"The task has no items of length {length}.")
+    task.read("", reasoning=False, cut_off=False)  # which makes its matcher

@@ -1,14 +1,36 @@
 """The ways of answering that an experiment compares."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, quote, require_list
 from jaxloop.schedule import Schedule, distinct_schedules
 
-METHODS = ("baseline", "loop", "cot")
+BASELINE, COT, COUNTER, VOTE = "baseline", "cot", "cot-counter", "cot-vote"
+CONSTANT = "constant"  # a row of the summary, and never a method that runs
+DEFAULT_METHODS = (BASELINE, "loop", COT)
+METHODS = (*DEFAULT_METHODS, COUNTER, VOTE, "cot-loop")
+_LOOPED = {"loop": "", "cot-loop": "cot+"}  # -> what stands before the schedule in a name
+
 COT_TOKENS = 4096
+
+
+class Style(StrEnum):
+    """What a prompt asks for. Each value names the setting that holds such a prompt."""
+
+    ANSWER = "prompt"
+    REASON = "cot_prompt"
+    COUNTER = "counter_prompt"
+
+
+class Voting(NamedTuple):
+    """How `cot-vote` samples its chains."""
+
+    chains: int = 5
+    temperature: float = 0.7
+    seed: int = 0
 
 
 class Method(NamedTuple):
@@ -19,27 +41,42 @@ class Method(NamedTuple):
     def reasoning(self) -> bool:
         return is_reasoning(self.name)
 
+    @property
+    def style(self) -> Style:
+        return style_of(self.name)
+
 
 def is_reasoning(name: str) -> bool:
     """Whether the method of this name, as in the records, asks for a chain of thought."""
-    return name.startswith("cot")
+    return name.startswith(COT)
 
 
-def resolve_methods(kinds: Sequence[str], loops: Sequence[str], num_layers: int) -> list[Method]:
-    """In the order of METHODS, with `loop` standing for each of `loops`."""
+def is_loop(name: str) -> bool:
+    """Whether it gives the baseline's prompt to a looped model."""
+    return name not in (BASELINE, CONSTANT) and not is_reasoning(name)
+
+
+def style_of(name: str) -> Style:
+    if name == COUNTER:
+        return Style.COUNTER
+    return Style.REASON if is_reasoning(name) else Style.ANSWER
+
+
+def resolve_methods(
+    kinds: Sequence[str], loops: Sequence[str | Schedule], num_layers: int
+) -> list[Method]:
+    """In the order of METHODS, with `loop` and `cot-loop` standing for each of `loops`."""
     kinds, loops = require_list("methods", kinds), require_list("loops", loops)
     for kind in kinds or [""]:
         if kind not in METHODS:
             raise InputError(f"Unknown method {quote(kind)}. Choose from {', '.join(METHODS)}.")
-    if loops and "loop" not in kinds:
+    if loops and not set(_LOOPED) & set(kinds):
         raise InputError(f"The loop {quote(loops[0])} would not run: add loop to the methods.")
-    plain = Schedule.parse(None, num_layers)
     methods = []
-    if "baseline" in kinds:
-        methods.append(Method("baseline", plain))
-    if "loop" in kinds:
-        schedules = distinct_schedules(loops or [DEFAULT_LOOP], num_layers)
-        methods += [Method(str(schedule), schedule) for schedule in schedules]
-    if "cot" in kinds:
-        methods.append(Method("cot", plain))
+    for kind in (kind for kind in METHODS if kind in kinds):
+        if kind in _LOOPED:
+            schedules = distinct_schedules(loops or [DEFAULT_LOOP], num_layers)
+            methods += [Method(f"{_LOOPED[kind]}{schedule}", schedule) for schedule in schedules]
+        else:
+            methods.append(Method(kind, Schedule.parse(None, num_layers)))
     return methods

@@ -6,34 +6,40 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from eval.settings import Settings, carried_on
+from eval.tasks.matching import Answer
 from jaxloop.errors import InputError
 from jaxloop.files import read_versioned, write_json, write_through, write_whole
 
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
+Plan = Mapping[tuple[str, int | None], int]  # a method and a length -> the items asked for
 
 
 @dataclass(frozen=True)
 class Record:
-    """One item under one method."""
+    """One item under one method. Its cost is that of all its chains."""
 
-    id: str
+    id: str | int
     method: str
-    length: int
+    length: int | None
     input: str
-    target: int
+    target: Answer
     prompt: str  # the exact text given to the tokenizer
     reply: str
-    prediction: int | None  # None if the reply is invalid
+    prediction: Answer | None  # None if the reply is invalid
     new_tokens: int  # without the stop token
     finish: Literal["stop", "length"]
+    steps: int  # of one pass through the model
+    flops: int
+    cache_bytes: int
+    chains: list[dict[str, Any]] | None = None  # of a vote: each reply, prediction and finish
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,8 @@ class Timing:
     """One batch."""
 
     method: str
-    length: int
-    size: int
+    length: int | None
+    size: int  # in items
     compile_seconds: float
     run_seconds: float
     devices: int
@@ -50,71 +56,124 @@ class Timing:
     mesh: str
 
 
+@dataclass(frozen=True)
+class Loss:
+    """Of a schedule, on a fixed text."""
+
+    schedule: str
+    tokens: int
+    nats: float  # a token
+
+
+_LOGS: dict[type, str] = {
+    Record: "records.jsonl",
+    Timing: "timings.jsonl",
+    Loss: "losses.jsonl",
+}
+_SUMMARY, _PAGE = "summary.csv", "report.html"
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.page = path / _PAGE
         self._run = path / "run.json"
-        self._records = path / "records.jsonl"
-        self._timings = path / "timings.jsonl"
-        self._summary = path / "summary.csv"
 
     @staticmethod
     def default_path(settings: Settings) -> Path:
         model = re.sub(r"[^\w.-]", "_", Path(settings["model"]).name)[:100]
-        lasting = settings | {"revision": None}  # a commit need not touch the weights
+        lasting = settings | {"revision": None, "parts": None}  # neither changes a record
         digest = hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
-        return Path("runs", f"{settings['task']}-{model}-{digest[:8]}")
+        kind = settings["task"] if settings["kind"] == "eval" else settings["kind"]
+        return Path("runs", f"{re.sub(r'[^a-z0-9]', '_', kind)}-{model}-{digest[:8]}")
 
-    def resume(self, settings: Settings) -> list[tuple[str, str]]:
-        """The method and id of each stored record. Refuses a folder that holds another run."""
-        if self._run.exists():
+    @property
+    def holds_a_run(self) -> bool:
+        return self._run.exists()
+
+    def run(self) -> dict[str, Any]:
+        """The content of run.json."""
+        if not self.holds_a_run:
+            raise InputError(f"{self.path} is not a run folder: it has no {self._run.name}.")
+        run = read_versioned(self._run, FORMAT_VERSION)
+        for name, kind in (("settings", dict), ("planned", list), ("commands", list)):
+            if not isinstance(run.get(name), kind):
+                raise InputError(f"The {name} in {self._run} are damaged.")
+        return run
+
+    def plan(self) -> Plan:
+        planned = self.run()["planned"] if self.holds_a_run else []
+        return {(cell["method"], cell["length"]): cell["items"] for cell in planned}
+
+    def resume(self, settings: Settings) -> None:
+        """Refuse a folder that holds another run, or else remove what an interruption tore."""
+        if self.holds_a_run:
             self._carried_on(settings)
         else:
-            for path in (self._records, self._timings, self._summary):
-                if path.exists():
+            for pattern in (*_LOGS.values(), _SUMMARY, _PAGE, "*.png"):
+                for path in self.path.glob(pattern):
                     raise InputError(f"{path} is there without a run.json. Choose another folder.")
-        stored = [(record.method, record.id) for record in self.records()]
-        for path in (self._records, self._timings):
+        for path in (self.path / name for name in _LOGS.values()):
             whole = sum(map(len, _whole_lines(path)))
             if path.exists() and path.stat().st_size > whole:
                 os.truncate(path, whole)
-        return stored
 
-    def begin(self, settings: Settings, details: dict[str, Any]) -> None:
-        """Ready the folder for more records. A run keeps the details of its first start."""
-        run = {"format_version": FORMAT_VERSION, "settings": settings} | details
-        write_json(self._run, self._carried_on(settings) if self._run.exists() else run)
-        self._summary.unlink(missing_ok=True)
+    def begin(
+        self, settings: Settings, plan: Plan, command: str | None, details: dict[str, Any]
+    ) -> None:
+        """A run keeps the details of its first start, and each command that asked for more."""
+        before = self.run() if self.holds_a_run else {}
+        run = before or {"format_version": FORMAT_VERSION} | details
+        cells = dict(self.plan())
+        cells |= {key: max(items, cells.get(key, 0)) for key, items in plan.items()}
+        run = run | {
+            "settings": self._carried_on(settings) if before else settings,
+            "planned": [{"method": m, "length": n, "items": k} for (m, n), k in cells.items()],
+        }
+        if run != before:
+            commands = dict.fromkeys([*before.get("commands", ()), command])
+            write_json(self._run, run | {"commands": list(filter(None, commands))})
 
-    def append(self, records: Sequence[Record], timing: Timing) -> None:
-        # The timing goes first, so that no stored record is without one.
-        for path, rows in ((self._timings, [timing]), (self._records, records)):
-            write_through(path, "".join(json.dumps(asdict(row)) + "\n" for row in rows), "a")
+    def append(self, *rows: Any) -> None:
+        """Each to its own file, in the order given. The table and the page are then out of date."""
+        for name in (_SUMMARY, _PAGE):
+            (self.path / name).unlink(missing_ok=True)
+        for kind in dict.fromkeys(map(type, rows)):
+            lines = (json.dumps(vars(row)) + "\n" for row in rows if type(row) is kind)
+            write_through(self.path / _LOGS[kind], "".join(lines).encode(), "ab")
+
+    def read(self, kind: type[T]) -> Iterator[T]:
+        path = self.path / _LOGS[kind]
+        for number, line in enumerate(_whole_lines(path), 1):
+            if line.strip():
+                try:
+                    yield kind(**json.loads(line))
+                except (ValueError, TypeError) as error:
+                    raise InputError(f"Line {number} of {path} is damaged: {error}.") from error
 
     def records(self) -> Iterator[Record]:
         seen = set()
-        for record in _read(self._records, Record):
+        for record in self.read(Record):
             if (record.method, record.id) in seen:
-                raise InputError(f"{self._records} has {record.id} twice for {record.method}.")
+                path = self.path / _LOGS[Record]
+                raise InputError(f"{path} has {record.id} twice for {record.method}.")
             seen.add((record.method, record.id))
             yield record
 
-    def timings(self) -> Iterator[Timing]:
-        return _read(self._timings, Timing)
-
-    def write_summary(self, rows: Sequence[dict[str, Any]]) -> None:
+    def write_summary(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-        if not self._summary.exists():  # `begin` removes one that more records would outdate
-            write_whole(self._summary, text.getvalue())
+        csv.writer(text, lineterminator="\n").writerows([columns, *rows])
+        write_whole(self.path / _SUMMARY, text.getvalue().encode())
 
-    def _carried_on(self, settings: Settings) -> dict[str, Any]:
-        run = read_versioned(self._run, FORMAT_VERSION)
-        recorded = {record.method for record in self.records()}
+    def write_report(self, page: str, figures: Mapping[str, bytes]) -> None:
+        for name, png in figures.items():
+            write_whole(self.path / f"{name}.png", png)
+        write_whole(self.page, page.encode(errors="xmlcharrefreplace"))
+
+    def _carried_on(self, settings: Settings) -> Settings:
+        stored, recorded = self.run()["settings"], {record.method for record in self.records()}
         try:
-            return run | {"settings": carried_on(run["settings"], settings, recorded, self.path)}
+            return carried_on(stored, settings, recorded, self.path)
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The settings in {self._run} are damaged ({error!r}).") from error
 
@@ -124,12 +183,3 @@ def _whole_lines(path: Path) -> Iterator[bytes]:
     if path.exists():
         with path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))
-
-
-def _read(path: Path, row_type: type[T]) -> Iterator[T]:
-    for number, line in enumerate(_whole_lines(path), 1):
-        if line.strip():
-            try:
-                yield row_type(**json.loads(line))
-            except (ValueError, TypeError) as error:
-                raise InputError(f"Line {number} of {path} is damaged: {error}.") from error

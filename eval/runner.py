@@ -1,29 +1,36 @@
-"""The one runner: an experiment in, a run folder out."""
+"""The one runner: an experiment in, a run folder out.
+
+On several hosts every process makes the same calls, and process 0 alone touches the folder.
+"""
+
+from __future__ import annotations
 
 import logging
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
+from eval.answering import answer
 from eval.experiment import Cell, Experiment
-from eval.run_folder import Record, RunFolder, Timing
-from eval.summary import Row, summarise
+from eval.report import Report, write_report
+from eval.run_folder import RunFolder, Timing
+from eval.settings import PLACES, Settings
+from eval.summary import Row
 from eval.tasks import Item
-from jaxloop import Model, __version__, generate, hosts, load
+from jaxloop import Model, __version__, hosts, load
 from jaxloop.checkpoint.loading import agree_on_model
-from jaxloop.errors import require_integer
+from jaxloop.commands.app import typed
+from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.files import claimed, local_path
 from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.stopwatch import Stopwatch
@@ -33,164 +40,179 @@ from jaxloop.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "orbax-checkpoint", "transformers", "tokenizers")
+Out = str | os.PathLike[str] | None
+_LIBRARIES = ("jax", "jaxlib", "flax", "orbax-checkpoint", "transformers", "tokenizers", "scipy")
 
 
 def run(
-    experiment: Experiment,
-    out: str | os.PathLike[str] | None = None,
-    *,
-    dtype: DTypeLike | None = None,
-    mesh: str | Mesh | None = None,
-    quantize: str | None = None,
-    layout: str | None = None,
-    batch_size: int | None = None,
-) -> tuple[Path, list[Row]]:
-    """Compute the records that the folder lacks. Return the folder, and the summary of all in it.
+    experiment: Experiment, out: Out = None, *, batch_size: int | None = None, **placing: Any
+) -> Report:
+    """Compute the records that the folder lacks, and write its report.
 
-    On several hosts every process calls this, and process 0 alone touches the folder.
+    `placing` is `dtype`, `mesh`, `quantize` and `layout`, as in `jaxloop.load`.
     """
-    with ExitStack() as claim:
-        with hosts.together():
-            if batch_size is not None:
-                batch_size = require_integer("batch_size", batch_size)
-            path = None if out is None else local_path(out)
-            placement = Placement.unplaced(experiment.config, dtype, layout, quantize)
-            placement = placement.on_devices(mesh)
-            asked = experiment.settings
-            hosts.require_same(asked["config"] | asked | {"batch_size": batch_size})
-            sizes = _batch_sizes(experiment, placement, batch_size)  # before any download
-            settings = _settings(experiment, placement)
-            named = hosts.from_first(lambda: str(path or RunFolder.default_path(settings)))
-            folder = RunFolder(Path(named))
-            if hosts.is_first():
-                claim.enter_context(claimed(folder.path))
-            stored = hosts.from_first(lambda: folder.resume(settings))
+    with Runner(experiment, batch_size, placing).opened(experiment, out) as opened:
+        opened.fill(experiment)
+        return opened.finish()
 
-        held = {(method, name) for method, name in stored}  # JSON has made them lists
+
+class Runner:
+    """An experiment's model on its devices. The weights are read once, when first needed."""
+
+    def __init__(self, experiment: Experiment, batch_size: int | None, placing: dict[str, Any]):
+        self._source, self._placing = experiment.source, placing
+        with hosts.together():
+            self.batch_size = None if batch_size is None else require_integer("batch", batch_size)
+            self.placement = Placement.attached(experiment.config, **placing)
+            asked = {k: v for k, v in experiment.settings.items() if k not in PLACES}
+            hosts.require_same(asked["config"] | asked | {"batch_size": self.batch_size})
+            for cell in experiment.cells:  # so that what cannot fit is refused before any download
+                self.cell_batch(cell)
+
+    @cached_property
+    def model(self) -> Model:
+        logger.info("Loading %s in %s", self._source.name, self.placement.precision)
+        model = load(self._source, **self._placing)
+        logger.info("Running on %(devices)d x %(device_kind)s, %(mesh)s", self.hardware)
+        return model
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        mesh = self.placement.mesh
+        assert mesh is not None
+        kind = jax.devices()[0].device_kind
+        return {"devices": mesh.size, "device_kind": kind, "mesh": mesh_text(mesh)}
+
+    def cell_batch(self, cell: Cell) -> int:
+        """In sequences, of which an item takes one for each chain."""
+        workload = Workload(len(cell.method.schedule.path), cell.prompt_tokens, cell.budget)
+        return Footprint(self.placement).batch_size(
+            workload, cell.items * cell.chains, self.batch_size, loaded="model" in vars(self)
+        )
+
+    @contextmanager
+    def opened(
+        self, experiment: Experiment, out: Out, kind: str = "eval", **more: Any
+    ) -> Iterator[Run]:
+        """Claim a folder for this experiment and `more` settings, unless it holds another run."""
+        with ExitStack() as claim:
+            with hosts.together():
+                path = None if out is None else local_path(out)
+                hosts.require_same({"kind": kind} | more)
+                settings = {"kind": kind} | self._weights | experiment.settings | more
+                named = hosts.from_first(lambda: str(path or RunFolder.default_path(settings)))
+                folder = RunFolder(Path(named))
+                if hosts.is_first():
+                    claim.enter_context(claimed(folder.path))
+                    folder.resume(settings)
+            yield Run(self, folder, settings)
+
+    def details(self) -> dict[str, Any]:
+        """What `run.json` records that may change when a run is carried on."""
+        versions = {"python": platform.python_version(), "jaxloop": __version__}
+        versions |= {library: metadata.version(library) for library in _LIBRARIES}
+        return {
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "loaded_from": self._source.name,
+            "batch_size": self.batch_size,
+            "layout": self.placement.layout,
+            "processes": jax.process_count(),
+            **self.hardware,
+            "versions": versions,
+        }
+
+    @cached_property
+    def _weights(self) -> Settings:
+        weights = agree_on_model(self._source, self.placement)
+        return {
+            "model": weights.name,
+            "revision": weights.revision,
+            "fingerprint": weights.fingerprint,
+            "dtype": self.placement.dtype.name,
+            "quantize": self.placement.quantize,
+        }
+
+
+@dataclass(frozen=True)
+class Run:
+    """A claimed folder, and the runner that fills it."""
+
+    runner: Runner
+    folder: RunFolder
+    settings: Settings
+
+    def begin(self, cells: tuple[Cell, ...] = ()) -> None:
+        """Record the settings, and that these cells are asked for."""
+        methods = list(dict.fromkeys(cell.method.name for cell in cells))
+        settings, plan = self.settings | {"methods": methods}, {c.key: c.items for c in cells}
+        details = self.runner.details()
+        hosts.from_first(partial(self.folder.begin, settings, plan, typed.get(), details))
+
+    def append(self, *rows: Any) -> None:
+        hosts.from_first(partial(self.folder.append, *rows))
+
+    def read(self, kind: type[Any]) -> list[Any]:
+        """The stored rows of this type, in every process."""
+        stored = hosts.from_first(lambda: list(map(asdict, self.folder.read(kind))))
+        return [kind(**row) for row in stored]
+
+    def fill(self, experiment: Experiment, batch_size: int | None = None) -> None:
+        """Compute the records of its cells that the folder lacks."""
+        held = {(method, id) for method, id in hosts.from_first(partial(self._held, experiment))}
+
+        def waiting(cell: Cell) -> Iterator[Item]:
+            items = experiment.task.items(cell.length)
+            return (item for item in items if (cell.method.name, item.id) not in held)
+
         total = sum(cell.items for cell in experiment.cells)
-        done = total - sum(len(items) for _, items in _batches(experiment, sizes, held))
-        if stored:
-            others = f", and {len(stored) - done} others" if len(stored) > done else ""
-            logger.info("%s already holds %d of the %d records%s.", named, done, total, others)
-        if done < total:
-            logger.info("Loading %s in %s", experiment.source.name, placement.precision)
-            model = load(
-                experiment.source, dtype=dtype, mesh=mesh, quantize=quantize, layout=layout
-            )
-            logger.info("Running on %(devices)d x %(device_kind)s, %(mesh)s", _hardware(model))
-            hosts.from_first(
-                lambda: folder.begin(settings, _details(experiment, model, batch_size))
-            )
-            with progress_bar("Replies", total) as advance:
-                advance(done)
-                for cell, items in _batches(experiment, sizes, held):
-                    records, timing = _answer(experiment, model, cell, items, sizes[cell])
-                    hosts.from_first(partial(folder.append, records, timing))
+        done = total - sum(1 for cell in experiment.cells for _ in waiting(cell))
+        if done:
+            logger.info("%s already holds %d of the %d records.", self.folder.path, done, total)
+        model = self.runner.model if done < total else None
+        self.begin(experiment.cells)
+        if model is None:
+            return
+        with progress_bar("Replies", total) as advance:
+            advance(done)
+            for cell in experiment.cells:
+                size, items = batch_size or self.runner.cell_batch(cell), waiting(cell)
+                while batch := list(islice(items, max(1, size // cell.chains))):
+                    watch = Stopwatch()
+                    records = answer(experiment, model, cell, batch, size, watch)
+                    seconds = watch.compile_seconds, watch.run_seconds
+                    timing = Timing(*cell.key, len(batch), *seconds, **self.runner.hardware)
+                    self.append(timing, *records)  # so that no stored record is without a timing
                     done += len(records)
                     advance(len(records))
                     logger.info("[%d/%d] %s", done, total, _describe(timing))
-        rows = hosts.from_first(partial(_summary, experiment, folder))
-    return folder.path, [Row(**row) for row in rows]
 
+    def finish(self) -> Report:
+        def written() -> list[Any]:
+            _, title, verdict, rows = write_report(self.folder.path)
+            return [title, verdict, list(map(asdict, rows))]
 
-def _batch_sizes(
-    experiment: Experiment, placement: Placement, given: int | None
-) -> dict[Cell, int]:
-    def size(cell: Cell) -> int:
-        workload = Workload(len(cell.method.schedule.path), cell.prompt_tokens, cell.budget)
-        return Footprint(placement).batch_size(workload, cell.items, given, loaded=False)
+        title, verdict, rows = hosts.from_first(written)
+        return Report(self.folder.page, title, verdict, [Row(**row) for row in rows])
 
-    return {cell: size(cell) for cell in experiment.cells}
-
-
-def _batches(
-    experiment: Experiment, sizes: dict[Cell, int], done: set[tuple[str, str]]
-) -> Iterator[tuple[Cell, list[Item]]]:
-    for cell, size in sizes.items():
-        items = experiment.task.items(cell.length)
-        waiting = (item for item in items if (cell.method.name, item.id) not in done)
-        while batch := list(islice(waiting, size)):
-            yield cell, batch
-
-
-def _summary(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]:
-    rows = list(
-        map(asdict, summarise(folder.records(), folder.timings(), experiment.task.constant))
-    )
-    folder.write_summary(rows)
-    return rows
-
-
-def _answer(
-    experiment: Experiment, model: Model, cell: Cell, items: list[Item], batch_size: int
-) -> tuple[list[Record], Timing]:
-    """Each batch reads its own shared prefix, so no method is timed on another's work."""
-    method, chat, stopwatch = cell.method, experiment.chat, Stopwatch()
-    prompts = [experiment.prompt(cell, item) for item in items]
-    replies = generate(
-        model,
-        [chat.encode(prompt) for prompt in prompts],
-        schedule=method.schedule,
-        max_new_tokens=cell.budget,
-        batch_size=batch_size,
-        stopwatch=stopwatch,
-    )
-    records = []
-    for item, prompt, ids in zip(items, prompts, replies, strict=True):
-        reply, cut_off = chat.decode(ids), len(ids) == cell.budget
-        records.append(
-            Record(
-                **item._asdict(),
-                method=method.name,
-                prompt=prompt,
-                reply=reply,
-                prediction=experiment.task.read(reply, reasoning=method.reasoning, cut_off=cut_off),
-                new_tokens=len(ids),
-                finish="length" if cut_off else "stop",
-            )
-        )
-    seconds = stopwatch.compile_seconds, stopwatch.run_seconds
-    timing = Timing(method.name, cell.length, len(items), *seconds, **_hardware(model))
-    return records, timing
+    def _held(self, experiment: Experiment) -> list[tuple[str, str | int]]:
+        """The method and id of each stored record, whose item must not have changed."""
+        task, held = experiment.task, []
+        items = {item.id: item for length in task.lengths for item in task.items(length)}
+        for record in self.folder.records():
+            stored = Item(record.id, record.length, record.input, record.target)
+            if (item := items.get(record.id, stored)) != stored:
+                raise InputError(
+                    f"{self.folder.path} holds a run whose item {record.id} is "
+                    f"{quote(stored[2:])}, not {quote(item[2:])}. It is left as it is; choose "
+                    "another folder."
+                )
+            held.append((record.method, record.id))
+        return held
 
 
 def _describe(timing: Timing) -> str:
+    length = "" if timing.length is None else f", length {timing.length}"
     return (
-        f"{timing.method}, length {timing.length}: a batch of {timing.size} in "
+        f"{timing.method}{length}: a batch of {timing.size} in "
         f"{timing.run_seconds:.1f} s, after {timing.compile_seconds:.1f} s of compilation"
     )
-
-
-def _hardware(model: Model) -> dict[str, Any]:
-    assert model.mesh is not None
-    kind = model.mesh.devices.flat[0].device_kind
-    return {"devices": model.mesh.size, "device_kind": kind, "mesh": mesh_text(model.mesh)}
-
-
-def _settings(experiment: Experiment, placement: Placement) -> dict[str, Any]:
-    """What `run.json` records that must stay the same when a run is carried on."""
-    weights = agree_on_model(experiment.source, placement)
-    return {
-        "model": weights.name,
-        "revision": weights.revision,
-        "fingerprint": weights.fingerprint,
-        "dtype": placement.dtype.name,
-        "quantize": placement.quantize,
-        **experiment.settings,
-    }
-
-
-def _details(experiment: Experiment, model: Model, batch_size: int | None) -> dict[str, Any]:
-    """What `run.json` records that may change when a run is carried on."""
-    versions = {"python": platform.python_version(), "jaxloop": __version__}
-    versions |= {library: metadata.version(library) for library in _LIBRARIES}
-    return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "loaded_from": experiment.source.name,
-        "batch_size": batch_size,
-        "layout": model.layout,
-        "processes": jax.process_count(),
-        **_hardware(model),
-        "versions": versions,
-    }

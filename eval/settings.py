@@ -1,19 +1,28 @@
 """Which settings may change when a run is carried on in its folder."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from eval.methods import is_reasoning
+from eval.methods import VOTE, Style, is_reasoning, style_of
 from jaxloop.errors import InputError, quote
 
 Settings = dict[str, Any]
 
-# The fingerprint says which weights these are, under whatever path or commit they were found.
-_LABELS = ("model", "revision")
-_ONLY_FOR = {  # whether a method reasons -> the settings that only such methods use
-    False: ("prompt", "max_new_tokens", "max_new_tokens_by_length"),
-    True: ("cot_prompt", "cot_tokens", "cot_tokens_by_length"),
+# They say where things were found. The fingerprint and the stored records say what those were.
+PLACES = ("model", "revision", "data")
+
+
+def _has_style(style: str, method: str) -> bool:
+    return style_of(method) == style
+
+
+_ONLY_FOR: dict[str, Callable[[str], bool]] = {  # a setting -> whether a method uses it
+    **{style.value: partial(_has_style, style) for style in Style},
+    "max_new_tokens": lambda method: not is_reasoning(method),
+    "cot_tokens": is_reasoning,
+    "voting": VOTE.__eq__,
 }
 
 
@@ -29,28 +38,31 @@ def carried_on(
                 "It is left as it is; choose another folder."
             )
 
-    joined, asked = dict(stored), dict(asked)
-    kinds = set(map(is_reasoning, recorded))
-    for reasoning, names in _ONLY_FOR.items():
-        if reasoning not in kinds:
-            joined |= {name: asked[name] for name in names if name in asked}
-        elif reasoning not in map(is_reasoning, asked["methods"]):
-            asked = {name: value for name, value in asked.items() if name not in names}
-
+    joined, recorded, styles = dict(stored), set(recorded), set(map(style_of, recorded))
+    joined["budgets"] = {k: v for k, v in stored["budgets"].items() if k.split(",")[0] in styles}
     for name, new in asked.items():
         old: Any = joined.get(name)
-        if name == "methods":
+        if name in _ONLY_FOR:
+            if not any(map(_ONLY_FOR[name], recorded)):
+                joined[name] = new
+            elif any(map(_ONLY_FOR[name], asked["methods"])):
+                require_same(name, old, new)
+        elif name == "methods":
             joined[name] = list(dict.fromkeys(old + new))
         elif name == "lengths":
             joined[name] = sorted({*old, *new})
+        elif name == "parts":  # of the paper, each with its lengths
+            joined[name] = old | {part: sorted({*old.get(part, ()), *new[part]}) for part in new}
         elif name == "samples":
             joined[name] = max(old, new)
-        elif name == "config" or name.endswith("_by_length"):
+        elif name in ("config", "budgets", "constant_by_length"):
             for key in (key for key in old if key in new):
                 require_same(f"{name}[{key}]", old[key], new[key])
             joined[name] = old | new
         elif name == "fingerprint":
             require_same(f"the model {stored['model']}, of fingerprint", old, new)
-        elif name not in _LABELS:
+        elif name == "data_digest":  # the runner checks each stored row, so a file may grow
+            joined[name] = new
+        elif name not in PLACES:
             require_same(name, old, new)
     return joined

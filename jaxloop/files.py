@@ -67,11 +67,11 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
-def write_through(path: Path, text: str, mode: str) -> None:
-    """It returns once the text is on the disk, where it outlasts a machine that is switched off."""
+def write_through(path: Path, content: bytes, mode: str) -> None:
+    """It returns once the bytes are on the disk, where they outlast a loss of power."""
     try:
-        with path.open(mode, encoding="utf-8", newline="") as file:
-            file.write(text)
+        with path.open(mode) as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
@@ -80,15 +80,16 @@ def write_through(path: Path, text: str, mode: str) -> None:
         ) from error
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Write so that an interruption leaves the old file or the new one, never a part."""
-    scratch = path.with_name(path.name + ".tmp")
-    write_through(scratch, text, "w")
-    scratch.replace(path)
+def write_whole(path: Path, content: bytes) -> None:
+    """An interruption leaves the old file or the new one. One that would not change is left."""
+    if not (path.is_file() and path.read_bytes() == content):
+        scratch = path.with_name(path.name + ".tmp")
+        write_through(scratch, content, "wb")
+        scratch.replace(path)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, json.dumps(content, indent=2) + "\n")
+    write_whole(path, f"{json.dumps(content, indent=2)}\n".encode())
 
 
 @contextmanager

@@ -168,3 +168,9 @@ def flops(config: Config, steps: int, prompt_tokens: int, new_tokens: int) -> in
     pairs = tokens * (tokens + 1) // 2
     a_step = tokens * sum(map(math.prod, matrices)) + 2 * pairs * config.num_heads * config.head_dim
     return 2 * (steps * a_step + new_tokens * config.vocab_size * config.hidden_size)
+
+
+def cache_bytes(placement: Placement, steps: int, prompt_tokens: int, new_tokens: int) -> int:
+    """The keys and values of one reply at its end, over all devices and with no padding."""
+    shape = cache_shape(placement.config, steps, 1, prompt_tokens + new_tokens - 1)
+    return 2 * math.prod(shape) * placement.dtype.itemsize

@@ -42,17 +42,25 @@ class Placement:
         chosen = backend.compute_dtype(dtype), None, backend.choose_layout(layout)
         return cls(config, *chosen, check_quantize(quantize))
 
-    def on_devices(self, mesh: str | Mesh | None) -> Placement:
-        """On the user's mesh or the default. Refused if the weights alone cannot fit."""
-        memory = backend.device_memory()
+    @classmethod
+    def attached(
+        cls,
+        config: Config,
+        dtype: DTypeLike | None = None,
+        mesh: str | Mesh | None = None,
+        quantize: str | None = None,
+        layout: str | None = None,
+    ) -> Placement:
+        """On the attached devices, as `load` has it. Refused if the weights alone cannot fit."""
+        unplaced, memory = cls.unplaced(config, dtype, layout, quantize), backend.device_memory()
         if mesh is None:
-            mesh = mesh_text(self.fitted(jax.device_count(), memory).mesh)
-        devices = device_mesh(mesh, self.config)
-        placed = replace(self, mesh=devices)
+            mesh = mesh_text(unplaced.fitted(jax.device_count(), memory).mesh)
+        devices = device_mesh(mesh, config)
+        placed = replace(unplaced, mesh=devices)
         memory = memory or psutil.virtual_memory().total // len(devices.local_devices)
         if placed.weight_bytes() > memory:
             raise InputError(
-                f"In {self.precision} on {mesh_text(devices)}, the weights need "
+                f"In {placed.precision} on {mesh_text(devices)}, the weights need "
                 f"{placed.weight_bytes() / 1e9:.1f} GB a device, and each {backend.platform()} "
                 f"device has {memory / 1e9:.1f} GB. `jaxloop plan` shows what they need with "
                 "another --mesh, --dtype or --quantize."

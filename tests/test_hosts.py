@@ -16,7 +16,7 @@ from tests import reference
 from tests.checkpoints import edit_tensors, save_random
 from tests.processes import ended, started, wait_for_lines
 
-FLAGS = "--lengths 12 --samples 5 --max-new-tokens 6 --prompt {string} --methods loop".split()
+FLAGS = "--lengths 12 --samples 5 --max-new-tokens 6 --prompt {input} --methods loop".split()
 # The command, with a note of the share of each MLP matrix that it reads from the safetensors.
 WATCHED = """
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore as Store

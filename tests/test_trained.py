@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 import jaxloop
+from eval.methods import Style
+from eval.paper.study import PROSE
 from eval.tasks.counting import Counting
 from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source
@@ -96,9 +97,7 @@ def test_parity(hosts, dtype):
 
 
 def test_int8_raises_the_loss_on_a_page_of_prose_by_under_one_percent():
-    ids = jaxloop.load_tokenizer(SMALL_MODEL).encode(
-        Path(__file__).with_name("prose.txt").read_text()
-    )
+    ids = jaxloop.load_tokenizer(SMALL_MODEL).encode(PROSE)
     losses = {}
     for quantize in (None, "int8"):
         model = jaxloop.load(SMALL_MODEL, dtype="float32", mesh="data=1", quantize=quantize)
@@ -115,7 +114,8 @@ def test_tokenizer_json_is_the_authority_and_each_letter_is_a_token(as_qwen):
     assert tokenizer.tokenize("x  1") == ["x", "ĠĠ", "1"]
     chat, task = Chat(tokenizer), Counting()
     sizes = {
-        len(chat.encode(chat.prompt(task.message(item, reasoning=False)))) - length
+        len(chat.encode(chat.prompt(task.template(Style.ANSWER).format(input=task.shown(item)))))
+        - length
         for length in (30, 45)
         for item in task.items(length)
     }

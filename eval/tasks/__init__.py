@@ -1,32 +1,70 @@
 """A task makes items, words their prompts and reads the answers in replies."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from eval.methods import Style
+from eval.tasks.matching import Answer, Matcher, matcher
+
+PLACEHOLDER = "{input}"
 
 
 class Item(NamedTuple):
-    id: str
-    length: int
+    id: str | int  # its own within the task
+    length: int | None
     input: str
-    target: int
+    target: Answer
 
 
-class Task(Protocol):
+class Task(ABC):
+    """Subclass this and write `items`. All else has a default."""
+
+    question = PLACEHOLDER  # the user's turn, before its instruction
+    result = "the result"  # what the instruction asks for
+    running = "Work in small steps, and write down the current state after each"  # for cot-counter
+    match = "exact"  # or numeric, or choice
+    lengths: Sequence[int | None] = (None,)
+
+    @abstractmethod
+    def items(self, length: Any) -> Iterable[Item]:
+        """Those of one of `lengths`, and the same on every call."""
+
     @property
-    def lengths(self) -> Sequence[int]: ...
+    def name(self) -> str:
+        return type(self).__name__.lower()
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As JSON values: `task`, its name, and all that decides its items and prompts."""
+        """As JSON values, whatever else decides the items. A run cannot carry on if one changes."""
+        return {}
 
-    def items(self, length: int) -> Iterator[Item]:
-        """The same items on every call."""
+    @property
+    def choices(self) -> Iterable[str]:
+        """The answers that `choice` matching looks for."""
+        return (str(item.target) for length in self.lengths for item in self.items(length))
 
-    def message(self, item: Item, *, reasoning: bool) -> str:
-        """The user's turn, which asks for a chain of thought or for the answer alone."""
+    def shown(self, item: Item) -> str:
+        """What takes the placeholder's place."""
+        return item.input
 
-    def read(self, reply: str, *, reasoning: bool, cut_off: bool) -> int | None:
-        """The reply's answer, or None if it is invalid."""
+    def template(self, style: Style) -> str:
+        digits = ", in digits" if self.match == "numeric" else ""
+        last_line = f"then write {self.result} alone on the last line."
+        instructions = {
+            Style.ANSWER: f"Answer with {self.result} only{digits}.",
+            Style.REASON: f"Reason step by step, {last_line}",
+            Style.COUNTER: f"{self.running}, {last_line}",
+        }
+        return f"{self.question}\n\n{instructions[style]}"
 
-    def constant(self, length: int) -> int:
-        """The best answer that does not look at the input."""
+    def read(self, reply: str, *, reasoning: bool, cut_off: bool) -> Answer | None:
+        """The reply's answer, or None if it is invalid. It never sees the target."""
+        if not reasoning:
+            return self._matcher.read(reply)
+        return None if cut_off else self._matcher.read(self._matcher.conclusion(reply))
+
+    @cached_property
+    def _matcher(self) -> Matcher:
+        return matcher(self.match)(self.choices)

@@ -47,7 +47,7 @@ def load(
         revision: A branch, tag or commit of a hub id.
     """
     source = Source.find(source, revision)
-    placement = Placement.unplaced(read_config(source), dtype, layout, quantize).on_devices(mesh)
+    placement = Placement.attached(read_config(source), dtype, mesh, quantize, layout)
     return place(_open_store(source), placement, source.name)
 
 

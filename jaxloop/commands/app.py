@@ -3,11 +3,16 @@
 import io
 import logging
 import os
+import shlex
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 import typer
@@ -31,6 +36,8 @@ class _Notices(logging.Handler):
 
 _NOTICES = _Notices()
 
+typed: ContextVar[str | None] = ContextVar("the command line that is running", default=None)
+
 
 def new_app(**settings: Any) -> typer.Typer:
     return typer.Typer(
@@ -40,6 +47,27 @@ def new_app(**settings: Any) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         **settings,
     )
+
+
+def add_command(app: typer.Typer, name: str, command: Callable[..., None], epilog: str) -> None:
+    """A parameter whose type is a dataclass becomes a flag for each of its fields."""
+    own = signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    flat = [
+        each.replace(kind=Parameter.KEYWORD_ONLY)
+        for p in own
+        for each in (signature(p.annotation).parameters.values() if p.name in groups else [p])
+    ]
+
+    @wraps(command)
+    def with_groups(**flags: Any) -> None:
+        for name, group in groups.items():
+            flags[name] = group(*(flags.pop(field.name) for field in fields(group)))
+        command(**flags)
+
+    with_groups.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    with_groups.__annotations__ = {p.name: p.annotation for p in flat}
+    app.command(name, epilog=epilog)(with_groups)
 
 
 def run_app(app: typer.Typer, name: str) -> None:
@@ -53,11 +81,13 @@ def run_app(app: typer.Typer, name: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold any character
     handler = signal.signal(signal.SIGINT, _stop_at_once)
+    token = typed.set(f"{name} {shlex.join(sys.argv[1:])}".strip())
     try:
         app(prog_name=name)
     except Exception as error:
         sys.exit(report(error))
     finally:
+        typed.reset(token)
         signal.signal(signal.SIGINT, handler)
 
 
@@ -97,5 +127,5 @@ def _stop_at_once(*_: object) -> None:
 def run_alone(command: Callable[..., None], name: str, epilog: str) -> None:
     """Run one command as a program of its own, as `python -m` does."""
     app = new_app()
-    app.command(epilog=epilog)(command)
+    add_command(app, name, command, epilog)
     run_app(app, name)

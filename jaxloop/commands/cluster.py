@@ -19,11 +19,13 @@ _HEARTBEAT_SECONDS = 40  # of silence, after which JAX's runtime ends the other 
 _BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
 _STATED = "--coordinator, --num-processes and --process-id"
 
+Together = Callable[[], AbstractContextManager[None]]
+
 
 @contextmanager
 def cluster(
     coordinator: str | None, num_processes: int | None, process_id: int | None, distributed: bool
-) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+) -> Iterator[Together]:
     """Join the other processes, if the flags name any. Yields `hosts.together`, or a no-op."""
     meeting = _meeting(coordinator, num_processes, process_id, distributed)
     if meeting is None:

@@ -1,13 +1,19 @@
 """The flags that several commands take. Each has one meaning in all of them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from jaxloop.commands.cluster import Together, cluster
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL
 from jaxloop.options import DTYPES, LAYOUTS, check_quantize, parse_mesh, require_choice
+
+if TYPE_CHECKING:
+    from jaxloop.checkpoint.source import Source
 
 # \b keeps the help page from wrapping the paragraph that follows it.
 SCHEDULES_HELP = """\b
@@ -85,20 +91,6 @@ Layout = Annotated[
         callback=_checked(partial(require_choice, "layout", choices=LAYOUTS)),
     ),
 ]
-Coordinator = Annotated[
-    str | None,
-    Option(metavar="HOST:PORT", help="For several hosts: process 0's address, and a free port."),
-]
-NumProcesses = Annotated[
-    int | None, Option(metavar="N", help="For several hosts: how many run this command.")
-]
-ProcessId = Annotated[
-    int | None, Option(metavar="I", help="For several hosts: this one's number, from 0.")
-]
-Distributed = Annotated[
-    bool,
-    Option("--distributed", help="Let JAX detect the hosts instead, on a TPU pod or under Slurm."),
-]
 Loops = Annotated[
     list[str] | None,
     Option(
@@ -117,3 +109,57 @@ MaxNewTokens = Annotated[
         show_default=f"{ANSWER_TOKENS}, or what the context leaves",
     ),
 ]
+Raw = Annotated[bool, Option("--raw", help="Apply no chat template, and add no instruction.")]
+BatchSize = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Sequences in a batch.", show_default="from free memory"),
+]
+
+
+# A command's parameter of one of these types stands for a flag for each field.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: ModelFlag = None
+    revision: Revision = None
+
+    def find(self) -> "Source":
+        from jaxloop.checkpoint.source import Source
+
+        return Source.find(SMALL_MODEL if self.model is None else self.model, self.revision)
+
+
+@dataclass(frozen=True)
+class Placing:
+    """The arguments of `load`."""
+
+    dtype: Dtype = None
+    mesh: MeshFlag = None
+    quantize: Quantize = None
+    layout: Layout = None
+
+
+@dataclass(frozen=True)
+class Hosts:
+    coordinator: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT", help="For several hosts: process 0's address, and a free port."
+        ),
+    ] = None
+    num_processes: Annotated[
+        int | None, Option(metavar="N", help="For several hosts: how many run this command.")
+    ] = None
+    process_id: Annotated[
+        int | None, Option(metavar="I", help="For several hosts: this one's number, from 0.")
+    ] = None
+    distributed: Annotated[
+        bool,
+        Option(
+            "--distributed", help="Let JAX detect the hosts instead, on a TPU pod or under Slurm."
+        ),
+    ] = False
+
+    def joined(self) -> AbstractContextManager[Together]:
+        return cluster(self.coordinator, self.num_processes, self.process_id, self.distributed)

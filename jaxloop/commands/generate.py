@@ -1,12 +1,12 @@
 """`jaxloop generate`."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
 from jaxloop.commands import flags
-from jaxloop.commands.cluster import cluster
-from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
+from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, token_budget
 from jaxloop.errors import InputError
 from jaxloop.options import check_sampling
 from jaxloop.schedule import distinct_schedules
@@ -20,10 +20,11 @@ Example:
 
 def command(
     prompt: Annotated[str, Argument(metavar="PROMPT", help="What the user says to the model.")],
-    model: flags.ModelFlag = None,
+    *,
+    checkpoint: flags.Checkpoint,
     loops: flags.Loops = None,
     max_new_tokens: flags.MaxNewTokens = None,
-    raw: Annotated[bool, Option("--raw", help="Apply no chat template.")] = False,
+    raw: flags.Raw = False,
     temperature: Annotated[
         float | None, Option(metavar="T", help="Sample at this temperature.")
     ] = None,
@@ -34,15 +35,8 @@ def command(
         float | None, Option(metavar="P", help="Sample from the likeliest tokens, up to mass P.")
     ] = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="The seed for sampling.")] = 0,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    mesh: flags.MeshFlag = None,
-    quantize: flags.Quantize = None,
-    layout: flags.Layout = None,
-    coordinator: flags.Coordinator = None,
-    num_processes: flags.NumProcesses = None,
-    process_id: flags.ProcessId = None,
-    distributed: flags.Distributed = False,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
 ) -> None:
     """Show one prompt's replies under several schedules, side by side.
 
@@ -50,19 +44,19 @@ def command(
     --top-p is given.
     """
     from jaxloop.checkpoint.hf_config import read_config
-    from jaxloop.checkpoint.source import Source
 
     if not prompt:
         raise InputError("The prompt is empty.")
     check_sampling(temperature, top_k, top_p)
-    with cluster(coordinator, num_processes, process_id, distributed) as together:
+    with hosts.joined() as together:
         with together():
-            source = Source.find(SMALL_MODEL if model is None else model, revision)
+            source = checkpoint.find()
             config = read_config(source)
             schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
 
-            from jaxloop import generate, hosts, load, load_tokenizer
+            from jaxloop import generate, load, load_tokenizer
             from jaxloop.checkpoint.loading import agree_on_model
+            from jaxloop.hosts import is_first, require_same
             from jaxloop.placement import Placement
             from jaxloop.terminal import print_side_by_side, progress_bar
             from jaxloop.tokenizer import Chat
@@ -70,12 +64,10 @@ def command(
             chat = Chat(load_tokenizer(source), raw=raw)
             ids = chat.encode(chat.prompt(prompt))
             budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
-            hosts.require_same({"loops": list(map(str, schedules))})
-            agree_on_model(
-                source, Placement.unplaced(config, dtype, layout, quantize).on_devices(mesh)
-            )
+            require_same({"loops": list(map(str, schedules))})
+            agree_on_model(source, Placement.attached(config, **asdict(placing)))
 
-        loaded = load(source, dtype=dtype, mesh=mesh, quantize=quantize, layout=layout)
+        loaded = load(source, **asdict(placing))
         replies = {}
         with progress_bar("Generating", len(schedules)) as advance:
             for schedule in schedules:
@@ -92,5 +84,5 @@ def command(
                 cut = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
                 replies[f"{schedule}\n{len(schedule.path)} steps{cut}"] = chat.decode(reply)
                 advance(1)
-    if hosts.is_first():
+    if is_first():
         print_side_by_side(replies)

@@ -6,11 +6,14 @@ from typing import Annotated
 from typer import Exit, Option
 
 from jaxloop import __version__
-from jaxloop.commands.app import new_app, run_app
+from jaxloop.commands.app import add_command, new_app, run_app
 
 # By name, because the library never imports the packages above it.
 _COMMANDS = {
     "count": "eval.counting",
+    "eval": "eval.commands.evaluate",
+    "paper": "eval.commands.paper",
+    "report": "eval.commands.report",
     "convert": "convert.command",
     "generate": "jaxloop.commands.generate",
     "plan": "jaxloop.commands.plan",
@@ -41,5 +44,5 @@ def main() -> None:
     app.callback()(_options)
     for name, module_name in _COMMANDS.items():
         module = import_module(module_name)
-        app.command(name, epilog=module.EPILOG)(module.command)
+        add_command(app, name, module.command, module.EPILOG)
     run_app(app, "jaxloop")

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxloop.commands import flags
-from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL, token_budget
+from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, token_budget
 from jaxloop.errors import InputError
 from jaxloop.options import PLATFORMS, parse_mesh, require_choice
 from jaxloop.schedule import distinct_schedules
@@ -27,7 +27,8 @@ temporaries, and of the old cache while a larger one is filled."""
 
 
 def command(
-    model: flags.ModelFlag = None,
+    *,
+    checkpoint: flags.Checkpoint,
     loops: flags.Loops = None,
     batch_size: Annotated[int, Option(metavar="N", min=1, help="Sequences in a batch.")] = 1,
     prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="Tokens in a prompt.")] = 192,
@@ -54,11 +55,7 @@ def command(
         float | None,
         Option(metavar="GB", help="The memory of each.", show_default="the attached ones'"),
     ] = None,
-    revision: flags.Revision = None,
-    dtype: flags.Dtype = None,
-    mesh: flags.MeshFlag = None,
-    quantize: flags.Quantize = None,
-    layout: flags.Layout = None,
+    placing: flags.Placing,
 ) -> None:
     """Show a schedule's path, its memory on each device and its FLOPs.
 
@@ -66,15 +63,15 @@ def command(
     The plain model is shown for comparison.
     """
     from jaxloop.checkpoint.hf_config import read_config
-    from jaxloop.checkpoint.source import Source
 
+    mesh = placing.mesh
     if platform is not None:
         platform = require_choice("platform", platform.lower(), PLATFORMS)
     if device_memory is not None and not 0 < device_memory < 100_000:
         raise InputError(f"--device-memory is in GB, as in 80, and {device_memory:g} is not.")
     if mesh is not None and devices not in (None, math.prod(parse_mesh(mesh))):
         raise InputError(f"The mesh {mesh} does not have {devices} devices. Give only one of them.")
-    source = Source.find(SMALL_MODEL if model is None else model, revision)
+    source = checkpoint.find()
     config = read_config(source)
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
     budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
@@ -90,7 +87,7 @@ def command(
     if mesh is None and memory is None and (devices or 1) > 1:
         raise InputError("The default mesh follows the memory. Give --device-memory, or --mesh.")
     with backend.assuming(platform):
-        placement = Placement.unplaced(config, dtype, layout, quantize)
+        placement = Placement.unplaced(config, placing.dtype, placing.layout, placing.quantize)
         if mesh is None:
             placement = placement.fitted(devices or count, memory)
         else:

@@ -31,7 +31,7 @@ def generate(
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     batch_size: int | None = None,
     stopwatch: Stopwatch | None = None,
 ) -> list[list[int]]:
@@ -49,7 +49,8 @@ def generate(
             argmax, whatever the checkpoint's generation config says.
         top_k: Draw only from this many of the likeliest tokens.
         top_p: Draw only from the fewest likeliest tokens that have this much probability.
-        seed: A sample depends on this and its prompt, not on the batch or the order.
+        seed: A sample depends on this and its prompt, not on the batch or the order. A list
+            gives each prompt its own.
         batch_size: By default chosen from the free memory.
         stopwatch: If given, it accumulates the seconds spent compiling and running.
     """

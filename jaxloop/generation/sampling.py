@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloop.errors import require_integer
+from jaxloop.errors import InputError, require_integer, require_list
 from jaxloop.options import check_sampling
 
 
@@ -57,16 +57,18 @@ class Sampler:
         return jnp.where(logits >= best.min(axis=-1, keepdims=True), logits, -jnp.inf)
 
 
-def prompt_keys(prompts: Sequence[np.ndarray], seed: int) -> np.ndarray:
-    """Key data, uint32 [prompts, 2], from the seed and each prompt's own tokens.
+def prompt_keys(prompts: Sequence[np.ndarray], seed: int | Sequence[int]) -> np.ndarray:
+    """Key data, uint32 [prompts, 2], from each prompt's seed and its own tokens.
 
     Neither the batch nor the order changes a sample, and copies of a prompt get different ones.
     """
-    seed = require_integer("seed", seed, least=0)
-    copies: Counter[bytes] = Counter()
+    seeds = require_list("seed", seed) if np.ndim(seed) else [seed] * len(prompts)
+    if len(seeds) != len(prompts):
+        raise InputError(f"There are {len(prompts)} prompts but {len(seeds)} seeds.")
+    copies: Counter[tuple[int, bytes]] = Counter()
     digests = []
-    for prompt in prompts:
-        tokens = prompt.astype("<i4").tobytes()
-        copies[tokens] += 1
-        digests.append(hashlib.sha256(f"{seed}/{copies[tokens]}/".encode() + tokens).digest()[:8])
-    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+    for prompt, given in zip(prompts, seeds, strict=True):
+        own, tokens = require_integer("seed", given, least=0), prompt.astype("<i4").tobytes()
+        copies[own, tokens] += 1
+        digests.append(hashlib.sha256(f"{own}/{copies[own, tokens]}/".encode() + tokens).digest())
+    return np.frombuffer(b"".join(digest[:8] for digest in digests), "<u4").reshape(-1, 2)

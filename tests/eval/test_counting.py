@@ -15,13 +15,10 @@ from jaxloop import InputError
 from jaxloop.files import claimed
 from tests import reference
 from tests.checkpoints import STOP_IDS, contents, edit_json, edit_tensors
+from tests.eval.folders import lines
 
 SMALL = "--lengths 6,4 --samples 3 --max-new-tokens 4 --cot-tokens 6 --mesh data=1".split()
-SMALL += ["--prompt", "Count: {string}", "--cot-prompt", "Think: {string}"]
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+SMALL += ["--prompt", "Count: {input}", "--cot-prompt", "Think: {input}"]
 
 
 @pytest.fixture
@@ -66,8 +63,8 @@ def test_the_run_folder_says_how_it_was_made(count, folder, tmp_path):
     (out,) = (tmp_path / "runs").iterdir()
     assert out.name.startswith("counting-checkpoint-")
     assert out.name in result.out
-    names = {"run.json", "records.jsonl", "timings.jsonl", "summary.csv"}
-    assert {path.name for path in out.iterdir()} == names
+    names = {"run.json", "records.jsonl", "timings.jsonl", "summary.csv", "report.html"}
+    assert {path.name for path in out.iterdir() if path.suffix != ".png"} == names
     run = json.loads((out / "run.json").read_text())
     assert (run["format_version"], run["batch_size"], run["mesh"]) == (1, 2, "data=1,model=1")
     expected = {"model": str(folder), "seed": 7, "methods": ["layer:2:4x2"], "separator": " "}
@@ -88,7 +85,7 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out,
         (["--dtype", "bfloat16"], "dtype 'float32', not 'bfloat16'"),
         (["--quantize", "int8"], "quantize None, not 'int8'"),
         (["--separator", ","], "separator"),
-        (["--cot-prompt", "{string}"], "cot_prompt"),
+        (["--cot-prompt", "{input}"], "cot_prompt"),
         (["--cot-tokens", "5", "--lengths", "7"], "cot_tokens 6, not 5"),
     ]:
         result = count("--out", out, *flags)
@@ -110,7 +107,7 @@ def test_a_doubled_or_damaged_record_is_refused(count, out):
 
 
 def test_the_tour_runs_all_three_methods_and_ends_with_the_next_step(cli, folder, monkeypatch):
-    monkeypatch.setattr("eval.counting.SMALL_MODEL", str(folder))
+    monkeypatch.setattr("jaxloop.commands.flags.SMALL_MODEL", str(folder))
     result = cli("count", "--samples", "1", "--lengths", "4", "--mesh", "data=1", "--out", "tour")
     assert [line.split()[0] for line in result.out.splitlines()[4:8]] == [
         "baseline",
@@ -125,9 +122,9 @@ def test_the_tour_runs_all_three_methods_and_ends_with_the_next_step(cli, folder
 
 def test_from_python_with_numpys_integers(folder, out):
     two = np.int64(2)
-    task = Counting(lengths=np.arange(4, 5), samples=two, seed=two, prompt="Count: {string}")
+    task = Counting(lengths=np.arange(4, 5), samples=two, seed=two)
     experiment = Experiment.prepare(task, folder, methods=["baseline"], max_new_tokens=two)
-    _, rows = runner.run(experiment, out, mesh="data=1", batch_size=two)
+    rows = runner.run(experiment, out, mesh="data=1", batch_size=two).rows
     assert [(row.method, row.n) for row in rows] == [("baseline", 2), ("constant", 2)]
     with pytest.raises(InputError, match="loops must be a list"):
         Experiment.prepare(task, folder, loops="model:x2")
@@ -144,7 +141,7 @@ def test_anothers_results_or_a_folder_in_use_are_refused(count, folder, out):
 
 def test_a_default_budget_is_cut_to_the_context_with_a_notice(cli, folder, out):
     edit_json(folder / "config.json", max_position_embeddings=32)
-    flags = "--lengths 4 --samples 2 --methods cot --mesh data=1 --cot-prompt {string}".split()
+    flags = "--lengths 4 --samples 2 --methods cot --mesh data=1 --cot-prompt {input}".split()
     result = cli("count", "--model", folder, "--out", out, *flags)
     assert "4096 tokens is cut to 6" in result.err  # 19 tokens of template, and 7 of the string
     assert max(record["new_tokens"] for record in lines(out / "records.jsonl")) == 6
@@ -159,7 +156,7 @@ def test_a_default_budget_is_cut_to_the_context_with_a_notice(cli, folder, out):
         (["--loop", "model:x2", "--methods", "cot"], "add loop to the methods"),
         (["--methods", "baseline,magic"], "'magic'"),
         (["--methods", ""], "Unknown method"),
-        (["--lengths", "3", "--samples", "9"], "only 8 distinct strings"),
+        (["--lengths", "3", "--samples", "9"], "only 8 distinct inputs"),
         (["--lengths", "30", "--samples", "100001"], "limit of 100,000"),
         (["--samples", "0"], "samples"),
         (["--lengths", "30,4x"], "'30,4x'"),
@@ -169,8 +166,11 @@ def test_a_default_budget_is_cut_to_the_context_with_a_notice(cli, folder, out):
         (["--lengths", "4,1100"], "limit of 2048"),
         (["--cot-tokens", "2048"], "limit of 2048"),
         (["--max-new-tokens", "2048"], "limit of 2048"),
-        (["--prompt", "How many?"], "'How many?' needs {string}"),
+        (["--prompt", "How many?"], "'How many?' needs {input}"),
         (["--separator", " and "], "' and '"),
+        (["--counts", "normal"], "'normal'"),
+        (["--votes", "1001"], "limit of 1,000"),
+        (["--temperature", "-1"], "temperature"),
         (["--dtype", "half"], "'half'"),
         (["--mesh", "data=64"], "'data=64' needs 64 devices"),
         (["--batch-size", "0"], "--batch-size"),

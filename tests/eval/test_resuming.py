@@ -10,7 +10,7 @@ import pytest
 from tests.checkpoints import contents, save_random
 from tests.processes import ended, started, wait_for_lines
 
-FLAGS = "--max-new-tokens 4 --cot-tokens 4 --prompt {string} --mesh data=1".split()
+FLAGS = "--max-new-tokens 4 --cot-tokens 4 --prompt {input} --mesh data=1".split()
 # Past this limit the kernel writes a part and then fails, as it does on a full disk.
 LIMITED = """
 import resource, sys
@@ -76,7 +76,7 @@ def test_any_prefix_of_the_files_is_carried_on_and_a_stored_line_is_trusted(coun
 
 
 def test_methods_lengths_and_samples_grow(count, tmp_path):
-    out, larger = tmp_path / "out", "--lengths 6,7 --samples 3 --cot-prompt Think:{string}"
+    out, larger = tmp_path / "out", "--lengths 6,7 --samples 3 --cot-prompt Think:{input}"
     small = count(out, "--lengths 7 --samples 2 --methods loop")
     grown = count(out, larger + " --batch-size 2")
     assert grown.startswith(small)
@@ -92,9 +92,9 @@ def test_methods_lengths_and_samples_grow(count, tmp_path):
     settings = json.loads((out / "run.json").read_text())["settings"]
     assert (settings["lengths"], settings["samples"]) == ([5, 6, 7], 3)
     assert settings["methods"] == ["layer:1:2x2", "baseline", "cot"]
-    assert (settings["cot_prompt"], settings["cot_tokens_by_length"]) == (
-        "Think:{string}",
-        {"6": 4, "7": 4},
+    assert (settings["cot_prompt"], settings["budgets"]["cot_prompt, length 7"]) == (
+        "Think:{input}",
+        4,
     )
 
 

@@ -38,7 +38,13 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_batch_or_order(model):
     together = generate(model, PROMPTS, seed=1, **SAMPLED)
     assert generate(model, PROMPTS[::-1], seed=1, batch_size=1, **SAMPLED) == together[::-1]
     assert generate(model, PROMPTS[1:2], seed=1, **SAMPLED) == together[1:2]
-    assert generate(model, PROMPTS, seed=2, **SAMPLED) != together
+    other = generate(model, PROMPTS, seed=2, **SAMPLED)
+    assert other != together
+    assert generate(model, PROMPTS, seed=[1, 2, 1], **SAMPLED) == [
+        together[0],
+        other[1],
+        together[2],
+    ]
 
 
 def test_copies_of_a_prompt_get_different_samples(model):

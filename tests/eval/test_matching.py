@@ -1,12 +1,19 @@
+from functools import partial
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eval.tasks.answers import read_answer_only, read_chain_of_thought
+from eval.answering import majority
 from eval.tasks.counting import Counting
+from eval.tasks.matching import Choice, Exact, Numeric
+from jaxloop import InputError
 
 WORDS = st.text("abcXYZ '*`$\\{}[]():=!?的个", max_size=20)
 COUNTS = st.integers(0, 10**6)
+
+read_answer_only = partial(Counting().read, reasoning=False, cut_off=False)
+read_chain_of_thought = partial(Counting().read, reasoning=True)
 
 
 @pytest.mark.parametrize(
@@ -31,13 +38,14 @@ COUNTS = st.integers(0, 10**6)
         ("14,15", None),
         ("14-15", None),
         ("15/30", None),
-        ("15.5", None),
-        (".5", None),
+        ("15.5", 15.5),
+        ("-.5", -0.5),
+        ("1.2.3", None),
         ("1e3", None),
         ("1" * 5000, None),
     ],
 )
-def test_an_answer_only_reply_holds_exactly_one_whole_number(reply, answer):
+def test_an_answer_only_reply_holds_exactly_one_number(reply, answer):
     assert read_answer_only(reply) == answer
 
 
@@ -115,5 +123,52 @@ def test_nothing_above_the_last_line_matters_unless_the_budget_ran_out(work, wor
 
 @given(st.text() | st.text("0129.,-²٣ \n"))
 def test_any_text_gives_a_number_or_none(reply):
-    assert isinstance(read_answer_only(reply), int | None)
-    assert isinstance(read_chain_of_thought(reply, cut_off=False), int | None)
+    assert isinstance(read_answer_only(reply), int | float | None)
+    assert isinstance(read_chain_of_thought(reply, cut_off=False), int | float | None)
+
+
+@pytest.mark.parametrize(
+    ("answers", "reply", "read"),
+    [
+        (["007"], " 007 \nNext question", "007"),
+        (["007"], "\n\n7", "7"),
+        (["a", "b\nc"], "b\nc\nd", "b\nc"),
+        (["a"], " \n", None),
+    ],
+)
+def test_exact_matching_reads_as_many_lines_as_an_answer_can_have(answers, reply, read):
+    assert Exact(answers).read(reply) == read
+
+
+def test_only_numeric_matching_takes_007_for_7_and_only_choice_ignores_case():
+    assert [rule.key("007") == rule.key("7") for rule in (Exact, Numeric, Choice)] == [0, 1, 0]
+    assert [rule.key(" Paris") == rule.key("paris") for rule in (Exact, Choice)] == [False, True]
+
+
+@pytest.mark.parametrize("answer", ["1,5", "1,000", "NA", "nan", "inf", "1_0", "5 kg", "1" * 16])
+def test_an_answer_that_is_no_plain_number_is_refused_for_numeric_matching(answer):
+    with pytest.raises(InputError, match="not a plain number"):
+        Numeric.key(answer)
+
+
+@pytest.mark.parametrize(
+    ("reply", "read"),
+    [
+        ("It is NEW YORK, yes, New York.", "New York"),
+        ("york", "York"),
+        ("I like C++.", "C++"),
+        ("York or New York", None),
+        ("Yorkshire", None),
+    ],
+)
+def test_choice_matching_needs_exactly_one_of_the_answers(reply, read):
+    assert Choice(["York", "New York", "C++"]).read(reply) == read
+
+
+@pytest.mark.parametrize(
+    ("predictions", "winner"),
+    [([3, 5, None, None, 5], 1), ([None, 4, 3, 3, 4], 1), ([None, None], 0)],
+)
+def test_a_vote_takes_the_commonest_valid_answer_and_the_first_of_a_tie(predictions, winner):
+    chains = [{"prediction": prediction} for prediction in predictions]
+    assert majority(chains, "numeric") is chains[winner]

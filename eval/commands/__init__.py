@@ -1,0 +1,1 @@
+"""The commands of the experiments. Each parses flags, and calls what a notebook could."""

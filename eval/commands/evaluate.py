@@ -1,0 +1,45 @@
+"""`jaxloop eval`."""
+
+from eval.commands.flags import Answering, Drawing, Items, Out
+from jaxloop.commands import flags
+
+EPILOG = f"""{flags.SCHEDULES_HELP}
+\b
+Examples:
+  jaxloop eval --task pointers --lengths 1,2,4 --samples 20 --cot-tokens 128
+  jaxloop eval --data sums.csv --match numeric --methods baseline,loop --loop block:13:17x2
+"""
+
+
+def command(
+    *,
+    checkpoint: flags.Checkpoint,
+    items: Items,
+    drawing: Drawing,
+    answering: Answering,
+    out: Out = None,
+    batch_size: flags.BatchSize = None,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
+) -> None:
+    """Compare plain, looped and chain-of-thought answers on a task or on your own file.
+
+    baseline asks for the answer alone, and loop gives that prompt to the looped model. cot asks the
+    plain model to reason step by step, cot-counter to keep a running state, cot-vote takes the
+    majority of sampled chains, and cot-loop reasons on the looped model. The table adds constant,
+    which never reads the input.
+
+    It writes report.html, which opens with a verdict.
+    """
+    with hosts.joined() as together:
+        with together():
+            task = items.make(drawing)
+            experiment = answering.prepare(task, checkpoint.find(), drawing.seed)
+
+        from eval.commands.printing import print_report
+        from eval.runner import run
+        from jaxloop.hosts import is_first
+
+        report = run(experiment, out, batch_size=batch_size, **vars(placing))
+    if is_first():
+        print_report(report)

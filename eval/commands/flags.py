@@ -1,0 +1,152 @@
+"""The flags that the experiments share."""
+
+from dataclasses import dataclass
+from inspect import signature
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from eval.methods import COT_TOKENS, DEFAULT_METHODS, METHODS, Voting
+from eval.tasks import Task
+from eval.tasks.catalogue import TASKS
+from eval.tasks.data import Data
+from jaxloop.commands import flags
+from jaxloop.errors import InputError, quote
+from jaxloop.options import require_choice
+
+if TYPE_CHECKING:
+    from eval.experiment import Experiment
+    from jaxloop.checkpoint.source import Source
+
+
+def words(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()
+
+
+def integers(flag: str, text: str) -> list[int]:
+    try:
+        return [int(word) for word in words(text)]
+    except ValueError:
+        raise InputError(f"Bad {flag} {quote(text)}: write whole numbers, as in 2,3,4.") from None
+
+
+def _text(metavar: str, text: str, default: str) -> Any:
+    return Option(metavar=metavar, help=text, show_default=default)
+
+
+Out = Annotated[
+    str | None,
+    _text(
+        "DIR",
+        "The run folder. A run in it is carried on; no record is ever overwritten.",
+        "under runs/, named from the model and settings",
+    ),
+]
+CotTokens = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="The token budget of a chain of thought.",
+        show_default=f"{COT_TOKENS}, or what the context leaves",
+    ),
+]
+Prompt = Annotated[
+    str | None,
+    _text(
+        "TEXT",
+        "The prompt of baseline and loop, with {input} where the item goes. For a line break, "
+        "type a real one.",
+        "the task's",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    lengths: Annotated[
+        str | None, _text("N,N", "The sizes of generated items.", "the task's own")
+    ] = None
+    samples: Annotated[
+        int | None, _text("N", "Items of each length, or a file's first rows.", "100, or all rows")
+    ] = None
+    seed: Annotated[int, Option(metavar="N", help="The seed for all that is drawn.")] = 0
+    counts: Annotated[
+        str | None,
+        _text("NAME", "For counting: binomial, or uniform, where guessing is poor.", "binomial"),
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        lengths = None if self.lengths is None else integers("--lengths", self.lengths)
+        return vars(self) | {"lengths": lengths}
+
+
+Separator = Annotated[
+    str | None, _text("TEXT", "For counting: what stands between letters.", "one space")
+]
+
+
+@dataclass(frozen=True)
+class Items:
+    task: Annotated[
+        str | None, Option(metavar="NAME", help=f"A built-in task: {', '.join(TASKS)}.")
+    ] = None
+    data: Annotated[
+        str | None, Option(metavar="FILE", help="Or your own rows, as JSONL, CSV or TSV.")
+    ] = None
+    prompt_column: Annotated[str | None, _text("NAME", "The file's prompts.", "prompt")] = None
+    answer_column: Annotated[str | None, _text("NAME", "The file's answers.", "answer")] = None
+    match: Annotated[
+        str | None,
+        _text(
+            "RULE",
+            "How a reply meets a file's answer. exact: its first line is the answer. numeric: its "
+            "one number equals it. choice: it names that one of the file's answers, and no other.",
+            "exact",
+        ),
+    ] = None
+    separator: Separator = None
+
+    def make(self, drawing: Drawing) -> Task:
+        """A flag that the task has no use for is refused, and not passed over."""
+        if (self.task is None) == (self.data is None):
+            raise InputError(f"Give either --data FILE, or --task and one of {', '.join(TASKS)}.")
+        name = "a file" if self.task is None else self.task.lower()
+        kind = Data if self.task is None else TASKS[require_choice("task", name, (*TASKS,))]
+        flags, takes = vars(self) | drawing.given() | {"task": None}, signature(kind).parameters
+        given = {flag: value for flag, value in flags.items() if value is not None}
+        for flag in given.keys() - {*takes, "seed"}:
+            raise InputError(f"--{flag.replace('_', '-')} does not apply to {name}.")
+        return kind(**{flag: value for flag, value in given.items() if flag in takes})
+
+
+@dataclass(frozen=True)
+class Answering:
+    methods: Annotated[
+        str, Option(metavar="NAMES", help=f"Some of {', '.join(METHODS)}, separated by commas.")
+    ] = ",".join(DEFAULT_METHODS)
+    loops: flags.Loops = None
+    max_new_tokens: flags.MaxNewTokens = None
+    cot_tokens: CotTokens = None
+    votes: Annotated[int, Option(metavar="N", min=1, help="The chains that cot-vote samples.")] = (
+        Voting().chains
+    )
+    temperature: Annotated[
+        float, Option(metavar="T", help="The temperature that it samples at.")
+    ] = Voting().temperature
+    raw: flags.Raw = False
+    prompt: Prompt = None
+    cot_prompt: Annotated[
+        str | None, _text("TEXT", "The same for cot, cot-vote and cot-loop.", "the task's")
+    ] = None
+    counter_prompt: Annotated[
+        str | None, _text("TEXT", "The same for cot-counter.", "the task's")
+    ] = None
+
+    def prepare(self, task: Task, source: "Source", seed: int) -> "Experiment":
+        from eval.experiment import Experiment
+
+        given = vars(self).copy()
+        given |= {"methods": words(self.methods), "loops": self.loops or ()}
+        voting = Voting(given.pop("votes"), given.pop("temperature"), seed)
+        return Experiment.prepare(task, source, voting=voting, **given)

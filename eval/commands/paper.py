@@ -1,0 +1,93 @@
+"""`jaxloop paper`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from eval.commands.flags import CotTokens, Drawing, Out, words
+from eval.paper.grid import EVERY_LENGTH, PARTS, QUICK, Size
+from jaxloop.commands import flags
+from jaxloop.units import with_prefix
+
+EPILOG = """\b
+Examples:
+  jaxloop paper --quick
+  jaxloop paper --model Qwen/Qwen2.5-7B-Instruct --dry-run
+  jaxloop paper --model Qwen/Qwen2.5-7B-Instruct --parts failures,recall
+"""
+
+
+def command(
+    *,
+    checkpoint: flags.Checkpoint,
+    quick: Annotated[
+        bool, Option("--quick", help="Every part, on few and short strings, with short chains.")
+    ] = False,
+    parts: Annotated[
+        str,
+        Option(
+            "--parts",
+            "--part",
+            metavar="NAMES",
+            help=f"Some of {', '.join(PARTS)}, separated by commas.",
+            show_default="all",
+        ),
+    ] = ",".join(PARTS),
+    all_lengths: Annotated[
+        bool, Option("--all-lengths", help="Plot the error at 30, 40, ..., 130.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="State the cost, and stop.")] = False,
+    drawing: Drawing,
+    max_new_tokens: flags.MaxNewTokens = None,
+    cot_tokens: CotTokens = None,
+    out: Out = None,
+    batch_size: flags.BatchSize = None,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
+) -> None:
+    """Run every table and figure of the paper, with the spans scaled to the model's depth.
+
+    It states its cost first. A cell that several parts need runs once, and parts that are run one
+    at a time add up in one folder and one report. The paper's published figures stand beside yours.
+    """
+    size = QUICK if quick else Size()
+    lengths = drawing.given()["lengths"]
+    given = {"lengths": lengths, "samples": drawing.samples, "cot_tokens": cot_tokens}
+    given["curve_lengths"] = EVERY_LENGTH if all_lengths else lengths
+    size = size._replace(**{name: value for name, value in given.items() if value is not None})
+
+    with hosts.joined() as together:
+        from eval.commands.printing import print_report
+        from eval.paper.study import Study
+        from jaxloop.hosts import is_first
+        from jaxloop.terminal import print_figures
+
+        with together():
+            study = Study.prepare(
+                checkpoint.find(),
+                size,
+                parts=words(parts),
+                seed=drawing.seed,
+                counts=drawing.counts or "binomial",
+                max_new_tokens=max_new_tokens,
+            )
+        costs = {part: tuple(cost) for part, cost in study.costs().items()}
+        groups = [costs, {"all": tuple(map(sum, zip(*costs.values(), strict=True)))}]
+        if is_first():
+            print("The cost, if every reply spends its budget. A shared cell counts once.\n")
+            print_figures(
+                ["part", "replies", "new tokens", "FLOPs"],
+                [
+                    [
+                        [part, f"{n:,}", f"{k:,}", with_prefix(f, "FLOP")]
+                        for part, (n, k, f) in each.items()
+                    ]
+                    for each in groups
+                ],
+            )
+        if dry_run:
+            return
+        report = study.run(out, batch_size=batch_size, **vars(placing))
+    if is_first():
+        print()
+        print_report(report)

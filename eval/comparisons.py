@@ -1,0 +1,73 @@
+"""Outcomes -> every paired comparison of a report, corrected as one family."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from eval import stats
+from eval.methods import BASELINE, CONSTANT, COT
+from eval.outcomes import Items, Outcome, Outcomes, pooled
+
+ALL: Literal["all"] = "all"  # the lengths together
+Scope = int | None | Literal["all"]
+
+ACCURACY, ERROR, VALID = "accuracy", "error", "valid share"
+_MEASURES: dict[str, Callable[[Outcome], float | None]] = {
+    ACCURACY: lambda outcome: outcome.correct,
+    ERROR: lambda outcome: outcome.error,
+    VALID: lambda outcome: outcome.valid,
+}
+_AGAINST = {BASELINE: (ACCURACY, ERROR, VALID), COT: (ACCURACY, ERROR), CONSTANT: (ACCURACY, ERROR)}
+
+
+class Subject(NamedTuple):
+    method: str
+    reference: str
+    scope: Scope
+    measure: str
+
+
+class Comparison(NamedTuple):
+    subject: Subject
+    ours: float  # this and `theirs` are means over the paired items
+    theirs: float
+    test: stats.Paired
+
+    @property
+    def gain(self) -> int:
+        """1 if the method is shown to be better, -1 if worse, and else 0."""
+        return -self.test.sign if self.subject.measure == ERROR else self.test.sign
+
+
+def compare(*runs: Outcomes) -> list[list[Comparison]]:
+    """Those of each run. The runs of one report share its chance of a false claim."""
+    found = [list(_pairings(outcomes)) for outcomes in runs]
+    family = sum(map(len, found))
+
+    def tested(subject: Subject, pairs: np.ndarray) -> Comparison:
+        test = stats.paired(pairs[:, 0] - pairs[:, 1], family, binary=subject.measure != ERROR)
+        return Comparison(subject, float(pairs[:, 0].mean()), float(pairs[:, 1].mean()), test)
+
+    return [[tested(*pairing) for pairing in pairings] for pairings in found]
+
+
+def _pairings(outcomes: Outcomes) -> Iterator[tuple[Subject, np.ndarray]]:
+    for method, items in (together := pooled(outcomes)).items():
+        for reference, measures in _AGAINST.items():
+            if method in (reference, CONSTANT) or (method, reference) == (BASELINE, COT):
+                continue
+            scopes: list[tuple[Scope, Items, Items]] = [
+                (length, methods[method], methods[reference])
+                for length, methods in outcomes.items()
+                if method in methods and reference in methods
+            ]
+            if len(scopes) > 1:
+                scopes.append((ALL, items, together[reference]))
+            for scope, ours, theirs in scopes:
+                # A question that is asked twice is not twice the evidence.
+                both = {o.question: (o, theirs[name]) for name, o in ours.items() if name in theirs}
+                for measure in measures:
+                    values = (list(map(_MEASURES[measure], pair)) for pair in both.values())
+                    if pairs := [pair for pair in values if None not in pair]:
+                        yield Subject(method, reference, scope, measure), np.array(pairs, float)

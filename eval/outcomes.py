@@ -1,0 +1,86 @@
+"""Records -> how each method fared on each item, with the constant guess as one more method."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import median
+from typing import NamedTuple
+
+from eval.methods import CONSTANT
+from eval.run_folder import Record
+from eval.settings import Settings
+from eval.tasks.matching import matcher
+
+
+class Outcome(NamedTuple):
+    question: int  # equal for two items with the same input and target
+    answer: str | float | None  # this and `truth` as the matching rule compares them
+    truth: str | float
+    chains: int = 0
+    cut_off: int = 0
+    new_tokens: int = 0
+    steps: int = 0
+    flops: int = 0
+    cache_bytes: int = 0
+    median: float | None = None  # of the truths, which no constant guess can beat on the error
+
+    @property
+    def correct(self) -> bool:
+        return self.answer == self.truth
+
+    @property
+    def valid(self) -> bool:
+        return self.answer is not None
+
+    @property
+    def miss(self) -> float | None:
+        """The answer minus the truth, if both are numbers."""
+        if isinstance(self.answer, float) and isinstance(self.truth, float):
+            return self.answer - self.truth
+        return None
+
+    @property
+    def error(self) -> float | None:
+        """As a comparison takes it, which gives a constant guess its best."""
+        miss = self.miss if self.median is None else self.median - float(self.truth)
+        return None if miss is None else abs(miss)
+
+
+Items = dict[str | int, Outcome]
+Outcomes = dict[int | None, dict[str, Items]]  # by length, and then by method in the order they ran
+
+
+def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
+    key = matcher(settings["match"]).key
+    found: defaultdict[int | None, dict[str, Items]] = defaultdict(dict)
+    for r in records:
+        finishes = [chain["finish"] for chain in r.chains] if r.chains else [r.finish]
+        found[r.length].setdefault(r.method, {})[r.id] = Outcome(
+            hash((r.input, r.target)),
+            None if r.prediction is None else key(r.prediction),
+            key(r.target),
+            len(finishes),
+            finishes.count("length"),
+            r.new_tokens,
+            r.steps,
+            r.flops,
+            r.cache_bytes,
+        )
+    for length, methods in found.items():
+        items = {name: each for outcomes in methods.values() for name, each in outcomes.items()}
+        given = settings.get("constant_by_length", {}).get(str(length))
+        truths = sorted(each.truth for each in items.values())
+        guess = Counter(truths).most_common(1)[0][0] if given is None else key(given)
+        middle = median(map(float, truths)) if given is None and isinstance(guess, float) else None
+        methods[CONSTANT] = {
+            name: Outcome(o.question, guess, o.truth, median=middle) for name, o in items.items()
+        }
+    return {length: found[length] for length in sorted(found, key=lambda length: length or 0)}
+
+
+def pooled(outcomes: Outcomes) -> dict[str, Items]:
+    """Each method's items of all lengths together."""
+    together: defaultdict[str, Items] = defaultdict(dict)
+    for methods in outcomes.values():
+        for method, items in methods.items():
+            together[method] |= items
+    return dict(sorted(together.items(), key=lambda entry: entry[0] == CONSTANT))

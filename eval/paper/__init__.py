@@ -1,0 +1,1 @@
+"""Every result of the paper, for any model."""

@@ -1,0 +1,98 @@
+"""The paper's schedules, scaled to a model's depth, and the cells that each part needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from eval.methods import BASELINE, COT
+from eval.tasks.counting import Counting
+from eval.tasks.recall import FACTS
+from jaxloop.schedule import Schedule
+
+PARTS = ("main", "lengths", "time", "depth", "schemes", "failures", "cost", "recall")
+RECALL, LATENCY = "recall", "latency"  # the run folders within the paper's
+
+_GRID_LENGTH = 100
+_BREAKDOWN = 8  # times the trained depth
+
+
+class Size(NamedTuple):
+    """The defaults are the paper's."""
+
+    lengths: Sequence[int] = Counting().lengths
+    curve_lengths: Sequence[int] = (60, 80, 100, 130)  # of the part `lengths`
+    samples: int = Counting().samples
+    cot_tokens: int | None = None
+    timed: int = 3  # the strings of each length that also run at batch 1
+    facts: int = len(FACTS)
+
+    def lengths_of(self, part: str) -> list[int]:
+        if part in ("depth", "schemes", "failures"):
+            return [_GRID_LENGTH if _GRID_LENGTH in self.lengths else max(self.lengths)]
+        return sorted({"lengths": self.curve_lengths, "recall": ()}.get(part, self.lengths))
+
+
+QUICK = Size(lengths=(30, 60), curve_lengths=(30, 60), samples=8, cot_tokens=128, timed=2, facts=48)
+EVERY_LENGTH = tuple(range(30, 131, 10))
+
+
+@dataclass(frozen=True)
+class Grid:
+    layers: int
+
+    @property
+    def main(self) -> Schedule:
+        return self.per_layer[0]
+
+    @property
+    def per_layer(self) -> list[Schedule]:
+        return [self._span("layer", 2, 4, passes) for passes in (2, 3, 4)]
+
+    @property
+    def depth(self) -> dict[str, list[Schedule]]:
+        forms = {"per-layer": ("layer", 1)} | {f"blocks of {k}": ("block", k) for k in (2, 5, 10)}
+        return {
+            name: [self._span(kind, 2, 6, passes, size) for passes in (2, 3, 4)]
+            for name, (kind, size) in forms.items()
+        }
+
+    @property
+    def schemes(self) -> dict[str, dict[int, Schedule]]:
+        return {
+            "per-layer": {r: self._span("layer", 2, 6, r) for r in (2, 4, 8)},
+            "blocks of 5": {r: self._span("block", 2, 6, r, 5) for r in (2, 4, 8)},
+            "whole model": {r: Schedule.parse(f"model:x{r}", self.layers) for r in (2, 4, 8)},
+        }
+
+    @property
+    def failures(self) -> dict[str, Schedule]:
+        eighth = max(1, self.layers // 8)
+        ends = {"the first eighth": 0, "the last eighth": self.layers - eighth}
+        texts = {name: f"layer:{at}:{at + eighth}x2" for name, at in ends.items()}
+        texts["the whole model"] = "model:x2"
+        a_pass = len(self._span("layer", 2, 6, 2).path) - self.layers
+        most = 1 - (1 - _BREAKDOWN) * self.layers // a_pass
+        middle = {
+            f"the middle half, r = {r}": self._span("layer", 2, 6, r) for r in (2, 4, 8, most)
+        }
+        return {name: Schedule.parse(text, self.layers) for name, text in texts.items()} | middle
+
+    def loops(self, part: str) -> list[Schedule]:
+        loops = {
+            "lengths": self.per_layer,
+            "depth": [each for curve in self.depth.values() for each in curve],
+            "schemes": [each for curve in self.schemes.values() for each in curve.values()],
+            "failures": list(self.failures.values()),
+        }
+        return list(dict.fromkeys(loops.get(part, [self.main])))
+
+    def methods(self, part: str) -> list[str]:
+        reasons = part in ("main", "lengths", "time", "cost")
+        return [BASELINE, *map(str, self.loops(part)), *[COT] * reasons]
+
+    def _span(self, kind: str, start: int, stop: int, passes: int, size: int = 1) -> Schedule:
+        """Its bounds are in eighths of the depth, and it has at least one layer."""
+        first = self.layers * start // 8
+        bounds = f"{first}:{max(first + 1, self.layers * stop // 8)}"
+        blocks = f"/{size}" if kind == "block" else ""
+        return Schedule.parse(f"{kind}:{bounds}{blocks}x{passes}", self.layers)

@@ -1,0 +1,138 @@
+"""Runs the paper's parts into one folder, in which a cell that several need is computed once."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from eval.experiment import Cell, Experiment
+from eval.methods import BASELINE
+from eval.paper.grid import LATENCY, PARTS, RECALL, Grid, Size
+from eval.report import Report
+from eval.run_folder import Loss
+from eval.runner import Out, Run, Runner
+from eval.tasks.counting import Counting
+from eval.tasks.recall import Recall
+from jaxloop import score
+from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.source import Source
+from jaxloop.errors import InputError, require_list
+from jaxloop.footprint import flops
+from jaxloop.options import require_choice
+from jaxloop.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+PROSE = (files(__package__) / "prose.txt").read_text("utf-8")
+
+
+class Cost(NamedTuple):
+    """If every reply spends its budget."""
+
+    replies: int
+    new_tokens: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Study:
+    counting: Experiment  # with the cells of every part
+    latency: Experiment
+    recall: Experiment
+    parts: dict[str, list[int]]  # those that will run -> their lengths
+
+    @classmethod
+    def prepare(
+        cls,
+        model: str | os.PathLike[str] | Source,
+        size: Size = Size(),  # noqa: B008 (a tuple)
+        *,
+        parts: Sequence[str] = PARTS,
+        seed: int = 0,
+        counts: str = "binomial",
+        revision: str | None = None,
+        max_new_tokens: int | None = None,
+    ) -> Study:
+        wanted = [require_choice("part", part, PARTS) for part in require_list("parts", parts)]
+        if not wanted:
+            raise InputError(f"Give at least one part of {', '.join(PARTS)}.")
+        task = Counting([*size.lengths, *size.curve_lengths], size.samples, seed, counts=counts)
+        source = Source.find(model, revision)
+        grid = Grid(read_config(source).num_layers)
+        shared: dict[str, Any] = {"model": source, "max_new_tokens": max_new_tokens}
+        loops = [loop for part in PARTS for loop in grid.loops(part)]
+        counting = Experiment.prepare(task, loops=loops, cot_tokens=size.cot_tokens, **shared)
+        few = replace(task, lengths=size.lengths, samples=min(size.timed, size.samples))
+        shared["loops"] = [grid.main]
+        return cls(
+            counting,
+            Experiment.prepare(few, cot_tokens=size.cot_tokens, **shared),
+            Experiment.prepare(Recall(size.facts, seed), methods=[BASELINE, "loop"], **shared),
+            {part: size.lengths_of(part) for part in PARTS if part in wanted},
+        )
+
+    def costs(self) -> dict[str, Cost]:
+        """Of each part, less the cells that a part before it has."""
+        costs, seen, config = {}, set[Cell](), self.counting.config
+        for part in self.parts:
+            cells = [cell for cell in self._counting_for([part]).cells if cell not in seen]
+            seen.update(cells)
+            cells += {"time": self.latency.cells, "recall": self.recall.cells}.get(part, ())
+            work = [(c.items, c.method.schedule, c.prompt_tokens, c.budget) for c in cells]
+            reads = [
+                (1, each, len(self._prose()), 1) for each in self._scored if part == "failures"
+            ]
+            costs[part] = Cost(
+                sum(cell.items for cell in cells),
+                sum(cell.items * cell.budget for cell in cells),
+                sum(n * flops(config, len(each.path), *size) for n, each, *size in work + reads),
+            )
+        return costs
+
+    def run(self, out: Out = None, *, batch_size: int | None = None, **placing: Any) -> Report:
+        """The arguments are those of `eval.runner.run`."""
+        asked = self._counting_for(list(self.parts))
+        runner = Runner(asked, batch_size, placing)
+        with runner.opened(self.counting, out, "paper", parts=self.parts) as run:
+            run.fill(asked)
+            if "failures" in self.parts:
+                self._score_prose(run)
+            for part, name, experiment, batch in (
+                ("time", LATENCY, self.latency, 1),
+                ("recall", RECALL, self.recall, None),
+            ):
+                if part in self.parts:
+                    with runner.opened(experiment, run.folder.path / name) as within:
+                        within.fill(experiment, batch)
+            return run.finish()
+
+    @property
+    def _grid(self) -> Grid:
+        return Grid(self.counting.config.num_layers)
+
+    @property
+    def _scored(self) -> list[Schedule]:
+        return [Schedule.parse(None, self._grid.layers), *self._grid.loops("failures")]
+
+    def _counting_for(self, parts: Sequence[str]) -> Experiment:
+        return self.counting.only(
+            (method, length)
+            for part in parts
+            for method in self._grid.methods(part)
+            for length in self.parts[part]
+        )
+
+    def _prose(self) -> list[int]:
+        return self.counting.chat.encode(PROSE)[: self.counting.config.context_length]
+
+    def _score_prose(self, run: Run) -> None:
+        ids, held = self._prose(), {loss.schedule for loss in run.read(Loss)}
+        for schedule in (each for each in self._scored if str(each) not in held):
+            (total,) = score(run.runner.model, [ids[:1]], [ids[1:]], schedule=schedule)
+            loss = Loss(str(schedule), len(ids) - 1, -total / (len(ids) - 1))
+            run.append(loss)
+            logger.info("%s: a loss of %.2f on the prose", schedule, loss.nats)

@@ -1,0 +1,37 @@
+"""A run folder -> its summary, page and figures. A report needs no model, and imports no JAX."""
+
+import os
+from dataclasses import astuple, fields
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from eval.report.page import render
+from eval.run_folder import RunFolder
+from eval.summary import Row
+from jaxloop.errors import InputError, quote
+from jaxloop.files import local_path
+
+# A kind of run -> its function from the folder to the summary's rows and the page.
+_KINDS = {
+    "eval": "eval.report.comparison:report",
+    "paper": "eval.paper.report:report",
+}
+
+
+class Report(NamedTuple):
+    page: Path  # in the run folder
+    title: str
+    verdict: list[str]  # a headline, and then paragraphs
+    rows: list[Row]  # the summary of all the records in the folder
+
+
+def write_report(run_folder: str | os.PathLike[str]) -> Report:
+    folder = RunFolder(local_path(run_folder))
+    kind = folder.run()["settings"].get("kind")
+    if kind not in _KINDS:
+        raise InputError(f"{folder.path} holds a run of the unknown kind {quote(kind)}.")
+    rows, page = resolve_name(_KINDS[kind])(folder)
+    folder.write_summary([field.name for field in fields(Row)], list(map(astuple, rows)))
+    folder.write_report(*render(page))
+    return Report(folder.page, page.title, page.verdict, rows)

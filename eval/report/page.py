@@ -1,0 +1,67 @@
+"""What a page is made of, and its HTML. Every text is escaped, and nothing is fetched."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import NamedTuple
+
+from jinja2 import Environment, StrictUndefined
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    groups: Sequence[Sequence[Sequence[str]]]  # of rows, with a rule between groups
+    caption: str = ""
+    words: int = 1  # the first columns, which hold no figures
+    wraps: bool = False
+
+
+class Figure(NamedTuple):
+    name: str  # of its file
+    caption: str
+    png: bytes
+
+
+class Quotes(NamedTuple):
+    """Texts shown exactly as they are, each under a label."""
+
+    title: str
+    texts: Sequence[tuple[str, str]]
+
+
+class Folded(NamedTuple):
+    """Closed until the reader opens it."""
+
+    title: str
+    blocks: Sequence["Block"]
+
+
+Block = str | Table | Figure | Quotes | Folded
+
+
+class Section(NamedTuple):
+    title: str
+    blocks: Sequence[Block]
+
+
+class Page(NamedTuple):
+    title: str
+    verdict: list[str]  # a headline, and then paragraphs
+    sections: Sequence[Section]
+
+
+def render(page: Page) -> tuple[str, dict[str, bytes]]:
+    """The HTML, and the figures in it by name."""
+    figures: dict[str, bytes] = {}
+
+    def embedded(figure: Figure) -> str:
+        figures[figure.name] = figure.png
+        return f"data:image/png;base64,{b64encode(figure.png).decode()}"
+
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"embedded": embedded, "kind": lambda block: type(block).__name__}
+    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    sections = [section for section in page.sections if section.blocks]
+    return template.render(page=page, sections=sections), figures

@@ -1,0 +1,145 @@
+"""Figures as PNG, with no window and no global state. A label is never read as markup."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+from typing import Literal, NamedTuple
+
+from matplotlib import rc_context, ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis as Drawn
+from matplotlib.figure import Figure as Canvas
+
+from eval.methods import BASELINE, CONSTANT, COT
+from eval.stats import Estimate
+
+_STYLE = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8ebee",
+}
+_KEPT = {BASELINE: ("#6b7480", "s"), COT: ("#0072b2", "D"), CONSTANT: ("#000000", "x")}
+_OTHERS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c510a")
+
+
+class Axis(NamedTuple):
+    label: str
+    scale: Literal["linear", "log", "share", "error"] = "linear"
+
+
+Series = Mapping[str, Sequence[tuple[float, Estimate]]]
+
+
+@contextmanager
+def drawing(png: io.BytesIO, height: float = 4.0) -> Iterator[Axes]:
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        canvas = Canvas(figsize=(5.6, height), layout="constrained")
+        yield canvas.subplots()
+        canvas.savefig(png, format="png", dpi=160, metadata={"Software": None})
+
+
+def curves(series: Series, x: Axis, y: Axis, *, joined: bool = True) -> bytes:
+    """Estimates with their intervals. The series "NAME, paper" is drawn like NAME, but dashed."""
+    png, looks = io.BytesIO(), _looks([label.removesuffix(", paper") for label in series])
+    xs = sorted({at for points in series.values() for at, _ in points})
+    with drawing(png, 3.6 + 0.11 * len(series)) as axes:
+        for index, (label, points) in enumerate(series.items()):
+            colour, marker = looks[label.removesuffix(", paper")]
+            published = label.endswith(", paper")
+            style = ("--" if published else ":" if label == CONSTANT else "-") if joined else ""
+            aside = (index / len(series) - 0.5) * 0.025 * (xs[-1] - xs[0])  # so that bars show
+            at = [each + aside * (x.scale == "linear" and joined) for each, _ in points]
+            estimates = [estimate for _, estimate in points]
+            face = "none" if published else colour
+            values = [estimate.value for estimate in estimates]
+            axes.plot(at, values, ls=style, c=colour, marker=marker, mfc=face, ms=5, label=label)
+            axes.vlines(at, *_bounds(estimates), color=colour, alpha=0.45)
+        if joined and len(xs) <= 12 and x.scale == "linear":
+            axes.set_xticks(xs)
+        _label(axes, axes.xaxis, x, xs)
+        _label(axes, axes.yaxis, y, [e.value for points in series.values() for _, e in points])
+        _legend(axes)
+    return png.getvalue()
+
+
+def intervals(estimates: Mapping[str, Estimate], x: Axis) -> bytes:
+    """A line for each label, with its estimate and interval."""
+    png, looks = io.BytesIO(), _looks(list(estimates))
+    with drawing(png, 1 + 0.35 * len(estimates)) as axes:
+        for row, (label, estimate) in enumerate(estimates.items()):
+            axes.plot(estimate.value, row, c=looks[label][0], marker=looks[label][1])
+            axes.hlines([row], *_bounds([estimate]), color=looks[label][0], alpha=0.45)
+        axes.set_yticks(range(len(estimates)), list(map(_short, estimates)))
+        axes.set_ylim(len(estimates) - 0.5, -0.5)
+        _label(axes, axes.xaxis, x, [estimate.value for estimate in estimates.values()])
+    return png.getvalue()
+
+
+def against_truth(pairs: Mapping[str, Sequence[tuple[float, float]]]) -> bytes:
+    """Each truth and its answer, beside the line on which they are equal."""
+    png, looks = io.BytesIO(), _looks(list(pairs))
+    with drawing(png, 3.6 + 0.11 * len(pairs)) as axes:
+        for label, points in pairs.items():
+            colour, marker = looks[label]
+            x, y = zip(*set(points), strict=True)
+            axes.scatter(x, y, 22, facecolors="none", edgecolors=colour, marker=marker, label=label)
+        truths, answers = zip(
+            *(point for points in pairs.values() for point in points), strict=True
+        )
+        line = sorted(set(truths))
+        axes.plot(line, line, ":", c="black", label="answer = truth")
+        axes.set(xlabel="Truth", ylabel="Answer")
+        if max(map(abs, answers)) > 10 * (reach := max(1, *map(abs, truths))):
+            axes.set_yscale("symlog", linthresh=reach, linscale=3)
+            axes.set_ylabel(f"Answer (logarithmic past {reach:g})")
+            axes.yaxis.set_major_formatter("{x:g}")
+        _legend(axes)
+    return png.getvalue()
+
+
+def _looks(labels: Sequence[str]) -> dict[str, tuple[str, str]]:
+    others = [label for label in dict.fromkeys(labels) if label not in _KEPT]
+    return _KEPT | dict(zip(others, zip(cycle(_OTHERS), cycle("o^vP*<")), strict=False))
+
+
+def _bounds(estimates: Sequence[Estimate]) -> tuple[list[float], list[float]]:
+    lows = [e.value if e.low is None else e.low for e in estimates]
+    return lows, [e.value if e.high is None else e.high for e in estimates]
+
+
+def _label(axes: Axes, drawn: Drawn, axis: Axis, values: Sequence[float]) -> None:
+    """A few wild answers would flatten every other error, so such an axis turns logarithmic."""
+    name, label = "x" if drawn is axes.xaxis else "y", axis.label
+    if axis.scale == "error" and max(values) > 30 * max(min(values), 1):
+        axes.set(**{f"{name}scale": "symlog"})
+        label += " (logarithmic)"
+        drawn.set_major_formatter("{x:g}")
+    if axis.scale == "log":
+        axes.set(**{f"{name}scale": "log"})
+        drawn.set_major_locator(
+            ticker.LogLocator(subs=(1, 2, 5) if max(values) < 300 * min(values) else (1,))
+        )
+        drawn.set_major_formatter("{x:g}")
+        drawn.set_minor_formatter(ticker.NullFormatter())
+        axes.set(**{f"{name}lim": (min(values) / 1.6, max(values) * 1.6)})
+    if axis.scale == "share":
+        drawn.set_major_formatter(ticker.PercentFormatter(1))
+    if axis.scale == "error":
+        axes.set(**{f"{name}lim": (0, None)})
+    drawn.set_label_text(label)
+
+
+def _legend(axes: Axes) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    names = list(map(_short, labels))
+    axes.figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
+
+
+def _short(label: str) -> str:
+    return label if len(label) <= 34 else f"{label[:20]}...{label[-11:]}"

@@ -1,0 +1,160 @@
+"""The parts that the pages of several kinds of run share."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from eval.methods import BASELINE, CONSTANT, COT
+from eval.report import plots, tables
+from eval.report.page import Block, Figure, Folded, Quotes, Section, Table
+from eval.report.plots import Axis
+from eval.results import Results
+from eval.run_folder import Record
+from eval.stats import Estimate
+from eval.summary import Row
+
+ACCURACY, ERROR = Axis("Accuracy", "share"), Axis("Mean absolute error", "error")
+BARS = "Bars are 95% intervals, each for its own point."
+
+_MOST_CHARACTERS = 3_000  # of a quoted text
+
+
+def title(results: Results, what: str) -> str:
+    settings = results.settings
+    task = Path(settings["data"]).name if "data" in settings else settings["task"]
+    return f"{what} {Path(settings['model']).name}, on {task}"
+
+
+def series(
+    rows: Iterable[Row], estimate: Callable[[Row], Estimate | None]
+) -> dict[str, list[tuple[float, Estimate]]]:
+    """Each method's estimates by length, with the constant guess last."""
+    found: dict[str, list[tuple[float, Estimate]]] = {}
+    for row in sorted(rows, key=lambda row: row.method == CONSTANT):
+        if (value := estimate(row)) is not None:
+            found.setdefault(row.method, []).append((row.length or 0, value))
+    return found
+
+
+def by_length(name: str, found: plots.Series, axis: Axis, caption: str) -> list[Block]:
+    if not found:
+        return []
+    if len({length for points in found.values() for length, _ in points}) > 1:
+        png = plots.curves(found, Axis("Length"), axis)
+    else:
+        png = plots.intervals({label: points[0][1] for label, points in found.items()}, axis)
+    return [Figure(name, f"{caption} {BARS}", png)]
+
+
+def quality(results: Results, rows: Sequence[Row]) -> list[Block]:
+    """The table of these rows, and their figures."""
+    if not rows:
+        return []
+    blocks: list[Block] = [tables.summary_table(rows, tables.QUALITY, tables.legend(rows))]
+    caption = "The share of right answers."
+    blocks += by_length("accuracy", series(rows, tables.accuracy_of), ACCURACY, caption)
+    caption = "The error of the valid replies, which may be to different items for each method."
+    blocks += by_length("error", series(rows, tables.error_of), ERROR, caption)
+    pairs: dict[str, list[tuple[float, float]]] = {}
+    for row in (row for row in rows if row.method != CONSTANT):
+        for each in results.outcomes[row.length][row.method].values():
+            if isinstance(each.answer, float):
+                pairs.setdefault(row.method, []).append((float(each.truth), each.answer))
+    if pairs:
+        caption = (
+            "Valid answers against the truth. A method that solves the task follows the dotted "
+            "line; one that guesses lies flat."
+        )
+        blocks.append(Figure("answers", caption, plots.against_truth(pairs)))
+    return blocks
+
+
+def comparisons(results: Results, *, folded: bool = False) -> list[Block]:
+    names = {BASELINE: "the baseline", COT: "chain of thought", CONSTANT: "the constant guess"}
+    caption = (
+        "Pairs are the distinct items that both answered; for the error, that both answered "
+        "validly. Differences of shares are in points. Intervals and p are corrected for all the "
+        "comparisons in this report. Where the constant guess is the commonest answer, its error "
+        "here is that of the median answer, which is the least that a constant can have."
+    )
+    blocks: list[Block] = []
+    for reference, name in names.items():
+        if found := [each for each in results.comparisons if each.subject.reference == reference]:
+            table, label = tables.comparison_table(found, caption), f"Each method against {name}"
+            is_open = reference == BASELINE and not folded
+            blocks += (
+                [f"{label}, on the same items.", table] if is_open else [Folded(label, [table])]
+            )
+    return blocks
+
+
+def cost(results: Results, methods: list[str]) -> list[Block]:
+    rows = results.overall(methods) if methods else []
+    if not rows:
+        return []
+    caption = (
+        "Means for one item, over the items that all these methods answered. Steps are the layers "
+        "run for each token. FLOPs count the prompt and every chain; cache is their keys and "
+        "values. Seconds are batched, and leave out compilation."
+    )
+    blocks: list[Block] = [tables.summary_table(rows, tables.COST, caption)]
+    costs: dict[str, tuple[str, Callable[[Row], float | None]]] = {
+        "flops": ("GFLOPs an item", lambda row: row.flops / 1e9),
+        "seconds": ("Seconds an item", lambda row: row.seconds),
+    }
+    for name, (label, spent) in costs.items():
+        if found := {r.method: [(x, tables.accuracy_of(r))] for r in rows if (x := spent(r))}:
+            png = plots.curves(found, Axis(label, "log"), ACCURACY, joined=False)
+            caption = f"Accuracy against cost: higher and further left is better. {BARS}"
+            blocks.append(Figure(f"cost-{name}", caption, png))
+    return blocks
+
+
+def samples(results: Results, rows: Sequence[Row], count: int) -> list[Block]:
+    """The first items of each length, whatever came of them."""
+    cells = {(row.method, row.length) for row in rows}
+    names = [n for row in rows for n in list(results.outcomes[row.length][CONSTANT])[:count]]
+    found: dict[str | int, list[Record]] = {name: [] for name in names}
+    for record in results.folder.records():
+        if record.id in found and (record.method, record.length) in cells:
+            found[record.id].append(record)
+    return [_sample(results, records) for records in found.values() if records]
+
+
+def _sample(results: Results, records: Sequence[Record]) -> Quotes:
+    first = records[0]
+    texts = [(f"The prompt of {first.method}", first.prompt), ("The answer", str(first.target))]
+    for record in records:
+        outcome = results.outcomes[record.length][record.method][record.id]
+        notes = ["right" if outcome.correct else "wrong" if outcome.valid else "invalid"]
+        notes += [f"read as {_cut(repr(record.prediction), 60)}"] * outcome.valid
+        notes += ["cut off"] * (record.finish == "length")
+        notes += [f"one of {outcome.chains} chains"] * (outcome.chains > 1)
+        texts.append((f"{record.method}: {', '.join(notes)}", record.reply))
+    return Quotes(f"Item {first.id}", [(label, _cut(t, _MOST_CHARACTERS)) for label, t in texts])
+
+
+def provenance(results: Results) -> Section:
+    run, settings = results.run, results.settings
+    facts = {
+        "model": " at ".join(filter(None, (settings["model"], settings["revision"]))),
+        "weights": ", ".join(filter(None, (settings["dtype"], settings["quantize"]))),
+        "devices": f"{run['devices']} x {run['device_kind']}, {run['mesh']}",
+        "started": run["started"],
+        "versions": ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
+    }
+    commands = [("The command", command) for command in run["commands"]]
+    everything = Quotes("", [("run.json", json.dumps(settings, indent=2, ensure_ascii=False))])
+    return Section(
+        "How this was run",
+        [
+            Quotes("", commands) if commands else "It was run from Python.",
+            Table(["", "at the first start"], [list(facts.items())], words=2, wraps=True),
+            Folded("Every setting, with the prompts", [everything]),
+        ],
+    )
+
+
+def _cut(text: str, most: int) -> str:
+    half, more = most // 2, len(text) - most
+    return text if more <= 0 else f"{text[:half]} [{more:,} characters left out] {text[-half:]}"

@@ -1,0 +1,120 @@
+"""The summary and the comparisons as tables of text, for the page and for the terminal."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from eval.comparisons import ERROR, Comparison
+from eval.methods import CONSTANT
+from eval.report.page import Table
+from eval.stats import Estimate
+from eval.summary import Row
+from jaxloop.units import with_prefix
+
+UNDEFINED = "-"
+
+
+def percent(share: float) -> str:
+    """Never 0% or 100% unless it is."""
+    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{share:.2%}"
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return UNDEFINED
+    if value and not 0.01 <= abs(value) < 1e6:
+        return f"{value:{sign}.2g}"
+    return f"{value:{sign},.{2 if abs(value) < 100 else 0}f}"
+
+
+def points(share: float) -> str:
+    return f"{100 * share:+.1f}"
+
+
+def between(estimate: Estimate, show: Callable[[float], str]) -> str:
+    _, low, high = estimate
+    return UNDEFINED if low is None or high is None else f"{show(low)} to {show(high)}"
+
+
+def accuracy_of(row: Row) -> Estimate:
+    return Estimate(row.accuracy, row.accuracy_low, row.accuracy_high)
+
+
+def error_of(row: Row) -> Estimate | None:
+    return None if row.mae is None else Estimate(row.mae, row.mae_low, row.mae_high)
+
+
+def _spent(show: Callable[[Row], str]) -> Callable[[Row], str]:
+    return lambda row: UNDEFINED if row.method == CONSTANT else show(row)
+
+
+_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "method": lambda row: row.method,
+    "length": lambda row: str(row.length or UNDEFINED),
+    "n": lambda row: str(row.n),
+    "accuracy": lambda row: percent(row.accuracy),
+    "accuracy interval": lambda row: between(accuracy_of(row), percent),
+    "valid": lambda row: percent(row.valid),
+    "MAE": lambda row: number(row.mae),
+    "MAE interval": lambda row: between(error_of(row) or Estimate(0), number),
+    "bias": lambda row: number(row.bias, "+"),
+    "corr": lambda row: UNDEFINED if row.correlation is None else f"{row.correlation:+.2f}",
+    "cut off": _spent(lambda row: f"{row.cut_off}/{row.chains}"),
+    "steps": _spent(lambda row: str(row.steps)),
+    "tokens": _spent(lambda row: f"{row.new_tokens:.1f}"),
+    "FLOPs": _spent(lambda row: with_prefix(row.flops, "").strip()),
+    "cache": _spent(lambda row: with_prefix(row.cache_bytes, "B")),
+    "seconds": _spent(lambda row: number(row.seconds)),
+}
+QUALITY = (*_COLUMNS,)[:11]
+COST = ("method", "n", "accuracy", "MAE", *(*_COLUMNS,)[10:])
+BRIEF = (*(name for name in QUALITY if name != "MAE interval"), "tokens", "FLOPs", "seconds")
+
+
+def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = "") -> Table:
+    """A column in which nothing is defined is left out."""
+    shown = [name for name in columns if any(_COLUMNS[name](row) != UNDEFINED for row in rows)]
+    groups = [
+        [[_COLUMNS[name](row) for name in shown] for row in group]
+        for _, group in groupby(rows, lambda row: row.length)
+    ]
+    return Table(
+        ["95% interval" if "interval" in name else name for name in shown], groups, caption
+    )
+
+
+def legend(rows: Sequence[Row]) -> str:
+    numeric = any(row.mae is not None for row in rows)
+    return (
+        "An invalid reply counts as wrong. "
+        + numeric * "MAE, bias and corr (of answer with truth) are over the valid replies. "
+        + f"{CONSTANT} never reads the input. Cut off counts the replies that reached their token "
+        f"budget, and {UNDEFINED} means undefined."
+    )
+
+
+def shown_as(comparison: Comparison) -> tuple[Callable[[float], str], Callable[[float], str]]:
+    """How its values are written, and how their difference is."""
+    if comparison.subject.measure == ERROR:
+        return number, lambda difference: number(difference, "+")
+    return percent, points
+
+
+def comparison_table(comparisons: Sequence[Comparison], caption: str = "") -> Table:
+    """Of comparisons with one reference."""
+    lengths = any(each.subject.scope is not None for each in comparisons)
+
+    def cells(each: Comparison) -> list[str]:
+        (value, change), (n, difference, p) = shown_as(each), each.test
+        return [
+            each.subject.method,
+            *[str(each.subject.scope)] * lengths,
+            each.subject.measure,
+            ("no evidence", "better", "worse")[each.gain],
+            *(str(n), value(each.ours), value(each.theirs)),
+            *(change(difference.value), between(difference, change), f"{p:.2g}"),
+        ]
+
+    header = ["method", *["length"] * lengths, "measure", "result", "pairs", "its value"]
+    header += [comparisons[0].subject.reference, "difference", "interval", "p"]
+    groups = groupby(comparisons, lambda each: each.subject.method)
+    return Table(header, [list(map(cells, group)) for _, group in groups], caption, 3 + lengths)

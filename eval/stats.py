@@ -1,0 +1,97 @@
+"""Intervals and paired tests, from SciPy. Nothing here knows of methods or tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+ALPHA = 0.05  # the most chance that a report makes any false claim
+
+
+class Estimate(NamedTuple):
+    """Too few values give no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+class Paired(NamedTuple):
+    """The mean of paired differences. Its interval and `p` are corrected for a family of tests."""
+
+    n: int
+    difference: Estimate
+    p: float
+
+    @property
+    def sign(self) -> int:
+        """That of a difference which may be claimed, or else 0."""
+        _, low, high = self.difference
+        if self.p > ALPHA or low is None or high is None:
+            return 0
+        return (low > 0) - (high < 0)
+
+
+def share(hits: int, n: int) -> Estimate:
+    """With Clopper and Pearson's exact interval."""
+    interval = stats.binomtest(hits, n).proportion_ci(1 - ALPHA, "exact")
+    return Estimate(hits / n, float(interval.low), float(interval.high))
+
+
+def mean(values: ArrayLike) -> Estimate:
+    """With Student's interval."""
+    values = np.asarray(values, float)
+    centre, n = float(values.mean()), len(values)
+    if n < 2:
+        return Estimate(centre)
+    half = float(stats.t.isf(ALPHA / 2, n - 1) * values.std(ddof=1) / np.sqrt(n))
+    return Estimate(centre, centre - half, centre + half)
+
+
+def correlation(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """Pearson's, which is undefined unless both vary."""
+    if len(set(first)) < 2 or len(set(second)) < 2:
+        return None
+    return float(np.corrcoef(first, second)[0, 1])
+
+
+def paired(differences: ArrayLike, family: int = 1, *, binary: bool = False) -> Paired:
+    """One of `family` tests, with Bonferroni's correction.
+
+    `p` is the larger of the exact sign test's and the test of the mean. So a claim needs a shift in
+    the mean that most of the items share, and stays valid for few items and for heavy tails. For
+    `binary` outcomes the sign test stands alone, and is McNemar's.
+    """
+    values = np.asarray(differences, float)
+    ahead = int(np.sum(values * values.mean() > 0))
+    p = 2 * stats.binom.sf(ahead - 1, np.count_nonzero(values), 0.5)
+    if binary:
+        estimate = _difference_of_shares(values, ALPHA / family)
+    elif np.ptp(values) <= 1e-9 * np.abs(values).max():
+        estimate = mean(values)
+    else:
+        estimate, p_of_mean = _shift_of_mean(values, ALPHA / family)
+        p = max(p, p_of_mean)
+    return Paired(len(values), estimate, min(1.0, float(p) * family))
+
+
+def _shift_of_mean(values: np.ndarray, alpha: float) -> tuple[Estimate, float]:
+    """Student's interval and test, or Hall's (1992) for a skewed sample, whichever claims less."""
+    centre, error, freedom = values.mean(), stats.sem(values), len(values) - 1
+    skew = stats.skew(values) / np.sqrt(len(values))
+    t, ends = centre / error, stats.t.isf(alpha / 2, freedom) * np.array([1, -1])
+    straightened = t + skew * t**2 / 3 + skew**2 * t**3 / 27 + skew / 6
+    root = np.cbrt(1 + skew * (ends - skew / 6))
+    bounds = centre - error * np.append(ends, 3 * (ends - skew / 6) / (root**2 + root + 1))
+    p = 2 * stats.t.sf(min(abs(t), straightened * np.sign(t)), freedom)
+    return Estimate(float(centre), float(bounds.min()), float(bounds.max())), float(p)
+
+
+def _difference_of_shares(values: np.ndarray, alpha: float) -> Estimate:
+    """Bonett and Price's interval, which keeps its width when no pair differs."""
+    up, down = ((np.sum(values == side) + 1) / (len(values) + 2) for side in (1, -1))
+    half = stats.norm.isf(alpha / 2) * np.sqrt((up + down - (up - down) ** 2) / (len(values) + 2))
+    low, high = np.clip([up - down - half, up - down + half], -1, 1).tolist()
+    return Estimate(float(values.mean()), low, high)

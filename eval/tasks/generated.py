@@ -1,0 +1,81 @@
+"""Tasks whose items are drawn from a seed, at lengths that set their difficulty."""
+
+import hashlib
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, TypeVar
+
+from eval.tasks import Item, Task
+from eval.tasks.matching import Answer
+from jaxloop.errors import InputError, require_integer, require_list
+
+MAX_SAMPLES = 100_000
+
+T = TypeVar("T")
+
+
+class Dice:
+    """Draws from a hash, so that no version of Python or NumPy can change a stored run's items."""
+
+    def __init__(self, key: str) -> None:
+        self._keys = itertools.chain([key], (f"{key}/{throw}" for throw in itertools.count(1)))
+
+    def below(self, bound: int) -> int:
+        bits = (bound - 1).bit_length()
+        while True:
+            noise = hashlib.shake_256(next(self._keys).encode()).digest(bits // 8 + 1)
+            if (value := int.from_bytes(noise) % (1 << bits)) < bound:
+                return value
+
+    def shuffled(self, things: Iterable[T]) -> list[T]:
+        return sorted(things, key=lambda _: self.below(2**64))
+
+
+@dataclass(frozen=True)
+class Generated(Task):
+    """No input repeats within a length, and more samples extend the same list."""
+
+    lengths: Sequence[int] = ()
+    samples: int = 100
+    seed: int = 0
+
+    max_length: ClassVar[int] = 1_000_000
+
+    @abstractmethod
+    def draw(self, dice: Dice, length: int) -> tuple[str, Answer]:
+        """An input and its target."""
+
+    def distinct(self, length: int) -> int:
+        """How many inputs of this length there are, at least."""
+        return 1 << length
+
+    def __post_init__(self) -> None:
+        given = require_list("lengths", self.lengths)
+        if not given:
+            raise InputError("Give at least one length.")
+        lengths = {require_integer("A length", length, most=self.max_length) for length in given}
+        object.__setattr__(self, "lengths", tuple(sorted(lengths)))
+        object.__setattr__(self, "samples", require_integer("samples", self.samples))
+        object.__setattr__(self, "seed", require_integer("seed", self.seed, least=0))
+        if self.samples > (distinct := self.distinct(self.lengths[0])):
+            raise InputError(
+                f"Cannot draw {self.samples} samples: there are only {distinct} distinct inputs "
+                f"of length {self.lengths[0]}. Use fewer samples or greater lengths."
+            )
+        require_integer("samples", self.samples, most=MAX_SAMPLES)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self) | {"lengths": list(self.lengths)}
+
+    def items(self, length: int) -> Iterator[Item]:
+        seen: set[bytes] = set()
+        for draw in itertools.count():
+            text, target = self.draw(Dice(f"{self.name}/{self.seed}/{length}/{draw}"), length)
+            if (digest := hashlib.sha256(text.encode()).digest()) not in seen:
+                yield Item(f"{length}-{len(seen)}", length, text, target)
+                seen.add(digest)
+            if len(seen) == self.samples:
+                return

@@ -1,0 +1,25 @@
+"""Say whether a string of bits has an even or an odd number of ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from eval.tasks import Item
+from eval.tasks.generated import Dice, Generated
+
+
+@dataclass(frozen=True)
+class Parity(Generated):
+    lengths: Sequence[int] = (8, 16, 32)
+
+    question = "Is the number of ones in this string even or odd?\n\n{input}"
+    result = "the word"
+    running = "Go through the digits one at a time and keep the parity so far"
+    match = "choice"
+    choices = ("even", "odd")
+
+    def draw(self, dice: Dice, length: int) -> tuple[str, str]:
+        bits = dice.below(2**length)
+        return f"{bits:0{length}b}", self.choices[bits.bit_count() % 2]
+
+    def shown(self, item: Item) -> str:
+        return " ".join(item.input)

@@ -1,0 +1,37 @@
+"""Run folders with planted answers, made with no model."""
+
+import csv
+import json
+
+from eval.run_folder import Record, RunFolder, Timing
+
+DETAILS = {"started": "", "devices": 1, "device_kind": "cpu", "mesh": "data=1", "versions": {}}
+
+
+def records(method, predictions, targets, length=9, **fields):
+    for index, (prediction, target) in enumerate(zip(predictions, targets, strict=True)):
+        plain = {"id": f"{length}-{index}", "input": f"item {index}", "prompt": "?", "reply": "!"}
+        plain |= {"finish": "length" if prediction is None else "stop", "new_tokens": index}
+        plain |= {"steps": 8, "flops": 1000, "cache_bytes": 10, "method": method, "length": length}
+        yield Record(**plain | fields, target=target, prediction=prediction)
+
+
+def planted(path, *groups, match="numeric", command=None, **settings):
+    """A finished run of these groups of records."""
+    path.mkdir(exist_ok=True)
+    folder, groups = RunFolder(path), [list(group) for group in groups]
+    plain = {"kind": "eval", "task": "toy", "model": "tiny", "revision": None, "match": match}
+    plain |= {"dtype": "float32", "quantize": None}
+    plan = {(group[0].method, group[0].length): len(group) for group in groups}
+    folder.begin(plain | settings, plan, command, DETAILS)
+    for (method, length), group in zip(plan, groups, strict=True):
+        folder.append(Timing(method, length, len(group), 50.0, 10.0, 1, "", ""), *group)
+    return folder
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def summary(folder):
+    return list(csv.DictReader((folder / "summary.csv").read_text().splitlines()))

@@ -1,0 +1,76 @@
+import re
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from eval import runner
+from eval.paper.grid import PARTS, Grid, Size
+from eval.paper.study import PROSE
+from tests import reference
+from tests.checkpoints import contents, edit_json, save_random
+from tests.eval.folders import lines
+
+
+def texts(part, layers=80):
+    return list(map(str, Grid(layers).loops(part)))
+
+
+def test_at_80_layers_the_grid_is_the_papers():
+    assert texts("main") == texts("recall") == ["layer:20:40x2"]
+    assert texts("lengths") == [f"layer:20:40x{r}" for r in (2, 3, 4)]
+    forms = ["layer:20:60", "block:20:60/2", "block:20:60/5", "block:20:60/10"]
+    assert texts("depth") == [f"{form}x{r}" for form in forms for r in (2, 3, 4)]
+    assert texts("schemes") == [f"{f}x{r}" for f in (*forms[::2], "model:") for r in (2, 4, 8)]
+    assert texts("failures")[:3] == ["layer:0:10x2", "layer:70:80x2", "model:x2"]
+    assert len(Grid(80).loops("failures")[-1].path) == 8 * 80
+    assert [Size().lengths_of(part) for part in ("lengths", "depth")] == [[60, 80, 100, 130], [100]]
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3, 7, 30])
+def test_the_grid_scales_to_any_depth(layers):
+    assert all(len(loop.path) > layers for part in PARTS for loop in Grid(layers).loops(part))
+    assert 8 * layers <= len(Grid(layers).loops("failures")[-1].path) < 9 * layers
+
+
+def test_parts_add_up_in_one_folder_and_share_their_cells(cli, tmp_path, monkeypatch):
+    model = save_random(tmp_path / "model", num_hidden_layers=2)
+    edit_json(model / "config.json", max_position_embeddings=200)
+    flags = "--quick --lengths 4 --samples 2 --max-new-tokens 1 --cot-tokens 1 --mesh data=1"
+    command = ["paper", "--model", model, *flags.split()]
+    stated = cli(*command, "--dry-run")
+    assert (stated.code, (tmp_path / "runs").exists()) == (0, False)
+
+    assert cli(*command, "--part", "failures").code == 0
+    (out,) = (tmp_path / "runs").iterdir()
+    assert "The main table" not in (out / "report.html").read_text()
+    first = (out / "records.jsonl").read_bytes()
+    ids = torch.tensor([Tokenizer.from_file(f"{model}/tokenizer.json").encode(PROSE).ids[:200]])
+    losses = {loss["schedule"]: loss["nats"] for loss in lines(out / "losses.jsonl")}
+    for schedule, path in {"none": [0, 1], "layer:1:2x2": [0, 1, 1]}.items():
+        expected = reference.load(model, path)(ids, labels=ids).loss
+        assert losses[schedule] == pytest.approx(float(expected), rel=1e-4)
+
+    assert cli(*command).code == 0
+    assert (out / "records.jsonl").read_bytes().startswith(first)
+    generated = [batch["size"] for path in out.rglob("timings.jsonl") for batch in lines(path)]
+    stored = sum(len(lines(path)) for path in out.rglob("records.jsonl"))
+    assert sum(generated) == stored == int(re.search(r"\nall +(\d+)", stated.out)[1])
+    assert {batch["size"] for batch in lines(out / "latency/timings.jsonl")} == {1}
+    page = (out / "report.html").read_text()
+    assert page.count("<h2>") == 4 + len(PARTS)
+    assert ("Qwen2.5-72B: cot" in page, "0% / 16.61 (89%)" in page) == (True, True)
+    assert ("Not run yet" in page, "unfinished" in page) == (False, False)
+
+    before = contents(out)
+    monkeypatch.delattr(runner, "load")
+    assert cli(*command).code == 0
+    assert contents(out) == before
+    for path in out.rglob("*.jsonl"):
+        path.write_text(path.read_text().partition("\n")[0] + "\n")
+    assert "unfinished" in cli("report", out).out
+
+
+def test_an_unknown_part_is_refused(cli, saved):
+    result = cli("paper", "--model", saved(), "--parts", "main,figure9")
+    assert (result.code, "'figure9'" in result.err) == (2, True)

@@ -1,0 +1,114 @@
+"""The verdict, the page in a real browser, and `jaxloop report`."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from eval.report import plots, verdict, write_report
+from eval.results import Results
+from eval.stats import Estimate
+from tests.eval.folders import planted, records, summary
+from tests.processes import python
+
+TRUTH = [10 + index % 7 for index in range(60)]
+OFF = {by: [truth + by for truth in TRUTH] for by in (0, 5, 9)}
+HOSTILE = (
+    "</pre><script>document.title='run'</script><img src=x> {{ 7*7 }} $\\bad{$ &amp; " + "w" * 300
+)
+
+
+def results_of(path, baseline, loop, **fields):
+    both = (
+        records("baseline", baseline, TRUTH, **fields),
+        records("model:x2", loop, TRUTH, **fields),
+    )
+    return Results.read(planted(path, *both))[0]
+
+
+@pytest.mark.parametrize(
+    ("baseline", "loop", "headline"),
+    [
+        (OFF[5], OFF[0], "Better: looping beat the baseline and a constant guess."),
+        (
+            OFF[9],
+            [13] * 60,
+            "Better: looping beat the baseline, but a constant guess does as well.",
+        ),
+        (OFF[0], OFF[5], "Worse: looping did worse than the baseline. A constant guess does as"),
+        (OFF[5], [None] * 60, "Worse: "),
+        (OFF[9], OFF[5][:30] + [None] * 30, "Mixed: "),
+        (OFF[5], OFF[0][:3] + OFF[5][3:], "No evidence that looping helps. A constant guess"),
+        ([None] * 60, OFF[9], "No evidence that looping helps."),
+    ],
+)
+def test_the_headline_follows_the_statistics(tmp_path, baseline, loop, headline):
+    assert verdict.headline(results_of(tmp_path, baseline, loop)).startswith(headline)
+
+
+def test_errors_are_compared_on_the_items_that_both_answered(tmp_path):
+    results = results_of(
+        tmp_path, [None] * 20 + OFF[5][20:], OFF[0][:20] + OFF[5][20:50] + [None] * 10
+    )
+    text = verdict.account(results, "model:x2")
+    assert "Mean error is 5.00 against 5.00 on the 30 that both answered validly" in text
+    assert "10 of its 60 replies were cut off" in text
+
+
+def test_a_question_asked_many_times_counts_once(tmp_path):
+    results = results_of(tmp_path, OFF[5], OFF[0], input="the same")
+    assert {each.test.n for each in results.comparisons} == {7}
+
+
+def test_a_partial_run_is_rebuilt_with_no_jax_and_its_records_are_left_alone(tmp_path):
+    stored = results_of(tmp_path, OFF[5], OFF[0]).folder.path / "records.jsonl"
+    torn = b"".join(stored.read_bytes().splitlines(keepends=True)[:64]) + b'{"id": "9-'
+    stored.write_bytes(torn)
+    program = (
+        "import sys; sys.modules['jax'] = None; from jaxloop.commands.main import main; main()"
+    )
+    assert "it holds 64 of the 120 records" in " ".join(
+        python("-c", program, "report", tmp_path).split()
+    )
+    assert [row["n"] for row in summary(tmp_path)] == ["60", "4", "60"]
+    assert stored.read_bytes() == torn
+    stored.unlink()
+    assert write_report(tmp_path).verdict[0].startswith("No verdict")
+
+
+def test_a_folder_that_is_no_run_or_a_newer_one_is_refused(cli, tmp_path):
+    assert "has no run.json" in cli("report", tmp_path).err
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    result = cli("report", tmp_path)
+    assert (result.code, "format version 2" in result.err) == (2, True)
+
+
+def test_a_label_is_never_read_as_mathematics():
+    assert plots.intervals({"$\\bad{$": Estimate(1)}, plots.Axis("$\\bad{$")).startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
+def test_the_page_in_a_browser_wide_and_narrow(tmp_path):
+    texts = {"input": HOSTILE, "prompt": HOSTILE, "reply": "\n" + HOSTILE}
+    groups = (
+        records(m, OFF[5], TRUTH, n, **texts) for n in (9, 20) for m in ("baseline", "model:x2")
+    )
+    planted(tmp_path / "run", *groups, command=HOSTILE, data=HOSTILE)
+    report = write_report(tmp_path / "run")
+    figures = len(list(report.page.parent.glob("*.png")))
+    alone = shutil.copy(report.page, tmp_path / "alone.html")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for width in (1280, 360):
+            page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
+            page.on("request", lambda request, seen=requests: seen.append(request.url))
+            page.goto(alone.as_uri())
+            assert requests == [alone.as_uri()]
+            assert page.locator("h2").first.inner_text() == report.verdict[0]
+            assert page.locator("script").count() == 0
+            assert {HOSTILE, "\n" + HOSTILE} < set(page.locator("pre").all_text_contents())
+            drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+            assert drawn == [True] * figures == [True] * 5
+            for folded in page.locator("summary").all():
+                folded.click()
+            assert page.evaluate("document.documentElement.scrollWidth") <= width

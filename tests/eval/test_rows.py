@@ -1,0 +1,118 @@
+"""The user's file, as people save and type it."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eval.tasks import rows
+from eval.tasks.data import Data
+from jaxloop import InputError
+
+ROWS = [("Bond; James?", "007"), ('Say "na",\n\nplease', "NA"), (" é 有", " =1+1"), ("x", "1.50")]
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(
+    str.strip
+)
+
+
+def table(content=ROWS, header=("prompt", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *content])
+    return text.getvalue()
+
+
+def jsonl(content=ROWS, header=("prompt", "answer")):
+    objects = (dict(zip(header, row, strict=True)) for row in content)
+    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in objects)
+
+
+def read(path, content, **options):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(item.input, item.target) for item in Data(path, **options).items(None)]
+
+
+SAVED = {
+    "clean.csv": table(),
+    "mark.csv": table().encode("utf-8-sig"),
+    "excel.txt": table(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "semicolons.CSV": "sep=;\n" + table(delimiter=";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "mac.csv": table().replace("\n", "\r"),
+    "header.csv": table(header=(" Prompt ", " ANSWER")),
+    "gaps.csv": "\n,\n" + table([(), ("", ""), *ROWS, (" ",), ("", "", "")]),
+    "title.csv": 'Prompt and answer pairs, "v2\nSaved 1/2/2026,\n\n' + table(),
+    "joined.tsv": table(ROWS[:2], delimiter="\t") + table(ROWS[2:], delimiter="\t"),
+    "columns.csv": table([(1, a, p, "") for p, a in ROWS], ("", "answer", "prompt", "notes")),
+    "clean.jsonl": jsonl(),
+    "typed.JSONL": ("\n" + jsonl(header=("Prompt", "answer ")) + " \n").replace('"1.50"', "1.50"),
+    "wide.jsonl": jsonl().replace("\n", "\r\n").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_files_cells(tmp_path, name):
+    assert read(tmp_path / name, SAVED[name]) == ROWS
+
+
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_cells_come_back_as_written(tmp_path_factory, content, separator):
+    folder = tmp_path_factory.getbasetemp()
+    assert read(folder / "any.csv", table(content, delimiter=separator)) == content
+    assert read(folder / "any.jsonl", jsonl(content)) == content
+
+
+@given(st.text('prompt,answer;"\n\r{}[]:1 \0'), st.sampled_from(["csv", "jsonl"]))
+def test_any_file_is_read_or_refused(tmp_path_factory, text, suffix):
+    path = tmp_path_factory.getbasetemp() / f"noise.{suffix}"
+    try:
+        found = read(path, "prompt,answer\n" * (suffix == "csv") + text)
+    except InputError:
+        return
+    assert all(cell.strip() for row in found for cell in row)
+
+
+def test_other_columns_and_the_first_rows(tmp_path):
+    options = {"prompt_column": "Q", "answer_column": "gold", "samples": 2}
+    assert read(tmp_path / "a.csv", table(header=("q", "Gold")), **options) == ROWS[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "prompt,answer\n", "no rows"),
+        ("a.csv", "q,a\n1,2\n", "begins 'q,a'. Name yours with --prompt-column"),
+        ("a.csv", "prompt,answer,Answer\n1,2,3\n", "line 1: 'answer' stands more than once"),
+        ("a.csv", 'prompt,answer\n"1\n1",2\nHi, you,3\n', "line 4: the row has 3 cells"),
+        ("a.csv", "prompt,answer,\nHi, you,3\n", "line 2: the row has 3 cells"),
+        ("a.csv", "title\nprompt,answer\n1,2\n3\n", "line 4: 'answer' is empty"),
+        ("a.csv", 'prompt,answer\n1,2\n"open,3\n4,5\n', "line 3: .* must close"),
+        ("a.tsv", 'prompt\tanswer\n"Hi" he said\t3\n', "line 2: .* doubled"),
+        ("a.csv", "prompt,answer\n1,2\ncafé,3\n".encode("cp1252"), "line 3: .* CSV UTF-8"),
+        ("a.txt", jsonl(), "must end in .jsonl"),
+        ("a.json", '[{"prompt": "1", "answer": "2"}]', "line 1: this is no object"),
+        ("a.jsonl", jsonl() + '{"prompt": "1", "ans', "line 5: Unterminated"),
+        ("a.jsonl", '{"prompt": "1"}', "line 1: 'answer' is not among"),
+        ("a.jsonl", '{"prompt": "1", "answer": null}', "'answer' is empty"),
+        ("a.jsonl", '{"prompt": "1", "answer": ["2"]}', "must be text or a number"),
+        ("a.jsonl", '{"prompt": "\\ud800", "answer": "2"}', "surrogate"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_numeric_matching_names_the_row_of_a_decimal_comma(tmp_path):
+    with pytest.raises(InputError, match="line 3: The answer '1,5'"):
+        read(tmp_path / "a.csv", "prompt;answer\na;007\nb;1,5\n", match="numeric")
+
+
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_BYTES"])
+def test_the_limits(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(rows, limit, 3)
+    with pytest.raises(InputError, match="over the limit"):
+        read(tmp_path / "a.csv", table())
