@@ -25,7 +25,8 @@ from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP, SMALL_MODEL
 from jaxloop.options import require_choice
 
-PARTS = ("passes", "job", "scaling")
+DEFAULT_PARTS = ("passes", "job", "scaling")
+PARTS = (*DEFAULT_PARTS, "sweep")
 SIDES = {"eager": False, "compiled": True}
 
 EPILOG = """\b
@@ -43,7 +44,9 @@ def command(
         Option(metavar="SIZE", help=f"Random weights at a Qwen2.5 shape: {', '.join(SHAPES)}."),
     ] = None,
     loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
-    parts: Annotated[str, Option(metavar="NAMES", help="What to measure.")] = ",".join(PARTS),
+    parts: Annotated[str, Option(metavar="NAMES", help=f"Some of {', '.join(PARTS)}.")] = ",".join(
+        DEFAULT_PARTS
+    ),
     peers: Annotated[str, Option(metavar="NAMES", help="transformers' modes, or none.")] = ",".join(
         SIDES
     ),
@@ -51,7 +54,9 @@ def command(
         int | None,
         Option(metavar="N", min=2, help="A full batch.", show_default="16 on a CPU, otherwise 100"),
     ] = None,
-    samples: Annotated[int, Option(metavar="N", min=1, help="The job's strings a length.")] = 48,
+    samples: Annotated[
+        int, Option(metavar="N", min=1, help="Strings a length, for the job and the search.")
+    ] = 48,
     repeats: Annotated[int, Option(metavar="N", min=1, help="Timed runs of each.")] = 3,
     minutes: Annotated[
         float | None, Option(metavar="M", min=0, help="Stop then, and report what is finished.")
@@ -64,8 +69,9 @@ def command(
     """Time jaxloop beside transformers and the hardware's limit, and check that they agree.
 
     passes is a prefill, and decoding at batch 1 and at a full batch. job is the whole counting
-    command. scaling is jaxloop alone, with more passes, items and tokens. It exits 1 if a side
-    fails, or its tokens do not pass the check.
+    command. scaling is jaxloop alone, with more passes, items and tokens. sweep is the default
+    search, with and without dropping. It exits 1 if a side fails, or if its tokens or
+    scores do not pass the check.
     """
     processes = Processes(None if minutes is None else monotonic() + 60 * minutes)
     wanted = [require_choice("part", part.strip(), PARTS) for part in parts.lower().split(",")]
@@ -84,7 +90,7 @@ def command(
                 raise InputError("transformers cannot read a converted folder. Give its source.")
             name, config = source.name, read_config(source)
         else:
-            name = str(folder / "model") if sides or "job" in wanted else None
+            name = str(folder / "model") if sides or {"job", "sweep"} & set(wanted) else None
             config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
         schedule = Schedule.parse(loop, config.num_layers)
         found = processes.run("JAX's start", "ours:choices", config, dtype, mesh, layout, quantize)
@@ -107,6 +113,10 @@ def command(
         rates = _rates(processes, settings)
         results = _passes(processes, settings, sides) if "passes" in wanted else []
         results += _jobs(processes, settings, sides, folder) if "job" in wanted else []
+        if "sweep" in wanted:
+            results += processes.run("jaxloop's sweeps", "sweeps:ours", settings, folder)
+            if sides and not processes.failed + processes.out_of_time:
+                results += processes.run("transformers' sweep", "sweeps:peer", settings, folder)
         scaling = _scaling(processes, settings) if "scaling" in wanted else []
         limits = _limits(Limit(settings, rates), results, folder) if rates else {}
 

@@ -44,7 +44,7 @@ class Peer:
         plain = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype)
         plain.generation_config = GenerationConfig()  # without the checkpoint's sampling
         self.plain = plain.to(device_of(settings)).eval().requires_grad_(False)
-        self.looped = _repeated(self.plain, settings.schedule.path)
+        self.looped = repeated(self.plain, settings.schedule.path)
         if compiled and settings.platform != "gpu":  # on a GPU `generate` does this by itself
             for model in (self.plain, self.looped):
                 _compile_decoding(model)
@@ -150,7 +150,7 @@ def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
     yield result
 
 
-def _repeated(plain: Any, path: Sequence[int]) -> Any:
+def repeated(plain: Any, path: Sequence[int]) -> Any:
     """A model with a layer for each step, which shares its weights with `plain`."""
     shared = {id(parameter): parameter for parameter in plain.parameters()}
     looped = copy.deepcopy(plain, dict(shared))

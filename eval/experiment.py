@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from eval.methods import (
     Method,
     Style,
     Voting,
+    described,
     resolve_methods,
 )
 from eval.tasks import PLACEHOLDER, Item, Task
@@ -31,7 +32,7 @@ from jaxloop.tokenizer import Chat, load_tokenizer
 logger = logging.getLogger(__name__)
 
 MAX_CHAINS = 1_000
-_BUDGET = {False: "max_new_tokens", True: "cot_tokens"}  # by whether a method reasons
+_BUDGET = {False: ("max_new_tokens", ANSWER_TOKENS), True: ("cot_tokens", COT_TOKENS)}
 
 
 class Cell(NamedTuple):
@@ -56,8 +57,9 @@ class Experiment:
     config: Config
     chat: Chat
     templates: dict[Style, str]
-    budgets: dict[str, int]  # as given, or else the defaults before any cut
+    budgets: dict[bool, int | None]  # as given, by whether a method reasons
     voting: Voting
+    among: frozenset[str | int] | None = None  # the ids of the items to answer, if not all
     cells: tuple[Cell, ...] = ()
 
     @classmethod
@@ -92,26 +94,26 @@ class Experiment:
         if any(m.reasoning and templates[m.style] == templates[Style.ANSWER] for m in resolved):
             logger.warning("Chain of thought gets the baseline's prompt. Give it a --cot-prompt.")
 
-        budgets = {False: (max_new_tokens, ANSWER_TOKENS), True: (cot_tokens, COT_TOKENS)}
-        asked = {
-            _BUDGET[kind]: require_integer("A token budget", default if given is None else given)
-            for kind, (given, default) in budgets.items()
+        budgets = {
+            reasons: None if given is None else require_integer("A token budget", given)
+            for reasons, given in ((False, max_new_tokens), (True, cot_tokens))
         }
         chat = Chat(load_tokenizer(source), raw=raw)
-        experiment = cls(task, source, config, chat, templates, asked, voting)
+        return cls(task, source, config, chat, templates, budgets, voting).of(resolved)
+
+    def of(self, methods: Sequence[Method]) -> Experiment:
+        """With a cell for each of these methods and each length."""
         cells: list[Cell] = []
-        for length in reversed(task.lengths):  # the likeliest refusal comes first
-            styles = dict.fromkeys(method.style for method in resolved)
-            sizes = {style: experiment._sizes(style, length) for style in styles}
-            fitted = {
-                style: token_budget(config, longest, *budgets[style != Style.ANSWER])
-                for style, (_, longest) in sizes.items()
-            }
+        for length in reversed(self.task.lengths):  # the likeliest refusal comes first
+            styles = dict.fromkeys(method.style for method in methods if any(self.items(length)))
+            sizes = {style: self._sizes(style, length) for style in styles}
             cells[:0] = [
-                Cell(m, length, *sizes[m.style], fitted[m.style], experiment._chains(m))
-                for m in resolved
+                Cell(m, length, *sizes[m.style], self._chains(m)) for m in methods if sizes
             ]
-        return replace(experiment, cells=tuple(cells))
+        return replace(self, cells=tuple(cells))
+
+    def items(self, length: int | None) -> Iterator[Item]:
+        return (i for i in self.task.items(length) if self.among is None or i.id in self.among)
 
     def only(self, keys: Iterable[tuple[str, int | None]]) -> Experiment:
         """With just the cells of these methods and lengths."""
@@ -130,11 +132,11 @@ class Experiment:
             "task": self.task.name,
             "match": self.task.match,
             **self.task.settings,
-            "methods": list(dict.fromkeys(cell.method.name for cell in self.cells)),
+            **described(cell.method for cell in self.cells),
             "tokenizer": self.chat.fingerprint,
             "chat_template": self.chat.prompt("{message}"),
             **{style.value: template for style, template in self.templates.items()},
-            **self.budgets,
+            **{name: self.budgets[key] or default for key, (name, default) in _BUDGET.items()},
             "budgets": {f"{c.method.style}, length {c.length}": c.budget for c in self.cells},
             "voting": self.voting._asdict(),
         }
@@ -142,16 +144,17 @@ class Experiment:
     def _chains(self, method: Method) -> int:
         return self.voting.chains if method.name == VOTE else 1
 
-    def _sizes(self, style: Style, length: int | None) -> tuple[int, int]:
-        """The number of items, and the tokens of their longest prompt."""
-        counts = []
-        for item in self.task.items(length):
+    def _sizes(self, style: Style, length: int | None) -> tuple[int, int, int]:
+        """The number of items, the tokens of their longest prompt, and their budget."""
+        counts, reasons = [], style != Style.ANSWER
+        for item in self.items(length):
             try:
                 counts.append(len(self.chat.encode(self.prompt(style, item))))
                 self.config.check_context(counts[-1], 1)  # at once, not after every long prompt
             except InputError as problem:
                 raise InputError(f"Item {item.id}, {quote(item.input, 40)}: {problem}") from None
-        return len(counts), max(counts)
+        budget = token_budget(self.config, max(counts), self.budgets[reasons], _BUDGET[reasons][1])
+        return len(counts), max(counts), budget
 
 
 def _templates(task: Task, raw: bool, given: Sequence[str | None]) -> dict[Style, str]:

@@ -1,8 +1,8 @@
 """The ways of answering that an experiment compares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, quote, require_list
@@ -80,3 +80,10 @@ def resolve_methods(
         else:
             methods.append(Method(kind, Schedule.parse(None, num_layers)))
     return methods
+
+
+def described(methods: Iterable[Method]) -> dict[str, Any]:
+    """As a run's settings have them. A name alone would not give back learned scales."""
+    schedules = {method.name: method.schedule for method in methods}
+    scales = {str(s): list(map(list, s.learned)) for s in schedules.values() if s.learned}
+    return {"methods": list(schedules), "scales": scales}

@@ -15,6 +15,7 @@ from eval.settings import Settings, carried_on
 from eval.tasks.matching import Answer
 from jaxloop.errors import InputError
 from jaxloop.files import read_versioned, write_json, write_through, write_whole
+from jaxloop.schedule import Schedule
 
 FORMAT_VERSION = 1
 
@@ -65,12 +66,48 @@ class Loss:
     nats: float  # a token
 
 
+@dataclass(frozen=True)
+class Scores:
+    """The log-probability of some items' answers, under one schedule."""
+
+    schedule: str
+    ids: list[str | int]
+    scores: list[float]
+    temperature: float | None = None  # if one was fitted
+
+
+@dataclass(frozen=True)
+class Training:
+    """Of one schedule's scales."""
+
+    schedule: str  # as it was given
+    scales: list[list[float]]
+    losses: list[float]  # of each update's items, before it
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The hidden state of a prompt's last token: first its embedding, and then after each step."""
+
+    schedule: str
+    layers: list[int | None]
+    norm: list[float | None]  # None once it has overflowed
+    change: list[float | None]  # this and the next, from the state before
+    cosine: list[float | None]
+    drift: list[float | None]  # the change since this layer's last output
+    tokens: list[list[tuple[str, float]]]  # the likeliest, with their probabilities
+
+
 _LOGS: dict[type, str] = {
     Record: "records.jsonl",
     Timing: "timings.jsonl",
     Loss: "losses.jsonl",
+    Scores: "scores.jsonl",
+    Training: "training.jsonl",
+    Trace: "traces.jsonl",
 }
 _SUMMARY, _PAGE = "summary.csv", "report.html"
+_FINDINGS = ("sweep.json", "tune.json", "schedule.json", "control.json")
 
 
 class RunFolder:
@@ -110,7 +147,7 @@ class RunFolder:
         if self.holds_a_run:
             self._carried_on(settings)
         else:
-            for pattern in (*_LOGS.values(), _SUMMARY, _PAGE, "*.png"):
+            for pattern in (*_LOGS.values(), _SUMMARY, _PAGE, *_FINDINGS, "*.png"):
                 for path in self.path.glob(pattern):
                     raise InputError(f"{path} is there without a run.json. Choose another folder.")
         for path in (self.path / name for name in _LOGS.values()):
@@ -169,6 +206,12 @@ class RunFolder:
         for name, png in figures.items():
             write_whole(self.path / f"{name}.png", png)
         write_whole(self.page, page.encode(errors="xmlcharrefreplace"))
+
+    def write_findings(self, kind: str, findings: dict[str, Any], *schedules: Schedule) -> None:
+        """Of a sweep or a tuning, with the files of its schedule and of any control."""
+        write_json(self.path / f"{kind}.json", {"format_version": FORMAT_VERSION} | findings)
+        for name, schedule in zip(_FINDINGS[2:], schedules, strict=False):
+            schedule.save(self.path / name)
 
     def _carried_on(self, settings: Settings) -> Settings:
         stored, recorded = self.run()["settings"], {record.method for record in self.records()}

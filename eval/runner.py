@@ -22,6 +22,7 @@ import jax
 
 from eval.answering import answer
 from eval.experiment import Cell, Experiment
+from eval.methods import described
 from eval.report import Report, write_report
 from eval.run_folder import RunFolder, Timing
 from eval.settings import PLACES, Settings
@@ -143,8 +144,8 @@ class Run:
 
     def begin(self, cells: tuple[Cell, ...] = ()) -> None:
         """Record the settings, and that these cells are asked for."""
-        methods = list(dict.fromkeys(cell.method.name for cell in cells))
-        settings, plan = self.settings | {"methods": methods}, {c.key: c.items for c in cells}
+        settings = self.settings | described(cell.method for cell in cells)
+        plan = {cell.key: cell.items for cell in cells}
         details = self.runner.details()
         hosts.from_first(partial(self.folder.begin, settings, plan, typed.get(), details))
 
@@ -161,7 +162,7 @@ class Run:
         held = {(method, id) for method, id in hosts.from_first(partial(self._held, experiment))}
 
         def waiting(cell: Cell) -> Iterator[Item]:
-            items = experiment.task.items(cell.length)
+            items = experiment.items(cell.length)
             return (item for item in items if (cell.method.name, item.id) not in held)
 
         total = sum(cell.items for cell in experiment.cells)

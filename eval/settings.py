@@ -55,7 +55,7 @@ def carried_on(
             joined[name] = old | {part: sorted({*old.get(part, ()), *new[part]}) for part in new}
         elif name == "samples":
             joined[name] = max(old, new)
-        elif name in ("config", "budgets", "constant_by_length"):
+        elif name in ("config", "budgets", "scales", "constant_by_length"):
             for key in (key for key in old if key in new):
                 require_same(f"{name}[{key}]", old[key], new[key])
             joined[name] = old | new

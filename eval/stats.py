@@ -9,6 +9,8 @@ from scipy import stats
 
 ALPHA = 0.05  # the most chance that a report makes any false claim
 
+_Bounded = tuple[float, float, float]
+
 
 class Estimate(NamedTuple):
     """Too few values give no interval."""
@@ -28,10 +30,7 @@ class Paired(NamedTuple):
     @property
     def sign(self) -> int:
         """That of a difference which may be claimed, or else 0."""
-        _, low, high = self.difference
-        if self.p > ALPHA or low is None or high is None:
-            return 0
-        return (low > 0) - (high < 0)
+        return 0 if self.p >= ALPHA else int(np.sign(self.difference.value))
 
 
 def share(hits: int, n: int) -> Estimate:
@@ -68,16 +67,21 @@ def paired(differences: ArrayLike, family: int = 1, *, binary: bool = False) -> 
     ahead = int(np.sum(values * values.mean() > 0))
     p = 2 * stats.binom.sf(ahead - 1, np.count_nonzero(values), 0.5)
     if binary:
-        estimate = _difference_of_shares(values, ALPHA / family)
+        centre, low, high = _difference_of_shares(values, ALPHA / family)
+    elif family * 0.5 ** (len(values) - 1) >= ALPHA:  # so few that nothing could be claimed
+        return Paired(len(values), Estimate(float(values.mean())), min(1.0, float(p) * family))
     elif np.ptp(values) <= 1e-9 * np.abs(values).max():
-        estimate = mean(values)
+        centre = low = high = values.mean()
     else:
-        estimate, p_of_mean = _shift_of_mean(values, ALPHA / family)
+        (centre, low, high), p_of_mean = _shift_of_mean(values, ALPHA / family)
         p = max(p, p_of_mean)
-    return Paired(len(values), estimate, min(1.0, float(p) * family))
+    p = min(1.0, float(p) * family)
+    if p >= ALPHA:  # an interval leaves out zero only if the test does
+        low, high = min(low, 0), max(high, 0)
+    return Paired(len(values), Estimate(float(centre), float(low), float(high)), p)
 
 
-def _shift_of_mean(values: np.ndarray, alpha: float) -> tuple[Estimate, float]:
+def _shift_of_mean(values: np.ndarray, alpha: float) -> tuple[_Bounded, float]:
     """Student's interval and test, or Hall's (1992) for a skewed sample, whichever claims less."""
     centre, error, freedom = values.mean(), stats.sem(values), len(values) - 1
     skew = stats.skew(values) / np.sqrt(len(values))
@@ -86,12 +90,12 @@ def _shift_of_mean(values: np.ndarray, alpha: float) -> tuple[Estimate, float]:
     root = np.cbrt(1 + skew * (ends - skew / 6))
     bounds = centre - error * np.append(ends, 3 * (ends - skew / 6) / (root**2 + root + 1))
     p = 2 * stats.t.sf(min(abs(t), straightened * np.sign(t)), freedom)
-    return Estimate(float(centre), float(bounds.min()), float(bounds.max())), float(p)
+    return (centre, bounds.min(), bounds.max()), p
 
 
-def _difference_of_shares(values: np.ndarray, alpha: float) -> Estimate:
+def _difference_of_shares(values: np.ndarray, alpha: float) -> _Bounded:
     """Bonett and Price's interval, which keeps its width when no pair differs."""
     up, down = ((np.sum(values == side) + 1) / (len(values) + 2) for side in (1, -1))
     half = stats.norm.isf(alpha / 2) * np.sqrt((up + down - (up - down) ** 2) / (len(values) + 2))
     low, high = np.clip([up - down - half, up - down + half], -1, 1).tolist()
-    return Estimate(float(values.mean()), low, high)
+    return values.mean(), low, high

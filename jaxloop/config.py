@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from jaxloop.errors import InputError, quote, require_integer, require_list
-from jaxloop.schedule import MAX_STEPS
+from jaxloop.notation import MAX_STEPS
 
 
 def as_stop_ids(ids: Iterable[int]) -> tuple[int, ...]:

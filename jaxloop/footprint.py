@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     prompt: int
     budget: int = 0
     scored: int = 0  # the last tokens of `prompt` that are scored
+    trained: bool = False  # with a gradient, for which each step's input is kept
 
 
 class Need(NamedTuple):
@@ -49,10 +50,12 @@ class Footprint:
 
     def need(self, workload: Workload, rows: int) -> Need:
         """The worst of a batch's stages, if every reply spends its budget."""
-        steps, prompt, budget, scored = workload
+        steps, prompt, budget, scored, trained = workload
         width, on_tpu = bucket_tokens(prompt), backend.platform() == "tpu"
         if scored:
-            return Need(0, self._pass_bytes(rows, width, width, 3 * bucket_tokens(scored)))
+            a_pass = self._pass_bytes(rows, width, width, 3 * bucket_tokens(scored))
+            inputs = steps * rows * width * self.placement.config.hidden_size * 4
+            return Need(0, 3 * (a_pass + inputs) if trained else a_pass)
         group = prefill_rows(rows, width)
         caches = [self._cache_bytes(steps, round_up(rows, group), width)]
         capacities = cache_capacities(width, budget)
@@ -126,8 +129,8 @@ class Footprint:
         return stacked * layer + (4 * table if backend.converts(placement.dtype) else 0)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
-        def longest(field: str, **rest: int) -> int:
-            def need(size: int) -> int:
+        def longest(field: str, **rest: Any) -> int:
+            def need(size: Any) -> int:
                 return self._peak_bytes(workload._replace(**{field: size}, **rest), 1)
 
             return _largest(getattr(workload, field), need, free)

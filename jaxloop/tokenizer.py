@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -78,6 +79,22 @@ class Chat:
         # A template writes its own BOS, if the model wants one.
         special = not self.templated
         return list(self._tokenizer.encode(prompt, add_special_tokens=special, verbose=False))
+
+    def encode_after(self, prompt: str, answer: str) -> list[int]:
+        """The answer's ids as they are after the prompt, unless a token would span the two."""
+        start, whole = self.encode(prompt), self.encode(prompt + answer)
+        if whole[: len(start)] == start:
+            return whole[len(start) :]
+        return list(self._tokenizer.encode(answer, add_special_tokens=False, verbose=False))
+
+    def end_of_turn(self, stop_ids: Sequence[int]) -> list[int]:
+        """The tokenizer's own end if it is among these, or else the first of them, if any."""
+        own = self._tokenizer.eos_token_id
+        return [own] if own in stop_ids else list(stop_ids[:1])
+
+    def token(self, id: int) -> str:
+        """Its text, even if it is special."""
+        return self._tokenizer.decode([id], clean_up_tokenization_spaces=False) or f"<{id}>"
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens, and spare ids that the tokenizer has no text for, are left out."""

@@ -1,6 +1,7 @@
 """The PyTorch reference. It shares no code with jaxloop, and is told paths, not schedules."""
 
 import copy
+import functools
 import json
 from pathlib import Path
 
@@ -89,6 +90,46 @@ def _following(model, path):
         if getattr(model.config, "layer_types", None):
             model.config.layer_types = [model.config.layer_types[index] for index in path]
     return model.eval().requires_grad_(False)
+
+
+class Damped(torch.nn.Module):
+    """A unit of layers, run `passes` times by the formulas for damping. It has no cache."""
+
+    def __init__(self, layers, passes, step=1, anchor=0, scale=1):
+        super().__init__()
+        self.copies = torch.nn.ModuleList(copy.deepcopy(layers) for _ in range(passes))
+        self.step, self.anchor = step, anchor
+        for again in self.copies[1:]:
+            scale_branches(again, [(scale, scale)] * len(again))
+
+    def forward(self, x, **inputs):
+        outputs = []
+        for layers in self.copies:
+            outputs.append(functools.reduce(lambda y, layer: layer(y, **inputs), layers, x))
+            x = x + self.step * (outputs[-1] - x)
+        return self.anchor * outputs[0] + (1 - self.anchor) * x
+
+
+def damped(folder, units):
+    """`units` maps a unit's first layer and end to the arguments of Damped."""
+    model = load(folder, use_cache=False)
+    layers = model.model.layers
+    for (start, stop), options in units.items():
+        layers[start] = Damped(layers[start:stop], **options)
+        for index in range(start + 1, stop):
+            layers[index] = Damped(torch.nn.ModuleList(), 1)  # which changes nothing
+    return model
+
+
+def scale_branches(layers, scales):
+    for layer, pair in zip(layers, scales, strict=True):
+        for module, scale in zip((layer.self_attn.o_proj, layer.mlp), pair, strict=True):
+            module.register_forward_hook(lambda _m, _i, output, scale=scale: scale * output)
+
+
+def log_probability(model, prompt, continuation, temperature=1):
+    each = model(torch.tensor([prompt + continuation])).logits[0, len(prompt) - 1 : -1]
+    return (each / temperature).log_softmax(-1)[range(len(continuation)), continuation].sum()
 
 
 def logits(model, ids):

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -27,6 +28,9 @@ def test_each_form_has_its_path_and_is_its_own_canonical_text(text, path):
         ("block:2:5/3x2", 8, "block:2:5x2"),
         ("block:2:5/9x2", 8, "block:2:5x2"),
         (" Block:4:6X2 + layer:01:2x2\n", 8, "layer:1:2x2+block:4:6x2"),
+        ("block:2:5x6@anchor=1/2@STEP=2/12", 8, "block:2:5x6@step=1/6@anchor=0.5"),
+        ("model:x2@step=1.0@anchor=0@scale=.250", 8, "model:x2@scale=0.25"),
+        ("layer:4:5x2@scale=0+block:1:3x2@step=10", 8, "block:1:3x2@step=10+layer:4:5x2@scale=0"),
         ("path:0, 1,2:4,50%:100%,7", 8, "path:0:8,7"),
     ],
 )
@@ -62,7 +66,14 @@ def test_spellings_of_one_schedule_are_equal(text, layers, canonical):
         ("block:2:5x0", "x0"),
         ("layer:2:5:0x2", "stride"),
         ("block:2:5/0x2", "block size"),
-        ("block:2:5x2@step=0.5", "damping"),
+        ("path:0:8@step=0.5", "cannot follow path:"),
+        ("block:2:5x2@speed=1", "cannot read the damping '@speed=1'"),
+        ("block:2:5x2@step=1/0", "cannot read the damping"),
+        ("block:2:5x2@scale=nan", "cannot read the damping"),
+        ("block:2:5x2@anchor=1.5", "from 0 to 1"),
+        ("block:2:5x2@step=1@step=1", "twice"),
+        ("block:2:5x2@learned=0a1b2c3d", "give the .json file"),
+        ("absent.json", "No such file"),
         ("model:x1251", "10,008 steps, over the limit of 10,000"),
         ("model:x99999999999999999999999", "limit of 10,000"),  # would never finish expanding
         (5, "expected text"),
@@ -122,7 +133,12 @@ def test_any_path_survives_its_canonical_text(path):
     assert list(Schedule.parse(str(schedule), 8).path) == path
 
 
-@given(st.sampled_from(list(PATHS)), st.integers(0, 24), st.integers(0, 2), st.data())
+@given(
+    st.sampled_from([*PATHS, "model:x2@step=1/6@scale=0.5"]),
+    st.integers(0, 24),
+    st.integers(0, 2),
+    st.data(),
+)
 def test_a_mangled_schedule_is_refused_or_valid(text, at, cut, data):
     noise = data.draw(st.text("0189:x%/+,.@- ", max_size=3) | st.text(max_size=2))
     try:
@@ -132,3 +148,37 @@ def test_a_mangled_schedule_is_refused_or_valid(text, at, cut, data):
     assert 0 < len(schedule.path) <= 10_000
     assert set(schedule.path) <= set(range(8))
     assert Schedule.parse(str(schedule), 8) == schedule
+
+
+STORED = {"format_version": 1, "num_layers": 2, "schedule": "layer:0:1x2", "scales": None}
+
+
+def test_a_schedule_file_of_version_1(tmp_path):
+    path, scales = tmp_path / "Tuned.JSON", [[1, 0.5], [0, -2], [0.1, 1]]
+    path.write_text(json.dumps(STORED | {"scales": scales}), encoding="utf-8-sig")
+    schedule = Schedule.parse(str(path), 2)
+    assert [(step.layer, list(step.scales)) for step in schedule.steps] == list(
+        zip([0, 0, 1], scales, strict=True)
+    )
+    assert re.fullmatch("layer:0:1x2@learned=[0-9a-f]{8}", str(schedule))
+    assert str(schedule.with_scales(scales[::-1])) != str(schedule)
+    for each in (schedule, Schedule.parse("model:x2@step=1/3", 2)):
+        each.save(path)
+        assert {Schedule.parse(path, 2)} == {each}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"num_layers": 3}, "for 3 layers, not 2"),
+        ({"format_version": 2}, "format version 2"),
+        ({"schedule": "other.json"}, "cannot read"),
+        ({"scales": [[1, 1]]}, "3 pairs"),
+        ({"scales": [[1, float("nan")]] * 3}, "finite"),
+        ({"scales": 5}, "3 pairs"),
+    ],
+)
+def test_a_bad_schedule_file_is_refused(tmp_path, change, cause):
+    (tmp_path / "bad.json").write_text(json.dumps(STORED | change))
+    with pytest.raises(InputError, match=cause):
+        Schedule.parse(tmp_path / "bad.json", 2)

@@ -16,6 +16,7 @@ from jaxloop.options import require_choice
 
 if TYPE_CHECKING:
     from eval.experiment import Experiment
+    from eval.search.trial import Trial
     from jaxloop.checkpoint.source import Source
 
 
@@ -150,3 +151,18 @@ class Answering:
         given |= {"methods": words(self.methods), "loops": self.loops or ()}
         voting = Voting(given.pop("votes"), given.pop("temperature"), seed)
         return Experiment.prepare(task, source, voting=voting, **given)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    heldout: Annotated[
+        float, Option(metavar="SHARE", help="The share of the items that the search never sees.")
+    ] = 0.5
+    raw: flags.Raw = False
+    prompt: Prompt = None
+    max_new_tokens: flags.MaxNewTokens = None
+
+    def prepare(self, task: Task, source: "Source", seed: int) -> "Trial":
+        from eval.search.trial import Trial
+
+        return Trial.prepare(task, source, seed=seed, **vars(self))

@@ -8,8 +8,9 @@ from jaxloop.terminal import print_figures
 
 
 def print_report(report: Report) -> None:
-    print(f"{report.title}\n")
+    print(report.title)
     if report.rows:
+        print()
         shown = tables.summary_table(report.rows, tables.BRIEF)
         print_figures(shown.header, shown.groups)
         costs = "Tokens, FLOPs and seconds are means for one item, batched and without compilation."

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from eval.methods import BASELINE, COT
 from eval.tasks.counting import Counting
-from eval.tasks.recall import FACTS
 from jaxloop.schedule import Schedule
 
 PARTS = ("main", "lengths", "time", "depth", "schemes", "failures", "cost", "recall")
@@ -24,7 +23,6 @@ class Size(NamedTuple):
     samples: int = Counting().samples
     cot_tokens: int | None = None
     timed: int = 3  # the strings of each length that also run at batch 1
-    facts: int = len(FACTS)
 
     def lengths_of(self, part: str) -> list[int]:
         if part in ("depth", "schemes", "failures"):
@@ -32,7 +30,8 @@ class Size(NamedTuple):
         return sorted({"lengths": self.curve_lengths, "recall": ()}.get(part, self.lengths))
 
 
-QUICK = Size(lengths=(30, 60), curve_lengths=(30, 60), samples=8, cot_tokens=128, timed=2, facts=48)
+# With fewer than 14 strings, no comparison at one length could pass the report's correction.
+QUICK = Size(lengths=(30, 100), curve_lengths=(30, 100), samples=14, cot_tokens=128, timed=2)
 EVERY_LENGTH = tuple(range(30, 131, 10))
 
 

@@ -19,6 +19,7 @@ from eval.summary import Row
 from jaxloop.schedule import Schedule
 
 _THEIRS = f"{published.MODEL}, as published"
+_PUBLISHED = [f"{published.MODEL}: {name}" for name in (BASELINE, "loop", COT)]
 _UNFINISHED = "Not run yet."
 
 
@@ -37,9 +38,7 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
         opening[0] = f"On recall alone. {verdict.headline(recall[0])}"
     model = Path(results.settings["model"]).name
     claims = [[text, shown[part][0]] for part, text in published.CLAIMS.items() if part in shown]
-    caption = (
-        f"Another model's results neither confirm nor refute the paper's on {published.MODEL}."
-    )
+    caption = f"No model but {published.MODEL} can confirm or refute what the paper found on it."
     table = Table([f"The paper, on {published.MODEL}", model], [claims], caption, 2, wraps=True)
     return results.rows, Page(
         f"The paper's experiments, on {model}",
@@ -70,25 +69,25 @@ class _Parts:
             here = [ours.get((method, length)) for method in (*methods, CONSTANT)]
             theirs = published.MAIN_TABLE.get(length, [None] * 3)
             lines.append([str(length), *map(_both, here), *map(_both, theirs)])
-        names = [f"{published.MODEL}: {name}" for name in (BASELINE, "loop", COT)]
         caption = (
             "Accuracy / mean absolute error, with the valid share where it is not 100%. The last "
             f"three columns are {_THEIRS}, with layers 20 to 40 looped, and not measured here."
         )
-        table = Table(["length", *methods, CONSTANT, *names], [lines], caption, wraps=True)
+        table = Table(["length", *methods, CONSTANT, *_PUBLISHED], [lines], caption, wraps=True)
         blocks = [table, *sections.quality(self.results, rows)]
         blocks.append(Folded("The first replies", sections.samples(self.results, rows, 1)))
-        return self._against(self.results, BASELINE), Section("The main table", blocks)
+        return self._against_baseline(self.results), Section("The main table", blocks)
 
     def lengths(self) -> tuple[str, Section]:
         rows = self._rows("lengths")
         found = sections.series(rows, tables.error_of)
         shown = [n for n in self._lengths("lengths") if n in published.MAIN_TABLE]
+        like = {}
         for at, method in enumerate(self.grid.methods("main") if len(shown) > 1 else ()):
-            errors = [(n, Estimate(published.MAIN_TABLE[n][at].mae)) for n in shown]
-            found[f"{method}, paper"] = list(errors)
-        caption = f"The error of the valid replies. Dashed lines, if any, are {_THEIRS}."
-        blocks = sections.by_length("error-by-length", found, sections.ERROR, caption)
+            like[_PUBLISHED[at]] = method
+            found[_PUBLISHED[at]] = [(n, Estimate(published.MAIN_TABLE[n][at].mae)) for n in shown]
+        caption = "The error of the valid replies." + f" Dashed lines are {_THEIRS}." * bool(like)
+        blocks = sections.by_length("error-by-length", found, sections.ERROR, caption, like)
         blocks += [Folded("The figures", [tables.summary_table(rows, tables.QUALITY)])] * bool(rows)
         long = [
             each
@@ -166,7 +165,7 @@ class _Parts:
         )
 
     def cost(self) -> tuple[str, Section]:
-        methods = [m for m in self.grid.methods("cost") if m in self.results.methods]
+        methods = [m for m in (*self.grid.methods("cost"), CONSTANT) if m in self.results.methods]
         text = (
             "The paper's table of costs has formulas: the depth is L for the plain model, L times "
             "the tokens for chain of thought, and the sum of the repeats for a loop. It calls a "
@@ -181,7 +180,7 @@ class _Parts:
         table = tables.summary_table(facts.rows, tables.QUALITY, tables.legend(facts.rows))
         replies = Folded("The first replies", sections.samples(facts, facts.rows, 3))
         blocks = [verdict.account(facts, loop), table, *sections.comparisons(facts, folded=True)]
-        return self._against(facts, BASELINE), Section("Recall", [*blocks, replies])
+        return self._against_baseline(facts), Section("Recall", [*blocks, replies])
 
     def _curves(
         self,
@@ -231,11 +230,16 @@ class _Parts:
         each = (verdict.against(self.results, loop, BASELINE) for loop in loops)
         at_length = ([c for c in found if c.subject.scope == length] for found in each)
         counts = Counter(verdict.standing(found) for found in at_length if found)
-        listed = "; ".join(f"{kind.value} the baseline: {n}" for kind, n in counts.most_common())
-        return f"Of {counts.total()} loops at length {length}, {listed}." if counts else _UNFINISHED
+        better, worse, mixed, unknown = (counts[each] for each in verdict.Standing)
+        text = (
+            f"Of {counts.total()} loops at length {length}, {better} did better than the baseline"
+            f"{f', {mixed} had mixed results' * bool(mixed)} and {worse} did worse; for {unknown} "
+            "there is no evidence."
+        )
+        return text if counts else _UNFINISHED
 
-    def _against(self, results: Results, reference: str) -> str:
-        found = verdict.against(results, str(self.grid.main), reference)
+    def _against_baseline(self, results: Results) -> str:
+        found = verdict.against(results, str(self.grid.main), BASELINE)
         if not found:
             return _UNFINISHED
         return " ".join([verdict.contrast(found, "the baseline"), *verdict.figures(found)])

@@ -71,7 +71,7 @@ class Study:
         return cls(
             counting,
             Experiment.prepare(few, cot_tokens=size.cot_tokens, **shared),
-            Experiment.prepare(Recall(size.facts, seed), methods=[BASELINE, "loop"], **shared),
+            Experiment.prepare(Recall(seed=seed), methods=[BASELINE, "loop"], **shared),
             {part: size.lengths_of(part) for part in PARTS if part in wanted},
         )
 

@@ -16,6 +16,9 @@ from jaxloop.files import local_path
 _KINDS = {
     "eval": "eval.report.comparison:report",
     "paper": "eval.paper.report:report",
+    "sweep": "eval.search.sweep_report:report",
+    "tune": "eval.search.tune_report:report",
+    "trace": "eval.report.traces:report",
 }
 
 
@@ -32,6 +35,7 @@ def write_report(run_folder: str | os.PathLike[str]) -> Report:
     if kind not in _KINDS:
         raise InputError(f"{folder.path} holds a run of the unknown kind {quote(kind)}.")
     rows, page = resolve_name(_KINDS[kind])(folder)
-    folder.write_summary([field.name for field in fields(Row)], list(map(astuple, rows)))
+    if rows:
+        folder.write_summary([field.name for field in fields(Row)], list(map(astuple, rows)))
     folder.write_report(*render(page))
     return Report(folder.page, page.title, page.verdict, rows)

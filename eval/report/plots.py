@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import cycle
 from typing import Literal, NamedTuple
 
+import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Drawn
@@ -24,7 +25,12 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.color": "#e8ebee",
 }
-_KEPT = {BASELINE: ("#6b7480", "s"), COT: ("#0072b2", "D"), CONSTANT: ("#000000", "x")}
+_KEPT = {
+    BASELINE: ("#6b7480", "s"),
+    "none": ("#6b7480", "s"),
+    COT: ("#0072b2", "D"),
+    CONSTANT: ("#000000", "x"),
+}
 _OTHERS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c510a")
 
 
@@ -34,6 +40,7 @@ class Axis(NamedTuple):
 
 
 Series = Mapping[str, Sequence[tuple[float, Estimate]]]
+Spans = Sequence[tuple[int, int]]
 
 
 @contextmanager
@@ -44,16 +51,17 @@ def drawing(png: io.BytesIO, height: float = 4.0) -> Iterator[Axes]:
         canvas.savefig(png, format="png", dpi=160, metadata={"Software": None})
 
 
-def curves(series: Series, x: Axis, y: Axis, *, joined: bool = True) -> bytes:
-    """Estimates with their intervals. The series "NAME, paper" is drawn like NAME, but dashed."""
-    png, looks = io.BytesIO(), _looks([label.removesuffix(", paper") for label in series])
+def curves(
+    series: Series, x: Axis, y: Axis, *, joined: bool = True, like: Mapping[str, str] = {}
+) -> bytes:
+    """Estimates with their intervals. A series that is `like` another has its look, but dashed."""
+    png, looks = io.BytesIO(), _looks([like.get(label, label) for label in series])
     xs = sorted({at for points in series.values() for at, _ in points})
     with drawing(png, 3.6 + 0.11 * len(series)) as axes:
         for index, (label, points) in enumerate(series.items()):
-            colour, marker = looks[label.removesuffix(", paper")]
-            published = label.endswith(", paper")
+            (colour, marker), published = looks[like.get(label, label)], label in like
             style = ("--" if published else ":" if label == CONSTANT else "-") if joined else ""
-            aside = (index / len(series) - 0.5) * 0.025 * (xs[-1] - xs[0])  # so that bars show
+            aside = (index / len(series) - 0.5) * 0.06 * (xs[-1] - xs[0])  # so that bars show
             at = [each + aside * (x.scale == "linear" and joined) for each, _ in points]
             estimates = [estimate for _, estimate in points]
             face = "none" if published else colour
@@ -70,11 +78,12 @@ def curves(series: Series, x: Axis, y: Axis, *, joined: bool = True) -> bytes:
 
 def intervals(estimates: Mapping[str, Estimate], x: Axis) -> bytes:
     """A line for each label, with its estimate and interval."""
-    png, looks = io.BytesIO(), _looks(list(estimates))
+    png = io.BytesIO()
     with drawing(png, 1 + 0.35 * len(estimates)) as axes:
         for row, (label, estimate) in enumerate(estimates.items()):
-            axes.plot(estimate.value, row, c=looks[label][0], marker=looks[label][1])
-            axes.hlines([row], *_bounds([estimate]), color=looks[label][0], alpha=0.45)
+            colour, marker = _looks([label])[label]
+            axes.plot(estimate.value, row, c=colour, marker=marker)
+            axes.hlines([row], *_bounds([estimate]), color=colour, alpha=0.45)
         axes.set_yticks(range(len(estimates)), list(map(_short, estimates)))
         axes.set_ylim(len(estimates) - 0.5, -0.5)
         _label(axes, axes.xaxis, x, [estimate.value for estimate in estimates.values()])
@@ -103,6 +112,65 @@ def against_truth(pairs: Mapping[str, Sequence[tuple[float, float]]]) -> bytes:
     return png.getvalue()
 
 
+def heatmap(
+    gains: Mapping[tuple[int, int], float], marked: Spans, best: Spans, reach: float
+) -> bytes:
+    """A cell for each span, by its first layer and its end, coloured up to `reach` either way."""
+    png, depth = io.BytesIO(), max(stop for _, stop in gains)
+    cells = np.full((depth, depth + 1), np.nan)
+    for span, gain in gains.items():
+        cells[span] = gain
+    with drawing(png, 5.2) as axes:
+        image = axes.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, origin="lower")
+        axes.figure.colorbar(image, extend="both", shrink=0.8, label="Gain, nats an item")
+        if marked:
+            y, x = zip(*marked, strict=True)
+            dot = {"facecolors": "black", "edgecolors": "white", "linewidths": 0.3}
+            axes.scatter(x, y, min(20, 200 / depth), label="dropped early", **dot)  # type: ignore[arg-type]
+        for start, stop in best:
+            axes.scatter(
+                stop, start, 130, "gold", marker="*", edgecolors="black", label="the winner"
+            )
+        axes.set(xlabel="End of the span (left out)", ylabel="First layer", xlim=(0.5, depth + 0.5))
+        axes.grid(False)
+        for drawn in (axes.xaxis, axes.yaxis):
+            drawn.set_major_locator(ticker.MaxNLocator(integer=True))
+        _legend(axes)
+    return png.getvalue()
+
+
+def cloud(
+    groups: Mapping[str, Sequence[tuple[float, float]]], x: Axis, y: Axis, reach: float
+) -> bytes:
+    """Points about a line at zero. Those more than `reach` below it are drawn at the edge."""
+    png, looks = io.BytesIO(), [("#b9c1ca", ".", 14), ("#0072b2", "o", 18), ("#d55e00", "*", 130)]
+    with drawing(png) as axes:
+        axes.axhline(0, c="black", lw=0.8)
+        for (label, points), (colour, marker, size) in zip(groups.items(), looks, strict=True):
+            if points:
+                across, up = zip(*points, strict=True)
+                axes.scatter(
+                    across, np.maximum(up, -reach), size, colour, marker=marker, label=label
+                )
+        axes.set(xlabel=x.label, ylabel=y.label)
+        _legend(axes)
+    return png.getvalue()
+
+
+def lines(series: Mapping[str, Sequence[float | None]], x: Axis, y: Axis) -> bytes:
+    """Values against their own positions, with a gap for each None."""
+    png, looks = io.BytesIO(), _looks(list(series))
+    with drawing(png, 3.4 + 0.11 * len(series)) as axes:
+        for label, values in series.items():
+            axes.plot(np.array(values, float), c=looks[label][0], lw=1.3, label=label)
+        axes.set_xlabel(x.label)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        shown = [value for values in series.values() for value in values if value]
+        _label(axes, axes.yaxis, y, shown or [1])
+        _legend(axes)
+    return png.getvalue()
+
+
 def _looks(labels: Sequence[str]) -> dict[str, tuple[str, str]]:
     others = [label for label in dict.fromkeys(labels) if label not in _KEPT]
     return _KEPT | dict(zip(others, zip(cycle(_OTHERS), cycle("o^vP*<")), strict=False))
@@ -118,6 +186,7 @@ def _label(axes: Axes, drawn: Drawn, axis: Axis, values: Sequence[float]) -> Non
     name, label = "x" if drawn is axes.xaxis else "y", axis.label
     if axis.scale == "error" and max(values) > 30 * max(min(values), 1):
         axes.set(**{f"{name}scale": "symlog"})
+        axes.set(**{f"{name}lim": (0, 3 * max(values))})
         label += " (logarithmic)"
         drawn.set_major_formatter("{x:g}")
     if axis.scale == "log":

@@ -1,7 +1,7 @@
 """The parts that the pages of several kinds of run share."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from eval.methods import BASELINE, CONSTANT, COT
@@ -36,11 +36,13 @@ def series(
     return found
 
 
-def by_length(name: str, found: plots.Series, axis: Axis, caption: str) -> list[Block]:
+def by_length(
+    name: str, found: plots.Series, axis: Axis, caption: str, like: Mapping[str, str] = {}
+) -> list[Block]:
     if not found:
         return []
     if len({length for points in found.values() for length, _ in points}) > 1:
-        png = plots.curves(found, Axis("Length"), axis)
+        png = plots.curves(found, Axis("Length"), axis, like=like)
     else:
         png = plots.intervals({label: points[0][1] for label, points in found.items()}, axis)
     return [Figure(name, f"{caption} {BARS}", png)]

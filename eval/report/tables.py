@@ -1,7 +1,7 @@
 """The summary and the comparisons as tables of text, for the page and for the terminal."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from eval.comparisons import ERROR, Comparison
 from eval.methods import CONSTANT
@@ -15,7 +15,8 @@ UNDEFINED = "-"
 
 def percent(share: float) -> str:
     """Never 0% or 100% unless it is."""
-    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{share:.2%}"
+    texts = (f"{share:.{digits}%}" for digits in range(8))
+    return next(text for text in texts if share in (0, 1) or float(text[:-1]) not in (0, 100))
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -65,14 +66,18 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "cache": _spent(lambda row: with_prefix(row.cache_bytes, "B")),
     "seconds": _spent(lambda row: number(row.seconds)),
 }
-QUALITY = (*_COLUMNS,)[:11]
-COST = ("method", "n", "accuracy", "MAE", *(*_COLUMNS,)[10:])
+QUALITY = (*takewhile("steps".__ne__, _COLUMNS),)
+COST = ("method", "n", "accuracy", "valid", "MAE", "steps", "tokens", "FLOPs", "cache", "seconds")
 BRIEF = (*(name for name in QUALITY if name != "MAE interval"), "tokens", "FLOPs", "seconds")
 
 
 def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = "") -> Table:
-    """A column in which nothing is defined is left out."""
-    shown = [name for name in columns if any(_COLUMNS[name](row) != UNDEFINED for row in rows)]
+    """A column in which nothing is defined is left out, but corr stays with the error."""
+    shown = [
+        name
+        for name in columns
+        if any(_COLUMNS["MAE" if name == "corr" else name](row) != UNDEFINED for row in rows)
+    ]
     groups = [
         [[_COLUMNS[name](row) for name in shown] for row in group]
         for _, group in groupby(rows, lambda row: row.length)
@@ -83,12 +88,14 @@ def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = ""
 
 
 def legend(rows: Sequence[Row]) -> str:
-    numeric = any(row.mae is not None for row in rows)
+    errors = (
+        "MAE, bias and corr (of answer with truth) are over the valid replies; corr is undefined "
+        "if the answer never varies. "
+    )
     return (
-        "An invalid reply counts as wrong. "
-        + numeric * "MAE, bias and corr (of answer with truth) are over the valid replies. "
-        + f"{CONSTANT} never reads the input. Cut off counts the replies that reached their token "
-        f"budget, and {UNDEFINED} means undefined."
+        f"An invalid reply counts as wrong. {errors * any(row.mae is not None for row in rows)}"
+        f"The row {CONSTANT} never reads the input. Cut off counts the replies that reached their "
+        "token budget."
     )
 
 

@@ -73,7 +73,7 @@ def account(results: Results, method: str) -> str:
     rows = [row for row in results.rows if row.method == method]
     if cut := sum(row.cut_off for row in rows):
         total = sum(row.chains for row in rows)
-        sentences.append(f"{cut:,} of its {total:,} replies were cut off by their token budget.")
+        sentences.append(f"The token budget cut off {cut:,} of its {total:,} replies.")
     text = " ".join(sentences)
     return f"{method}: {text[0].lower()}{text[1:]}"
 
@@ -91,10 +91,10 @@ def figures(comparisons: Sequence[Comparison]) -> list[str]:
         (value, change), (n, difference, _) = shown_as(each), each.test
         items = f"the {n:,} that both answered validly" if measure == ERROR else f"{n:,} items"
         name, unit = ("Mean error", "") if measure == ERROR else ("Accuracy", " points")
-        size = f"; the difference lies within {between(difference, change)}{unit}"
+        size = f"; the interval of the difference is {between(difference, change)}{unit}"
+        size = ", which are too few to compare" if difference.low is None else size
         sentences.append(
-            f"{name} is {value(each.ours)} against {value(each.theirs)} on {items}"
-            f"{'' if difference.low is None else size}."
+            f"{name} is {value(each.ours)} against {value(each.theirs)} on {items}{size}."
         )
     return sentences
 
@@ -123,10 +123,10 @@ def _beside_constant(comparisons: Sequence[Comparison]) -> str:
     if found in (Standing.BETTER, Standing.MIXED):
         return contrast(comparisons, "a constant guess")
     scores = " and ".join(
-        f"{measure} {shown_as(each)[0](each.theirs)} against its {shown_as(each)[0](each.ours)}"
+        f"{measure} {shown_as(each)[0](each.theirs)} against {shown_as(each)[0](each.ours)}"
         for measure, each in _widest(comparisons).items()
     )
-    return f"A constant guess does as well, as far as these items show ({scores})."
+    return f"It is not shown to beat a constant guess, which has {scores}."
 
 
 def _widest(comparisons: Sequence[Comparison]) -> dict[str, Comparison]:

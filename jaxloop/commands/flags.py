@@ -27,6 +27,8 @@ percentage of the depth, and xR is the total number of passes.
   model:x2                 the whole model     0 ... 7 0 ... 7
   layer:1:2x2+block:4:6x2  several spans       0 1 1 2 3 4 5 4 5 6 7
   path:0:3,5,5,4:8         any order           0 1 2 5 5 4 5 6 7
+  block:2:5x4@step=1/4     damped, as also by @anchor=0.5 and @scale=0.5
+  schedule.json            a file from sweep or tune
 """
 
 

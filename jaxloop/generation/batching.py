@@ -1,7 +1,7 @@
 """Lists of token ids -> checked, padded batches."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +9,6 @@ from jaxloop.buckets import bucket_tokens
 from jaxloop.config import Config
 from jaxloop.errors import InputError, quote, require_list
 from jaxloop.model.inputs import check_vocabulary
-
-T = TypeVar("T")
-
-_WORTH_SHARING = 256  # tokens saved, to repay a pass and a program for the prefix
 
 
 def as_token_lists(
@@ -36,30 +32,24 @@ def as_token_lists(
 
 def pad_left(rows: Sequence[np.ndarray], batch: int) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the mask, with rows of pure padding up to `batch`."""
-    shape = batch, bucket_tokens(max(map(len, rows)))
+    shape = batch, bucket_tokens(max(1, *map(len, rows)))
     ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
     for index, row in enumerate(rows):
-        ids[index, -len(row) :] = row
-        mask[index, -len(row) :] = True
+        ids[index, shape[1] - len(row) :] = row
+        mask[index, shape[1] - len(row) :] = True
     return ids, mask
 
 
-def shared_prefix(rows: Sequence[np.ndarray]) -> int:
-    """How many first tokens to read once for all rows. Each row keeps at least its last."""
+def shared_prefix(rows: Sequence[np.ndarray], worth: int) -> int:
+    """How many first tokens to read once, if that saves `worth`. Each row keeps its last."""
     shared = min(map(len, rows)) - 1
     for row in rows[1:]:
         differences = np.flatnonzero(row[:shared] != rows[0][:shared])
         shared = int(differences.min(initial=shared))
-    return shared if shared >= 8 and shared * (len(rows) - 1) >= _WORTH_SHARING else 0
+    return shared if shared >= 8 and shared * (len(rows) - 1) >= worth else 0
 
 
-def in_batches(
-    run: Callable[[list[int]], Iterable[T]], lengths: Sequence[int], batch_size: int
-) -> list[T]:
-    """Call `run` on the indices of rows of like length; return its results in the rows' order."""
+def by_length(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
+    """The indices of rows of like length, with the longest first."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    results: dict[int, T] = {}
-    for start in range(0, len(order), batch_size):
-        batch = order[start : start + batch_size]
-        results.update(zip(batch, run(batch), strict=True))
-    return [results[index] for index in range(len(order))]
+    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]

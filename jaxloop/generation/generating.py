@@ -9,7 +9,7 @@ from jaxloop.config import as_stop_ids
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import require_integer
 from jaxloop.footprint import Footprint, Workload
-from jaxloop.generation.batching import as_token_lists, in_batches, shared_prefix
+from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
 from jaxloop.generation.decoding import Job
 from jaxloop.generation.engine import Engine
 from jaxloop.generation.sampling import Sampler, prompt_keys
@@ -19,6 +19,8 @@ from jaxloop.model.decoder import Model, steps_for
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import on_mesh
+
+_WORTH_SHARING = 256  # tokens saved, to repay a pass and a program for the prefix
 
 
 def generate(
@@ -71,12 +73,10 @@ def generate(
     size = Footprint(Placement.of(model)).batch_size(workload, len(rows), batch_size)
     job = Job(steps, np.int32(budget), np.asarray(stops, np.int32), sampler)
     engine = Engine(model, job, size, stopwatch or Stopwatch())
-    shared = shared_prefix(rows)
-
-    def reply(batch: list[int]) -> list[list[int]]:
-        tokens = engine.answer(prefix, [rows[index][shared:] for index in batch], seeds[batch])
-        return [list(takewhile(lambda token: token not in stops, row)) for row in tokens]
-
+    shared, replies = shared_prefix(rows, _WORTH_SHARING), dict[int, list[int]]()
     with on_mesh(model.mesh):
         prefix = engine.read_prefix(rows[0][:shared]) if shared else None
-        return in_batches(reply, lengths, size)
+        for batch in by_length(lengths, size):
+            tokens = engine.answer(prefix, [rows[index][shared:] for index in batch], seeds[batch])
+            replies.update(zip(batch, tokens, strict=True))
+    return [list(takewhile(lambda t: t not in stops, replies[at])) for at in range(len(rows))]

@@ -1,28 +1,41 @@
-"""`score`: the log-probability of given continuations."""
+"""`score`: the log-probability of given continuations, under one schedule or many."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxloop.buckets import bucket_tokens, rows_a_device
+from jaxloop.buckets import rows_a_device
 from jaxloop.errors import InputError
 from jaxloop.footprint import Footprint, Workload
-from jaxloop.generation.batching import as_token_lists, in_batches, pad_left
+from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
+from jaxloop.generation.likelihood import Texts, advance, embedded, read
 from jaxloop.hosts import require_same_call, to_host
-from jaxloop.model.decoder import Model, forward, head, steps_for
+from jaxloop.model.decoder import Model
 from jaxloop.model.recurrence import Steps
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import data_size, on_mesh
 
+Ids = Sequence[Sequence[int]]
+
+_WORTH_SHARING = 48  # tokens saved, to repay reading the weights again for the prefix
+
+
+class Scored(NamedTuple):
+    """One batch under one schedule."""
+
+    schedule: Schedule
+    rows: list[int]
+    log_probabilities: np.ndarray  # [temperatures, rows]
+    greedy: np.ndarray  # bool [rows]: whether each token of the continuation is the likeliest
+
 
 def score(
     model: Model,
-    prompts: Sequence[Sequence[int]],
-    continuations: Sequence[Sequence[int]],
+    prompts: Ids,
+    continuations: Ids,
     *,
     schedule: str | Schedule | None = None,
     batch_size: int | None = None,
@@ -31,39 +44,78 @@ def score(
 
     Prompts and continuations are lists of token ids of any lengths. An empty continuation scores 0.
     """
-    steps = steps_for(model, schedule)
+    parsed, totals = Schedule.parse(schedule, model.config.num_layers), dict[int, float]()
+    for scored in score_each(model, prompts, continuations, [parsed], batch_size):
+        totals.update(zip(scored.rows, scored.log_probabilities[0].tolist(), strict=True))
+    return [totals[row] for row in range(len(totals))]
+
+
+def score_each(
+    model: Model,
+    prompts: Ids,
+    continuations: Ids,
+    schedules: Sequence[Schedule],
+    batch_size: int | None = None,
+    temperatures: Sequence[float] = (1.0,),
+) -> Iterator[Scored]:
+    """Every schedule on every batch, all through one program.
+
+    The plain model runs once on a batch, and each schedule starts from its state at the step
+    where the two part. The tokens that all prompts begin with are read once for a batch.
+    """
+    starts, ends = checked_pairs(model, prompts, continuations)
+    names = list(map(str, schedules))
+    require_same_call(model.mesh, texts=[starts, ends], schedule=names, batch=repr(batch_size))
+    if not starts:
+        return
+    plain = Schedule.parse(None, model.config.num_layers)
+    trunk, *tables = Steps.alike([plain, *schedules])
+    forks = [_steps_in_common(plain, schedule) for schedule in schedules]
+    order, heats = np.argsort(forks, kind="stable"), np.asarray(temperatures, np.float32)
+    size, shared = batching(model, starts, ends, Workload(trunk.size, 0), batch_size)
+    data = data_size(model.mesh)
+    for rows in by_length([len(a) + len(b) for a, b in zip(starts, ends, strict=True)], size):
+        padded = data * rows_a_device(len(rows), size, data)
+        texts = Texts.of([starts[row] for row in rows], [ends[row] for row in rows], shared, padded)
+        with on_mesh(model.mesh):
+            streams, reached = embedded(model, texts, trunk), 0
+        for at in order:
+            with on_mesh(model.mesh):
+                streams, reached = (
+                    advance(model, texts, trunk, reached, forks[at], streams),
+                    forks[at],
+                )
+                final = advance(model, texts, tables[at], reached, len(schedules[at].path), streams)
+                totals, greedy = to_host(read(model, texts, final, heats))
+            yield Scored(schedules[at], rows, totals[:, : len(rows)], greedy[: len(rows)])
+
+
+def checked_pairs(
+    model: Model, prompts: Ids, continuations: Ids
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
     starts = as_token_lists(prompts, "prompts", model.config)
     ends = as_token_lists(continuations, "continuations", model.config, may_be_empty=True)
     if len(starts) != len(ends):
         raise InputError(f"There are {len(starts)} prompts but {len(ends)} continuations.")
-    require_same_call(model.mesh, texts=[starts, ends], schedule=steps, batch=repr(batch_size))
-    if not starts:
-        return []
     for start, end in zip(starts, ends, strict=True):
-        model.config.check_context(len(start), len(end))
-    rows = [np.concatenate(pair) for pair in zip(starts, ends, strict=True)]
-    lengths = [len(row) for row in rows]
-    workload = Workload(steps.size, max(lengths), scored=max(1, *map(len, ends)))
-    size = Footprint(Placement.of(model)).batch_size(workload, len(rows), batch_size)
-    data = data_size(model.mesh)
-
-    def total(batch: list[int]) -> list[float]:
-        padded = data * rows_a_device(len(batch), size, data)
-        ids, mask = pad_left([rows[index] for index in batch], padded)
-        sizes = [len(ends[index]) for index in batch]
-        last = min(bucket_tokens(max(sizes)), ids.shape[1] - 1)
-        each = to_host(_last_log_probabilities(model, ids, mask, steps, last=last)).astype(float)
-        return [float(each[row, last - count :].sum()) for row, count in enumerate(sizes)]
-
-    with on_mesh(model.mesh):
-        return in_batches(total, lengths, size)
+        model.config.check_context(len(start), max(0, len(end) - 1))  # the last is never fed in
+    return starts, ends
 
 
-@partial(jax.jit, static_argnames="last")
-def _last_log_probabilities(
-    model: Model, ids: jax.Array, mask: jax.Array, steps: Steps, *, last: int
-) -> jax.Array:
-    """Of each row's `last` tokens. Only their positions go through the head."""
-    first = ids.shape[1] - last
-    logits = head(model, forward(model, ids, mask, steps)[:, first - 1 : -1])
-    return jnp.take_along_axis(jax.nn.log_softmax(logits), ids[:, first:, None], axis=-1)[..., 0]
+def batching(
+    model: Model,
+    starts: Sequence[np.ndarray],
+    ends: Sequence[np.ndarray],
+    workload: Workload,
+    batch_size: int | None,
+) -> tuple[int, int]:
+    """The size of a batch, and the tokens that all prompts share. The texts give the lengths."""
+    longest = max(len(start) + len(end) for start, end in zip(starts, ends, strict=True))
+    workload = workload._replace(prompt=longest, scored=max(1, *map(len, ends)))
+    size = Footprint(Placement.of(model)).batch_size(workload, len(starts), batch_size)
+    return size, shared_prefix(starts, _WORTH_SHARING)
+
+
+def _steps_in_common(first: Schedule, second: Schedule) -> int:
+    pairs = zip(first.steps, second.steps, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -1,6 +1,7 @@
 """One decoder layer."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,11 +49,12 @@ class Block(nnx.Module):
     def before_mixing(self, x: jax.Array, positions: Positions) -> Heads:
         return self.self_attn.split(self.input_layernorm(x), positions)
 
-    def after_mixing(self, x: jax.Array, mixed: jax.Array) -> jax.Array:
-        """The layer's output, from its input `x` and attention's mixed values.
+    def after_mixing(self, x: jax.Array, mixed: jax.Array, scales: Any = None) -> jax.Array:
+        """The layer's output, from its input `x`, attention's mixed values and two scales.
 
         The residual stream is float32 in any model. Rounding it at each step would lose the most
         where a loop is deepest.
         """
-        x += self.self_attn.join(mixed)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        attention, mlp = (1, 1) if scales is None else scales
+        x += attention * self.self_attn.join(mixed)
+        return x + mlp * self.mlp(self.post_attention_layernorm(x))

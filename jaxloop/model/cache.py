@@ -80,14 +80,6 @@ class Cache(NamedTuple):
         dtype = jnp.bfloat16 if keys.dtype == jnp.uint16 else keys.dtype
         return keys.view(dtype), values.view(dtype)
 
-    def before(self, slot: ArrayLike, heads: Heads) -> Heads:
-        """`heads`, with a slot of this cache of one row in front of each row's keys and values."""
-        keys, values = (
-            jnp.repeat(x, len(heads.keys), axis=0) for x in self.read(slot, 0, self.capacity)
-        )
-        keys, values = jnp.append(keys, heads.keys, -1), jnp.append(values, heads.values, -2)
-        return Heads(heads.queries, keys, values)
-
 
 def _cut(slots: Slots, slot: ArrayLike, start: ArrayLike, size: int, axis: int) -> jax.Array:
     if isinstance(slots, tuple):

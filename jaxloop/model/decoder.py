@@ -100,11 +100,6 @@ def head(model: Model, hidden: jax.Array) -> jax.Array:
     return constrain(table(model.norm(hidden), jnp.float32), model.mesh, ("batch", None, "vocab"))
 
 
-def forward(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
-    """The last step's hidden states for whole sequences."""
-    return run_steps(_whole(model, mask), steps, Stream(embed(model, ids, mask), None)).hidden
-
-
 def begin(
     model: Model,
     prefix: Cache | None,
@@ -143,7 +138,9 @@ def extend(
 def _cached_pass(
     model: Model, setting: Setting, steps: Steps | Unrolled, hidden: jax.Array, cache: Cache
 ) -> tuple[jax.Array, Cache]:
-    hidden, written = run_steps(setting, steps, Stream(hidden, cache.sharded(model.mesh)))
+    hidden, written, _ = run_steps(
+        setting, steps, Stream.start(hidden, steps, cache.sharded(model.mesh))
+    )
     assert written is not None
     filled = (setting.positions.columns[-1] + 1).astype(jnp.int32)
     return head(model, hidden[:, -1:])[:, 0], written._replace(filled=filled)
@@ -173,10 +170,11 @@ def _run(
 
 @jax.jit
 def _logits(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
-    return head(model, forward(model, ids, mask, steps))
+    first = Stream.start(embed(model, ids, mask), steps)
+    return head(model, run_steps(_whole(model, mask), steps, first).hidden)
 
 
 @jax.jit
 def _hidden_states(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
-    first = Stream(embed(model, ids, mask), None)
+    first = Stream.start(embed(model, ids, mask), steps)
     return jnp.concatenate([first.hidden[None], each_hidden(_whole(model, mask), steps, first)])

@@ -29,6 +29,12 @@ class Heads(NamedTuple):
         keys = jax.lax.dynamic_slice_in_dim(self.keys, start, size, axis=3)
         return keys, jax.lax.dynamic_slice_in_dim(self.values, start, size, axis=2)
 
+    def after(self, keys: jax.Array, values: jax.Array) -> "Heads":
+        """With the keys and values of one row in front of each row's own."""
+        keys, values = (jnp.repeat(x, len(self.keys), axis=0) for x in (keys, values))
+        keys, values = jnp.append(keys, self.keys, -1), jnp.append(values, self.values, -2)
+        return Heads(self.queries, keys, values)
+
 
 class _Sums(NamedTuple):
     """A softmax over some of the keys, before its division, with `peak` taken off the scores."""
@@ -70,8 +76,8 @@ def attend(heads: Heads, read: Read, positions: Positions) -> jax.Array:
     if size == width:
         sums = block(0)
     else:
-        # A pass over whole sequences has a constant count, and so a gradient.
-        last = width - 1 if time == width else positions.columns[-1]
+        # A pass over several tokens has a constant count, and so a gradient.
+        last = width - 1 if time > 1 else positions.columns[-1]
         zeros = jnp.zeros(grouped.shape, jnp.float32)
         nothing = _Sums(zeros[..., :1] + _FLOOR, zeros[..., :1], zeros)
         add = jax.checkpoint(lambda index, sums: sums.merged(block(index)))

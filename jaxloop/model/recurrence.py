@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -16,8 +17,9 @@ from jax.typing import ArrayLike
 from jaxloop import backend
 from jaxloop.model.block import Block
 from jaxloop.model.cache import Cache
-from jaxloop.model.mixing import Kernel, Read, attend, attend_fused
+from jaxloop.model.mixing import Heads, Kernel, Read, attend, attend_fused
 from jaxloop.model.positions import Positions
+from jaxloop.notation import Step
 from jaxloop.schedule import Schedule
 from jaxloop.sharding import constrain
 
@@ -26,21 +28,51 @@ T = TypeVar("T")
 # The two layouts: one Block whose parameters have a leading axis of layers, or a Block for each.
 Layers = Block | nnx.List[Block]
 
+_COLUMN_TYPES = np.int32, np.float32, bool, np.float32, bool, np.float32  # of a Step's fields
+
+
+class Blend(NamedTuple):
+    """The columns for `@step` and `@anchor`, named as in a `Step`."""
+
+    opens: ArrayLike  # bool [steps]
+    size: ArrayLike  # float32 [steps]
+    keeps: ArrayLike  # bool [steps]
+    anchor: ArrayLike  # float32 [steps]
+
 
 class Steps(NamedTuple):
-    """A row for each step. It is data, so schedules of one length share a compiled program."""
+    """A row for each step. It is data, so schedules of one length share a compiled program.
+
+    Columns that would change nothing are left out, and then cost nothing.
+    """
 
     layer: ArrayLike  # int32 [steps]
     slot: ArrayLike  # int32 [steps]: never shared, as if the layers were copied out
+    scales: ArrayLike | None = None  # float32 [steps, 2]
+    blend: Blend | None = None
 
     @classmethod
     def of(cls, schedule: Schedule) -> Steps:
-        layer = np.asarray(schedule.path, np.int32)
-        return cls(layer, np.arange(len(layer), dtype=np.int32))
+        return next(cls.alike([schedule]))
+
+    @classmethod
+    def alike(cls, schedules: Sequence[Schedule]) -> Iterator[Steps]:
+        """Tables of one shape, for one program. The shorter ones end in rows that must not run."""
+        longest = max(len(schedule.steps) for schedule in schedules)
+        scaled, blended = any(s.scaled for s in schedules), any(s.blended for s in schedules)
+        for schedule in schedules:
+            rows = [*schedule.steps, *[Step(0)] * (longest - len(schedule.steps))]
+            layer, scales, *blend = map(np.array, zip(*rows, strict=True), _COLUMN_TYPES)
+            slot = np.arange(longest, dtype=np.int32)
+            yield cls(layer, slot, scales if scaled else None, Blend(*blend) if blended else None)
 
     @property
     def size(self) -> int:
         return np.size(self.slot)
+
+    def row(self, index: ArrayLike) -> Steps:
+        row: Steps = jax.tree.map(lambda column: column[index], self)
+        return row
 
 
 @jax.tree_util.register_static
@@ -52,7 +84,10 @@ class Unrolled:
 
     @classmethod
     def of(cls, steps: Steps) -> Unrolled:
-        return cls(tuple(map(Steps, *(np.asarray(column).tolist() for column in steps))))
+        def constant(cell: np.ndarray) -> Any:
+            return tuple(cell.tolist()) if cell.ndim else cell.item()
+
+        return cls(tuple(jax.tree.map(constant, steps.row(at)) for at in range(steps.size)))
 
 
 class Setting(NamedTuple):
@@ -70,6 +105,14 @@ class Stream(NamedTuple):
 
     hidden: jax.Array  # float32 [batch, time, hidden]
     cache: Cache | None
+    kept: tuple[jax.Array, jax.Array] | None  # for a blend: the pass's input, and the anchor
+
+    @classmethod
+    def start(
+        cls, hidden: jax.Array, steps: Steps | Unrolled, cache: Cache | None = None
+    ) -> Stream:
+        blend = (steps if isinstance(steps, Steps) else steps.rows[0]).blend
+        return cls(hidden, cache, None if blend is None else (hidden, hidden))
 
 
 def with_layer(layers: Layers, index: ArrayLike, method: Callable[..., T], *inputs: Any) -> T:
@@ -92,12 +135,19 @@ def _tied(weights: Block, inputs: T) -> tuple[Block, T]:
     return weights, inputs
 
 
-def step(setting: Setting, row: Steps, stream: Stream) -> Stream:
-    """The cache stays outside `with_layer`, because XLA copies whatever a switch updates."""
-    (layers, positions, mesh, prefix, kernel), (hidden, cache) = setting, stream
+def step(
+    setting: Setting, row: Steps, stream: Stream, shared: Heads | None = None
+) -> tuple[Stream, Heads]:
+    """The one step function. It also returns its heads, which as `shared` are another's prefix.
+
+    The cache stays outside `with_layer`, because XLA copies whatever a switch updates.
+    """
+    (layers, positions, mesh, prefix, kernel), (hidden, cache, kept) = setting, stream
     heads = with_layer(layers, row.layer, Block.before_mixing, hidden, positions)
+    if shared is not None:
+        heads = heads.after(shared.keys, shared.values)
     if prefix is not None:
-        heads = prefix.before(row.slot, heads)
+        heads = heads.after(*prefix.read(row.slot, 0, prefix.capacity))
     if cache is not None:
         cache = cache.write(row.slot, heads)
     # A prefill never reads back what it wrote, for which XLA would copy the whole cache.
@@ -108,18 +158,30 @@ def step(setting: Setting, row: Steps, stream: Stream) -> Stream:
         mixed = attend(heads, read, positions)
     else:
         mixed = attend_fused(heads, read, positions, kernel, mesh)
-    hidden = with_layer(layers, row.layer, Block.after_mixing, hidden, mixed)
-    return Stream(constrain(hidden, mesh, ("batch", None, None)), cache and cache.sharded(mesh))
+    output = with_layer(layers, row.layer, Block.after_mixing, hidden, mixed, row.scales)
+    if row.blend is not None and kept is not None:
+        opens, size, keeps, anchor = row.blend
+        kept = jnp.where(opens, hidden, kept[0]), jnp.where(keeps, output, kept[1])
+        output = _toward(_toward(kept[0], output, size), kept[1], anchor)
+    output, kept = jax.tree.map(lambda x: constrain(x, mesh, ("batch", None, None)), (output, kept))
+    return Stream(output, cache and cache.sharded(mesh), kept), heads
+
+
+def _toward(start: jax.Array, end: jax.Array, share: ArrayLike) -> jax.Array:
+    """Exact at both ends, even if the other end has overflowed."""
+    return jnp.where(share == 1, end, jnp.where(share == 0, start, start + share * (end - start)))
 
 
 def run_steps(setting: Setting, steps: Steps | Unrolled, stream: Stream) -> Stream:
     """Visit every row in order."""
+
+    def visit(stream: Stream, row: Steps) -> tuple[Stream, None]:
+        return step(setting, row, stream)[0], None
+
     if isinstance(steps, Steps):
-        return jax.lax.scan(lambda stream, row: (step(setting, row, stream), None), stream, steps)[
-            0
-        ]
+        return jax.lax.scan(visit, stream, steps)[0]
     for row in steps.rows:
-        stream = step(setting, row, stream)
+        stream, _ = visit(stream, row)
     return stream
 
 
@@ -127,7 +189,7 @@ def each_hidden(setting: Setting, steps: Steps, stream: Stream) -> jax.Array:
     """The hidden state after each step."""
 
     def visit(stream: Stream, row: Steps) -> tuple[Stream, jax.Array]:
-        stream = step(setting, row, stream)
+        stream, _ = step(setting, row, stream)
         return stream, stream.hidden
 
     return jax.lax.scan(visit, stream, steps)[1]

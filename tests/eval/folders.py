@@ -35,3 +35,8 @@ def lines(path):
 
 def summary(folder):
     return list(csv.DictReader((folder / "summary.csv").read_text().splitlines()))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps({"prompt": p, "answer": a}) + "\n" for p, a in rows))
+    return path

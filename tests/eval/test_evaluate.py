@@ -1,7 +1,5 @@
 """`jaxloop eval`: the user's file, the other opponents, and a task from Python."""
 
-import json
-
 import pytest
 from tokenizers import Tokenizer
 
@@ -11,7 +9,7 @@ from eval.tasks import Item, Task
 from jaxloop import InputError
 from tests import reference
 from tests.checkpoints import STOP_IDS, contents
-from tests.eval.folders import lines, summary
+from tests.eval.folders import lines, summary, write_rows
 
 SMALL = "--max-new-tokens 4 --cot-tokens 6 --mesh data=1 --out run".split()
 
@@ -19,11 +17,6 @@ SMALL = "--max-new-tokens 4 --cot-tokens 6 --mesh data=1 --out run".split()
 @pytest.fixture
 def evaluate(cli, saved):
     return lambda *flags: cli("eval", "--model", saved(), *SMALL, *flags)
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps({"prompt": p, "answer": a}) + "\n" for p, a in rows))
-    return path
 
 
 def replies(folder, prompts, path=None, budget=4):

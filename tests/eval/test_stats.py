@@ -15,9 +15,7 @@ DRAWS = {  # how a method's answers fall around the truth, when no method is bet
 }
 
 
-@pytest.mark.parametrize(
-    "differences", [[-1, 0, 1, 2, 2, 2, 3, 4, 5], [-0.5, 9.5] * 2 + [4.5] * 16]
-)
+@pytest.mark.parametrize("differences", [[0, 1, 1, 2, 2, 2, 3, 3, 4], [-0.5, 9.5] * 2 + [4.5] * 16])
 def test_without_skew_p_is_the_larger_of_the_t_tests_and_the_sign_tests(differences):
     t = scipy_stats.ttest_1samp(differences, 0)
     signs = scipy_stats.binomtest(sum(d > 0 for d in differences), np.count_nonzero(differences))
@@ -39,6 +37,11 @@ def test_skew_widens_the_interval_on_its_side_until_it_covers():
 )
 def test_few_equal_or_lopsided_differences(differences, sign):
     assert stats.paired(differences).sign == sign
+
+
+def test_an_interval_leaves_out_zero_only_if_the_test_does():
+    assert stats.paired([1] * 5).difference == (1, None, None)
+    assert stats.paired([9] * 12 + [-0.1] * 12).difference.low == 0
 
 
 def test_no_differing_pair_still_leaves_an_interval():

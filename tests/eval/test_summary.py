@@ -50,5 +50,5 @@ def test_the_table_is_whole_in_a_narrow_terminal(rows, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     print_report(Report("", "", [], rows))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "cot 9 4 25% 0.63% to 81% 75% 1.33 +0.67 +0.33 1/4 1.5 1.0 k 2.50" in lines
+    assert "cot 9 4 25% 1% to 81% 75% 1.33 +0.67 +0.33 1/4 1.5 1.0 k 2.50" in lines
     assert "path:0,[b] 9 4 0% 0% to 60% 0% - - - 4/4 1.5 1.0 k 2.50" in lines

@@ -1,7 +1,6 @@
 import chex
 import numpy as np
 import pytest
-import torch
 
 from jaxloop import InputError, score
 from tests import reference
@@ -11,11 +10,9 @@ from tests.checkpoints import random_prompts
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_scores_are_transformers_log_probabilities(saved, model, batch_size):
     prompts, continuations = random_prompts(1, 40, 3, 5), random_prompts(15, 1, 20, 0)
-    theirs, expected = reference.load(saved(), reference.PATHS["model:x2"]), []
-    for prompt, continuation in zip(prompts, continuations, strict=True):
-        logits = torch.tensor(reference.logits(theirs, [prompt + continuation]))[0]
-        each = logits.log_softmax(-1)[len(prompt) - 1 :]
-        expected.append(sum(float(each[at, token]) for at, token in enumerate(continuation)))
+    theirs = reference.load(saved(), reference.PATHS["model:x2"])
+    pairs = zip(prompts, continuations, strict=True)
+    expected = [float(reference.log_probability(theirs, *pair)) for pair in pairs]
     ours = score(model, prompts, continuations, schedule="model:x2", batch_size=batch_size)
     chex.assert_trees_all_close(np.array(ours), np.array(expected), rtol=1e-4)
 
@@ -26,7 +23,7 @@ def test_scores_are_transformers_log_probabilities(saved, model, batch_size):
         ([[1], [2]], [[3]], "2 prompts but 1 continuations"),
         ([[]], [[3]], "is empty"),
         ([[1]], ["7"], "list of token ids"),
-        ([[1] * 2048], [[3]], "limit of 2048"),
+        ([[1] * 2048], [[3, 3]], "limit of 2048"),
     ],
 )
 def test_bad_requests_are_refused(model, prompts, continuations, message):

@@ -1,0 +1,74 @@
+"""`jaxloop sweep`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from eval.commands.flags import Drawing, Items, Out, Splitting, integers, words
+from eval.search.candidates import Space
+from jaxloop.commands import flags
+
+EPILOG = """\b
+Examples:
+  jaxloop sweep --data rows.csv --out my-sweep
+  jaxloop sweep --task addition --lengths 2 --passes 2,4 --damping @step=1/r --max-extra 12
+  jaxloop eval --data other.csv --loop my-sweep/schedule.json
+"""
+
+
+def command(
+    *,
+    checkpoint: flags.Checkpoint,
+    items: Items,
+    drawing: Drawing,
+    splitting: Splitting,
+    kinds: Annotated[
+        str, Option(metavar="NAMES", help="block, layer, or both with a comma.")
+    ] = "block",
+    passes: Annotated[str, Option(metavar="N,N", help="The numbers of passes to try.")] = "2",
+    dampings: Annotated[
+        list[str] | None,
+        Option(
+            "--damping",
+            metavar="OPTIONS",
+            help="Also try each span so damped, as in @step=1/r@anchor=0.5, where r is the passes. "
+            "The flag may be repeated.",
+        ),
+    ] = None,
+    within: Annotated[
+        str, Option(metavar="I:J", help="The layers that a span may cover.")
+    ] = Space.within,
+    min_span: Annotated[int, Option(metavar="N", min=1, help="The fewest layers in a span.")] = 1,
+    max_span: Annotated[int | None, Option(metavar="N", min=1, help="The most.")] = None,
+    max_extra: Annotated[
+        int | None, Option(metavar="N", min=1, help="The most steps beyond the plain model's.")
+    ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Score every candidate on every search item.")
+    ] = False,
+    out: Out = None,
+    batch_size: flags.BatchSize = None,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
+) -> None:
+    """Search for the schedule that helps most, and confirm it on unseen items.
+
+    The items are split first. Each candidate, by default block:i:jx2 for every span, is scored by
+    the log-probability of the right answer on the search items, and losers are dropped early. The
+    one winner is then compared with the plain model on the held-out items.
+
+    It writes sweep.json, schedule.json for --loop, and report.html.
+    """
+    limits = within, min_span, max_span, max_extra
+    space = Space(words(kinds), integers("--passes", passes), dampings or (), *limits)
+    with hosts.joined() as together:
+        with together():
+            trial = splitting.prepare(items.make(drawing), checkpoint.find(), drawing.seed)
+
+        from eval.commands.printing import print_report
+        from eval.search.sweep import sweep
+        from jaxloop.hosts import is_first
+
+        report = sweep(trial, space, out, exact=exact, batch_size=batch_size, **vars(placing))
+    if is_first():
+        print_report(report)

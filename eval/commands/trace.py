@@ -1,0 +1,50 @@
+"""`jaxloop trace`."""
+
+import textwrap
+from typing import Annotated
+
+from typer import Argument
+
+from eval.commands.flags import Out
+from jaxloop.commands import flags
+
+EPILOG = f"""{flags.SCHEDULES_HELP}
+\b
+Example:
+  jaxloop trace "The capital of France is" --raw --loop block:13:17x8 --loop block:13:17x8@step=1/8
+"""
+
+
+def command(
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What the user says to the model.")],
+    *,
+    checkpoint: flags.Checkpoint,
+    loops: flags.Loops = None,
+    raw: flags.Raw = False,
+    out: Out = None,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
+) -> None:
+    """Show what each step does to the hidden state, and whether a loop settles or blows up.
+
+    For the prompt's last token it gives each step's norm, change and cosine to the step before,
+    and the tokens that the head would read there. The plain model comes first.
+    """
+    with hosts.joined() as together:
+        from eval.commands.printing import print_report
+        from eval.report.traces import table
+        from eval.run_folder import RunFolder, Trace
+        from eval.trace import prepare, trace
+        from jaxloop.hosts import is_first
+        from jaxloop.terminal import print_figures
+
+        with together():
+            experiment = prepare(prompt, checkpoint.find(), loops or (), raw=raw)
+        report = trace(experiment, out, **vars(placing))
+    if is_first():
+        for each in RunFolder(report.page.parent).read(Trace):
+            shown = table(each)
+            print_figures([each.schedule, *shown.header[1:]], shown.groups)
+            print()
+        print(f"{textwrap.fill(shown.caption, 100)}\n")
+        print_report(report)

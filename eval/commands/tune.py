@@ -1,0 +1,71 @@
+"""`jaxloop tune`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from eval.commands.flags import Drawing, Items, Out, Splitting
+from eval.search.recipe import Recipe
+from jaxloop.commands import flags
+from jaxloop.defaults import DEFAULT_LOOP
+from jaxloop.errors import InputError
+
+EPILOG = f"""{flags.SCHEDULES_HELP}
+\b
+Examples:
+  jaxloop tune --data rows.csv --loop block:13:17x2 --out my-tuning
+  jaxloop eval --data other.csv --loop my-tuning/schedule.json --loop my-tuning/control.json
+"""
+
+
+def command(
+    *,
+    checkpoint: flags.Checkpoint,
+    items: Items,
+    drawing: Drawing,
+    splitting: Splitting,
+    loops: Annotated[
+        list[str] | None,
+        Option(
+            "--loop",
+            metavar="SCHEDULE",
+            help="The schedule to tune, from its own scales: @scale=0 starts as the plain model.",
+            show_default=DEFAULT_LOOP,
+        ),
+    ] = None,
+    updates: Annotated[
+        int, Option(metavar="N", min=1, help="Of the loop, and as many of the control.")
+    ] = Recipe().updates,
+    update_items: Annotated[
+        int, Option(metavar="N", min=1, help="The search items in an update.")
+    ] = Recipe().items,
+    learning_rate: Annotated[
+        float, Option(metavar="RATE", help="Adam's, at the start of a cosine decay.")
+    ] = Recipe().learning_rate,
+    out: Out = None,
+    batch_size: flags.BatchSize = None,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
+) -> None:
+    """Learn each step's two branch scales, with the weights frozen.
+
+    The same scales are always trained with no repeats too, as a control. Plain, control and looped
+    are then compared on held-out items, and only the gain over the control is credited to looping.
+
+    It writes tune.json, schedule.json and control.json for --loop, and report.html.
+    """
+    loop, *others = loops or [DEFAULT_LOOP]
+    if others:
+        raise InputError("Give one --loop. To choose among several, use `jaxloop sweep`.")
+    recipe = Recipe(updates, update_items, learning_rate)
+    with hosts.joined() as together:
+        with together():
+            trial = splitting.prepare(items.make(drawing), checkpoint.find(), drawing.seed)
+
+        from eval.commands.printing import print_report
+        from eval.search.tune import tune
+        from jaxloop.hosts import is_first
+
+        report = tune(trial, loop, recipe, out, batch_size=batch_size, **vars(placing))
+    if is_first():
+        print_report(report)

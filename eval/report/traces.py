@@ -1,0 +1,91 @@
+"""The page of `jaxloop trace`."""
+
+from collections import Counter
+from pathlib import Path
+
+from eval.report import plots, sections
+from eval.report.page import Block, Figure, Page, Quotes, Section, Table
+from eval.report.plots import Axis
+from eval.report.tables import UNDEFINED, number
+from eval.results import Results
+from eval.run_folder import RunFolder, Trace
+from eval.summary import Row
+
+_BLOWS_UP = 3  # times the norm after the first pass
+_SETTLES = 0.5  # times the first change between passes
+_FIGURES = {
+    "norm": (Axis("Norm", "log"), "The size of the hidden state."),
+    "change": (Axis("Change", "log"), "The size of what each step adds."),
+    "cosine": (Axis("Cosine"), "The cosine to the state one step before."),
+}
+
+
+def report(folder: RunFolder) -> tuple[list[Row], Page]:
+    (results,), traces = Results.read(folder), list(folder.read(Trace))
+    figures: list[Block] = [
+        Figure(
+            f"trace-{name}",
+            caption,
+            plots.lines(
+                {each.schedule: getattr(each, name) for each in traces}, Axis("Step"), axis
+            ),
+        )
+        for name, (axis, caption) in _FIGURES.items()
+        if traces
+    ]
+    opening = ["The hidden state of the prompt's last token, on this one prompt."]
+    return [], Page(
+        f"A trace of {Path(results.settings['model']).name}",
+        opening + [account(each, traces[0]) for each in traces[1:]],
+        [
+            Section("The prompt", [Quotes("", [("", results.settings["text"])])]),
+            Section("Step by step", figures),
+            *(Section(each.schedule, [table(each)]) for each in traces),
+            sections.provenance(results),
+        ],
+    )
+
+
+def table(trace: Trace) -> Table:
+    lines = [
+        [
+            "embedding" if layer is None else f"{step}: layer {layer}",
+            *map(number, (trace.norm[step], trace.change[step], trace.drift[step])),
+            UNDEFINED if trace.cosine[step] is None else f"{trace.cosine[step]:.3f}",
+            "  ".join(f"{token!r} {chance:.0%}" for token, chance in trace.tokens[step]),
+        ]
+        for step, layer in enumerate(trace.layers)
+    ]
+    caption = (
+        "Change and cosine are from the step before, and drift is the change since the same layer "
+        "last ran. The tokens are those that the final norm and the head would read there."
+    )
+    return Table(["step", "norm", "change", "drift", "cosine", "tokens"], [lines], caption)
+
+
+def account(trace: Trace, plain: Trace) -> str:
+    """Judged on the outputs of the last of the layers that run most often."""
+    if None in trace.norm:
+        return f"{trace.schedule} blows up: the state overflows at step {trace.norm.index(None)}."
+    counts = Counter(trace.layers[1:])
+    layer = max(reversed(trace.layers[1:]), key=counts.__getitem__)
+    steps = [step for step, each in enumerate(trace.layers) if each == layer]
+    first, last, end, plain_end = (
+        norm or 0.0
+        for norm in (trace.norm[steps[0]], trace.norm[steps[-1]], trace.norm[-1], plain.norm[-1])
+    )
+    ending = f"The final norm is {number(end)}, against the plain model's {number(plain_end)}."
+    if len(steps) < 2:
+        return f"{trace.schedule} repeats no layer. {ending}"
+    early, late = (trace.drift[at] or 0.0 for at in (steps[1], steps[-1]))
+    if last > _BLOWS_UP * first:
+        finding = "blows up"
+    elif len(steps) < 3:
+        finding = "has too few passes to show a trend"
+    else:
+        finding = "settles" if late <= _SETTLES * early else "neither settles nor blows up"
+    drift = f", and its drift from {number(early)} to {number(late)}" * (len(steps) > 2)
+    return (
+        f"{trace.schedule} {finding}: over {len(steps)} passes of layer {layer}, the norm goes "
+        f"from {number(first)} to {number(last)}{drift}. {ending}"
+    )

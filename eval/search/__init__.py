@@ -1,0 +1,1 @@
+"""Searches for a schedule and its scales, and their confirmation on held-out items."""

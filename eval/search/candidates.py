@@ -1,0 +1,64 @@
+"""The schedules that a sweep tries."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations, islice, product
+from typing import Any, NamedTuple
+
+from jaxloop.errors import InputError, quote, require_integer, require_list
+from jaxloop.options import require_choice
+from jaxloop.schedule import Schedule
+
+MAX_CANDIDATES = 50_000
+
+
+class Candidate(NamedTuple):
+    schedule: Schedule
+    family: str  # its text, with i and j for the bounds
+    span: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Space:
+    """Every span in each kind, number of passes and damping. By default, `block:i:jx2`."""
+
+    kinds: Sequence[str] = ("block",)
+    passes: Sequence[int] = (2,)
+    dampings: Sequence[str] = ()  # beside none, as in `@step=1/r`, where r is the passes
+    within: str = "0:100%"
+    min_span: int = 1
+    max_span: int | None = None
+    max_extra: int | None = None  # steps beyond the plain model's
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        lists = ("kinds", "passes", "dampings")
+        return asdict(self) | {name: require_list(name, getattr(self, name)) for name in lists}
+
+    def candidates(self, num_layers: int) -> list[Candidate]:
+        """The cheapest first, which so wins a tie. One layer's two spellings are one candidate."""
+        texts = list(islice(self._texts(num_layers), MAX_CANDIDATES + 1))
+        if not 0 < len(texts) <= MAX_CANDIDATES:
+            many = f"over the limit of {MAX_CANDIDATES:,} candidates" if texts else "no candidate"
+            raise InputError(f"That leaves {many}. Change the limits on the span or the cost.")
+        found: dict[object, Candidate] = {}
+        for family, (start, stop) in texts:
+            schedule = Schedule.parse(family.replace("i:j", f"{start}:{stop}"), num_layers)
+            found.setdefault(schedule.steps, Candidate(schedule, family, (start, stop)))
+        return sorted(found.values(), key=lambda each: len(each.schedule.path))
+
+    def _texts(self, num_layers: int) -> Iterator[tuple[str, tuple[int, int]]]:
+        given = self.settings
+        if self.within.count(":") != 1 or "," in self.within:
+            raise InputError(f"Bad layers {quote(self.within)}: write them as in 4:12 or 25%:75%.")
+        layers = Schedule.parse(f"path:{self.within}", num_layers).path
+        most = num_layers if self.max_span is None else self.max_span
+        kinds = [require_choice("kind", kind, ("block", "layer")) for kind in given["kinds"]]
+        passes = [require_integer("The passes", r, least=2) for r in given["passes"]]
+        dampings = ["", *(f"@{each.strip().lower().lstrip('@')}" for each in given["dampings"])]
+        for kind, r, damping in product(kinds, passes, dampings):
+            family = f"{kind}:i:jx{r}{damping.replace('/r', f'/{r}')}"
+            for start, stop in combinations(range(layers[0], layers[-1] + 2), 2):
+                affordable = self.max_extra is None or (stop - start) * (r - 1) <= self.max_extra
+                if self.min_span <= stop - start <= most and affordable:
+                    yield family, (start, stop)

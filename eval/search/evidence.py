@@ -1,0 +1,85 @@
+"""Stored scores -> what they show on the held-out items. It needs no model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from eval import stats
+from eval.run_folder import Scores
+from eval.settings import Settings
+
+Id = str | int
+PLAIN = "none"
+
+
+class ScoreTable:
+    """Each schedule's score of each item."""
+
+    TEMPERED = "the plain model at its fitted temperature"
+
+    def __init__(self, rows: Iterable[Scores]) -> None:
+        self.scores: defaultdict[str, dict[Id, float]] = defaultdict(dict)
+        self.temperature: float | None = None
+        self.add(rows)
+
+    def add(self, rows: Iterable[Scores]) -> None:
+        for row in rows:
+            name = row.schedule if row.temperature is None else self.TEMPERED
+            self.scores[name].update(zip(row.ids, row.scores, strict=True))
+            self.temperature = row.temperature or self.temperature
+
+    def lacking(self, name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
+        return tuple(id for id in ids if id not in self.scores.get(name, ()))
+
+    def mean(self, name: str, ids: Iterable[Id]) -> float:
+        return fmean(self.scores[name][id] for id in ids)
+
+
+class Gain(NamedTuple):
+    mean: float  # over the items
+    test: stats.Paired  # over the distinct prompts
+
+    @property
+    def findings(self) -> dict[str, Any]:
+        return {"gain": self.mean, "interval": self.test.difference[1:], "p": self.test.p}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    settings: Settings
+    table: ScoreTable
+
+    @property
+    def heldout(self) -> list[Id]:
+        return [id for group in self.settings["heldout_ids"] for id in group]
+
+    def covers(self, names: Sequence[str]) -> bool:
+        """Whether these, the plain model and its tempered form have scored every held-out item."""
+        every = (*names, PLAIN, ScoreTable.TEMPERED)
+        return not any(self.table.lacking(name, self.heldout) for name in every)
+
+    def gain(self, name: str, over: str = PLAIN) -> Gain:
+        def on(ids: Sequence[Id]) -> float:
+            return self.table.mean(name, ids) - self.table.mean(over, ids)
+
+        return Gain(on(self.heldout), stats.paired(list(map(on, self.settings["heldout_ids"]))))
+
+    def findings(self, name: str, over: str = PLAIN) -> dict[str, Any]:
+        """What sweep.json and tune.json share. This comparison alone may confirm."""
+        gain = self.gain(name, over)
+        return {
+            "best": name,
+            **gain.findings,
+            "confirmed": gain.test.sign > 0,
+            "temperature": self.table.temperature,
+            "temperature_gain": self.gain(ScoreTable.TEMPERED).mean,
+            "beyond_temperature": self.gain(name, ScoreTable.TEMPERED).findings,
+            "search_ids": sorted(self.settings["search_ids"], key=_in_order),
+            "heldout_ids": sorted(self.heldout, key=_in_order),
+        }
+
+
+def _in_order(id: Id) -> tuple[int, str]:
+    return len(str(id)), str(id)

@@ -1,0 +1,60 @@
+"""Choose one schedule on the search items, and compare it with the plain model once."""
+
+import logging
+from typing import Any
+
+from eval.report import Report
+from eval.runner import Out
+from eval.search.candidates import Space
+from eval.search.trial import Scorer, Trial
+from jaxloop.schedule import Schedule
+from jaxloop.terminal import progress_bar
+
+logger = logging.getLogger(__name__)
+
+_FIRST_ITEMS = 4
+_FINALISTS = 8
+
+
+def sweep(
+    trial: Trial,
+    space: Space = Space(),  # noqa: B008 (frozen)
+    out: Out = None,
+    *,
+    exact: bool = False,
+    batch_size: int | None = None,
+    **placing: Any,
+) -> Report:
+    """With `exact`, no candidate is dropped early. The rest is as in `eval.runner.run`."""
+    candidates = [each.schedule for each in space.candidates(trial.plain.num_layers)]
+    settings: dict[str, Any] = {"space": space.settings, "exact": exact}
+    with trial.opened("sweep", out, batch_size, placing, **settings) as scorer:
+        scorer.confirm([search(scorer, candidates, exact=exact)])
+        return scorer.run.finish()
+
+
+def search(scorer: Scorer, candidates: list[Schedule], *, exact: bool) -> Schedule:
+    """The winner. It never sees a held-out item."""
+    ids, alive, seen = scorer.trial.search, candidates, 0
+    plan = [(len(alive), len(ids))] if exact else rounds(len(alive), len(ids))
+    before = [0, *(items for _, items in plan)]
+    total = sum(
+        (kept + 1) * (items - was) for (kept, items), was in zip(plan, before, strict=False)
+    )
+    with progress_bar("Scores", total) as advance:
+        for kept, items in plan:
+            alive = alive[:kept]
+            logger.info("Scoring %d candidates on %d of %d search items", kept, items, len(ids))
+            scorer.fill([scorer.trial.plain, *alive], ids[seen:items], advance)
+            means = {each: scorer.table.mean(str(each), ids[:items]) for each in alive}
+            alive, seen = sorted(alive, key=lambda each: -means[each]), items
+    return alive[0]
+
+
+def rounds(candidates: int, items: int) -> list[tuple[int, int]]:
+    """How many candidates see how many items. Each round keeps a third, on twice the items."""
+    plan, seen = [], _FIRST_ITEMS
+    while candidates > _FINALISTS and seen < items:
+        plan.append((candidates, seen))
+        candidates, seen = max(_FINALISTS, -(-candidates // 3)), 2 * seen
+    return [*plan, (candidates, items)]

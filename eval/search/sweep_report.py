@@ -1,0 +1,120 @@
+"""The page of `jaxloop sweep`, and its sweep.json and schedule file."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from eval.report import plots, sections
+from eval.report.page import Block, Figure, Page, Section, Table
+from eval.report.plots import Axis
+from eval.results import Results
+from eval.run_folder import RunFolder, Scores
+from eval.search import confirmation
+from eval.search.candidates import Candidate, Space
+from eval.search.confirmation import described, signed
+from eval.search.evidence import PLAIN, Evidence, ScoreTable
+from eval.summary import Row
+
+_SHOWN = 10
+
+
+class _Scored(NamedTuple):
+    candidate: Candidate
+    items: int  # of the search items, on which it was scored
+    gain: float
+
+    @property
+    def name(self) -> str:
+        return str(self.candidate.schedule)
+
+    @property
+    def extra(self) -> int:
+        return len(self.candidate.schedule.path) - self.candidate.schedule.num_layers
+
+
+def report(folder: RunFolder) -> tuple[list[Row], Page]:
+    (results,) = Results.read(folder)
+    evidence = Evidence(results.settings, ScoreTable(folder.read(Scores)))
+    scored = _ranked(evidence)
+    winner = next((each for each in scored if evidence.covers([each.name])), None)
+    opening, heldout = confirmation.UNFINISHED, []
+    if winner is not None:
+        findings = confirmation.findings(results, evidence, winner.name)
+        every = [{"schedule": s.name, "items": s.items, "gain": s.gain} for s in scored]
+        folder.write_findings("sweep", findings | {"candidates": every}, winner.candidate.schedule)
+        opening = _verdict(results, evidence, winner, len(scored))
+        heldout = confirmation.heldout_sections(results, evidence, {winner.name: winner.name})
+    search = Section("The search", _search(evidence, scored, winner) if scored else [])
+    parts = [*heldout[:1], search, *heldout[1:], sections.provenance(results)]
+    return results.rows, Page(sections.title(results, "A sweep of"), opening, parts)
+
+
+def _ranked(evidence: Evidence) -> list[_Scored]:
+    """Those that saw the most items first, and then by their gain."""
+    settings, table, scored = evidence.settings, evidence.table, []
+    for candidate in Space(**settings["space"]).candidates(settings["config"]["num_layers"]):
+        ours, plain = table.scores[str(candidate.schedule)], table.scores[PLAIN]
+        if gains := [
+            ours[i] - plain[i] for i in settings["search_ids"] if i in ours and i in plain
+        ]:
+            scored.append(_Scored(candidate, len(gains), float(np.mean(gains))))
+    return sorted(scored, key=lambda each: (-each.items, -each.gain))
+
+
+def _verdict(results: Results, evidence: Evidence, winner: _Scored, tried: int) -> list[str]:
+    name, gain = winner.name, evidence.gain(winner.name)
+    if gain.test.sign > 0:
+        doubts = ["a temperature does as well"] * (
+            evidence.gain(name, ScoreTable.TEMPERED).test.sign < 1
+        )
+        doubts += ["its answers are not shown to be right more often"] * (
+            not confirmation.answers_improve(results, name)
+        )
+        headline = f"Confirmed: {name} makes the right answer likelier on held-out items"
+        headline += f", but {', and '.join(doubts)}." if doubts else ", and gives it more often."
+    else:
+        found = "is worse than" if gain.test.sign else "is not shown to beat"
+        headline = f"Not confirmed: the winner, {name}, {found} the plain model on held-out items."
+    return [
+        headline,
+        f"It was the best of {tried:,} candidates on {winner.items:,} search items, with a gain in "
+        f"log-probability of {signed(winner.gain)}, which the choosing flatters. On the "
+        f"{len(evidence.heldout):,} held-out items its gain is {described(gain)}.",
+        confirmation.flattening(evidence, name),
+        *confirmation.generated(results, name),
+    ]
+
+
+def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -> list[Block]:
+    every = len(evidence.settings["search_ids"])
+    gains = np.array([each.gain for each in scored])
+    reach = max(float(gains.max()), float(np.percentile(np.abs(gains), 50)), 1e-6)
+    blocks: list[Block] = []
+    by_family = groupby(
+        sorted(scored, key=lambda s: s.candidate.family), lambda s: s.candidate.family
+    )
+    for index, (family, group) in enumerate(by_family, 1):
+        cells = {each.candidate.span: each for each in group}
+        png = plots.heatmap(
+            {span: each.gain for span, each in cells.items()},
+            [span for span, each in cells.items() if each.items < every],
+            [span for span, each in cells.items() if each is winner],
+            reach,
+        )
+        caption = (
+            f"{family}: the gain over the plain model on the search items. A dotted cell was "
+            "dropped early, so its gain is from fewer of them."
+        )
+        blocks.append(Figure("heatmap" if index == 1 else f"heatmap-{index}", caption, png))
+    groups = {
+        "dropped early": [(s.extra, s.gain) for s in scored if s.items < every],
+        "on all search items": [(s.extra, s.gain) for s in scored if s.items == every],
+        "the winner": [(winner.extra, winner.gain)] if winner else [],
+    }
+    png = plots.cloud(groups, Axis("Extra steps"), Axis("Gain, nats an item"), 3 * reach)
+    caption = f"Gain against cost. A gain below {signed(-3 * reach)} is drawn there."
+    lines = [[s.name, str(s.extra), str(s.items), signed(s.gain)] for s in scored[:_SHOWN]]
+    note = "The leaders on the search items. Only the first was compared on the held-out items."
+    table = Table(["schedule", "extra steps", "items", "gain"], [lines], note)
+    return [*blocks, Figure("gain-against-cost", caption, png), table]

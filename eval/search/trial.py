@@ -1,0 +1,160 @@
+"""What a sweep and a tuning share: the split, the scores, and one look at the held-out items."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from eval.experiment import Experiment
+from eval.methods import BASELINE, Method, Style
+from eval.run_folder import Scores
+from eval.runner import Out, Run, Runner
+from eval.search.evidence import Id, ScoreTable
+from eval.tasks import Item, Task
+from eval.tasks.generated import Dice
+from jaxloop.checkpoint.source import Source
+from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.generation.scoring import Scored, score_each
+from jaxloop.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+TEMPERATURES = 2 ** (np.arange(-24, 49) / 8)  # from 1/8 to 64
+FLOOR = -1e4  # the score of a state that has overflowed
+_FEWEST_TO_CONFIRM = 6  # the sign test's p is at least 2 / 2**n
+_SCORES_A_WRITE = 32
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Items with the same input stay on one side, so that the search never sees a held-out one."""
+
+    experiment: Experiment  # the baseline, on the held-out items
+    texts: dict[Id, tuple[list[int], list[int]]]  # each prompt and its answer
+    search: list[Id]  # in a random order
+    heldout: list[list[Id]]  # by input
+    seed: int
+
+    @classmethod
+    def prepare(
+        cls,
+        task: Task,
+        model: str | os.PathLike[str] | Source,
+        *,
+        heldout: float = 0.5,
+        seed: int = 0,
+        **options: Any,
+    ) -> Trial:
+        """`options` are `revision`, `raw`, `prompt` and `max_new_tokens`, as for an Experiment."""
+        if not 0 < heldout < 1:
+            raise InputError(f"The held-out share must be between 0 and 1, not {quote(heldout)}.")
+        seed = require_integer("seed", seed, least=0)
+        whole = Experiment.prepare(task, model, methods=[BASELINE], **options)
+        texts, groups = {}, defaultdict(list)
+        for item in (item for length in task.lengths for item in task.items(length)):
+            texts[item.id] = _text(whole, item)
+            whole.config.check_context(*map(len, texts[item.id]))
+            groups[item.input].append(item.id)
+        if len(groups) < 2:
+            raise InputError("There is only one distinct prompt, so none can be held out.")
+        drawn = Dice(f"split/{seed}").shuffled(groups.values())
+        cut = min(max(1, round(heldout * len(drawn))), len(drawn) - 1)
+        if cut < _FEWEST_TO_CONFIRM:
+            logger.warning("Only %d prompts are held out, which is too few to confirm a gain.", cut)
+        kept, search = drawn[:cut], [id for group in drawn[cut:] for id in group]
+        unseen = replace(whole, among=frozenset(id for group in kept for id in group))
+        experiment = unseen.of([whole.cells[0].method])
+        return cls(experiment, texts, Dice(f"order/{seed}").shuffled(search), kept, seed)
+
+    @property
+    def plain(self) -> Schedule:
+        return Schedule.parse(None, self.experiment.config.num_layers)
+
+    def pairs(self, ids: Sequence[Id]) -> tuple[list[list[int]], list[list[int]]]:
+        return [self.texts[id][0] for id in ids], [self.texts[id][1] for id in ids]
+
+    @contextmanager
+    def opened(
+        self, kind: str, out: Out, batch_size: int | None, placing: dict[str, Any], **settings: Any
+    ) -> Iterator[Scorer]:
+        """No setting of a search may change, or its held-out items would be looked at twice."""
+        digest = hashlib.sha256(repr(self.texts).encode()).hexdigest()[:16]
+        settings |= {"texts": digest, "split_seed": self.seed}
+        settings |= {"search_ids": self.search, "heldout_ids": self.heldout}
+        runner = Runner(self.experiment, batch_size, placing)
+        with runner.opened(self.experiment, out, kind, **settings) as run:
+            run.begin(self.experiment.cells)
+            yield Scorer(self, run, ScoreTable(run.read(Scores)))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Computes the scores that a run folder lacks."""
+
+    trial: Trial
+    run: Run
+    table: ScoreTable
+
+    def fill(
+        self,
+        schedules: Sequence[Schedule],
+        ids: Sequence[Id],
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        lacking = defaultdict(list)
+        for schedule in schedules:
+            lacking[self.table.lacking(str(schedule), ids)].append(schedule)
+        for wanted, group in lacking.items():
+            advance(len(group) * (len(ids) - len(wanted)))
+            results = self._score(group, wanted)
+            while chunk := list(islice(results, _SCORES_A_WRITE)):
+                self._store([_stored(each, wanted) for each in chunk])
+                advance(sum(len(each.rows) for each in chunk))
+
+    def confirm(self, schedules: Sequence[Schedule]) -> None:
+        """Score and answer the held-out items under these, the plain model, and that tempered."""
+        trial, ids = self.trial, [id for group in self.trial.heldout for id in group]
+        logger.info("Comparing on the %d held-out items", len(ids))
+        self.fill([trial.plain, *schedules], ids)
+        if wanted := self.table.lacking(ScoreTable.TEMPERED, ids):
+            fits = self._score([trial.plain], trial.search, TEMPERATURES.tolist())
+            totals = np.sum([each.log_probabilities.sum(axis=1) for each in fits], axis=0)
+            best = float(TEMPERATURES[totals.argmax()])
+            tempered = self._score([trial.plain], wanted, [best])
+            self._store([_stored(each, wanted, best) for each in tempered])
+        methods = [Method(BASELINE, trial.plain), *(Method(str(s), s) for s in schedules)]
+        self.run.fill(trial.experiment.of(list(dict.fromkeys(methods))))
+
+    def _score(
+        self, schedules: Sequence[Schedule], ids: Sequence[Id], temperatures: Sequence[float] = (1,)
+    ) -> Iterator[Scored]:
+        if ids:
+            runner, pairs = self.run.runner, self.trial.pairs(ids)
+            yield from score_each(runner.model, *pairs, schedules, runner.batch_size, temperatures)
+
+    def _store(self, rows: list[Scores]) -> None:
+        self.run.append(*rows)
+        self.table.add(rows)
+
+
+def _text(experiment: Experiment, item: Item) -> tuple[list[int], list[int]]:
+    """In a chat the answer ends the turn, or 1 would earn the probability of 15."""
+    chat, prompt = experiment.chat, experiment.prompt(Style.ANSWER, item)
+    if not chat.templated:
+        return chat.encode(prompt), chat.encode_after(prompt, str(item.target))
+    answer = chat.encode_after(prompt, str(item.target).strip())
+    return chat.encode(prompt), answer + chat.end_of_turn(experiment.config.stop_ids)
+
+
+def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None = None) -> Scores:
+    scores = np.fmax(scored.log_probabilities[0], FLOOR).tolist()
+    return Scores(str(scored.schedule), [ids[row] for row in scored.rows], scores, temperature)
