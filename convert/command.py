@@ -7,6 +7,17 @@ from typer import Argument, Option
 
 from jaxloop.commands import flags
 
+Dest = Annotated[str, Argument(metavar="DEST", help="A new or empty folder.")]
+StoredDtype = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Store float32 or bfloat16.",
+        show_default="the source's",
+        callback=flags.check_dtype,
+    ),
+]
+
 EPILOG = """\b
 Example:
   python -m convert Qwen/Qwen2.5-7B-Instruct qwen-7b
@@ -14,18 +25,15 @@ Example:
 """
 
 
+def stay_on_the_cpu() -> None:
+    """On one host of a pod, starting its TPUs would hang."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+
+
 def command(
     source: Annotated[str, Argument(metavar="SOURCE", help="A hub id or a Hugging Face folder.")],
-    dest: Annotated[str, Argument(metavar="DEST", help="A new or empty folder.")],
-    dtype: Annotated[
-        str | None,
-        Option(
-            metavar="NAME",
-            help="Store float32 or bfloat16.",
-            show_default="the source's",
-            callback=flags.check_dtype,
-        ),
-    ] = None,
+    dest: Dest,
+    dtype: StoredDtype = None,
     revision: flags.Revision = None,
 ) -> None:
     """Convert safetensors to a self-contained Orbax folder.
@@ -36,7 +44,7 @@ def command(
 
     Converting is optional: --model also takes a hub id or a Hugging Face folder.
     """
-    os.environ["JAX_PLATFORMS"] = "cpu"  # on one host of a pod, starting its TPUs would hang
+    stay_on_the_cpu()
     from convert.to_orbax import to_orbax
 
     to_orbax(source, dest, dtype=dtype, revision=revision)

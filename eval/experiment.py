@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from eval.methods import (
@@ -122,13 +122,14 @@ class Experiment:
 
     def prompt(self, style: Style, item: Item) -> str:
         """The exact text for the tokenizer."""
-        return self.chat.prompt(self.templates[style].replace(PLACEHOLDER, self.task.shown(item)))
+        message = self.templates[style].replace(PLACEHOLDER, self.task.shown(item))
+        return self.chat.prompt(message, thinking=style != Style.ANSWER)
 
     @property
     def settings(self) -> dict[str, Any]:
         """As JSON values, all that decides the records, except the weights and their dtype."""
         return {
-            "config": asdict(self.config) | {"stop_ids": list(self.config.stop_ids)},
+            "config": self.config.as_json(),
             "task": self.task.name,
             "match": self.task.match,
             **self.task.settings,

@@ -1,11 +1,13 @@
 """One frozen description of the architecture, for every model family."""
 
-import math
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from jaxloop.errors import InputError, quote, require_integer, require_list
+from jaxloop.errors import InputError, require_fields, require_integer, require_list
 from jaxloop.notation import MAX_STEPS
+from jaxloop.rope import RopeScaling
 
 
 def as_stop_ids(ids: Iterable[int]) -> tuple[int, ...]:
@@ -26,24 +28,26 @@ class Config:
     head_dim: int
     context_length: int = 32_768
     rope_theta: float = 1e6
+    rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-6
+    qk_norm: bool = False  # an RMS norm on each head's queries and keys, before RoPE
     qkv_bias: bool = True
     output_bias: bool = False
     mlp_bias: bool = False
     tied_head: bool = False
+    sliding_window: int | None = (
+        None  # the tokens that a sliding layer sees, the query's among them
+    )
+    sliding_layers: tuple[int, ...] = ()
     stop_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is int:
-                require_integer(name, value, most=MAX_STEPS if name == "num_layers" else None)
-            if field.type is float and not (
-                isinstance(value, int | float) and 0 < value < math.inf
-            ):
-                raise InputError(f"{name} must be a positive number, not {quote(value)}.")
-            if field.type is bool and not isinstance(value, bool):
-                raise InputError(f"{name} must be true or false, not {quote(value)}.")
+        require_fields(self)
+        last = require_integer("num_layers", self.num_layers, most=MAX_STEPS) - 1
+        sliding = (require_integer("A sliding layer", at, 0, last) for at in self.sliding_layers)
+        object.__setattr__(self, "sliding_layers", tuple(sliding))
+        if self.sliding_layers:
+            require_integer("sliding_window", self.sliding_window, most=2**31 - 1)
         object.__setattr__(self, "stop_ids", as_stop_ids(self.stop_ids))
         if self.num_heads % self.num_kv_heads:
             raise InputError(
@@ -51,6 +55,10 @@ class Config:
             )
         if self.head_dim % 2:
             raise InputError(f"RoPE needs an even head_dim, not {self.head_dim}.")
+
+    def as_json(self) -> dict[str, Any]:
+        content: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return content
 
     def check_context(self, prompt_tokens: int, new_tokens: int = 0) -> None:
         if prompt_tokens + new_tokens > self.context_length:

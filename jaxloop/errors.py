@@ -1,6 +1,8 @@
 """The error that a user's mistake raises."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import fields
 from operator import index
 from typing import Any
 
@@ -33,3 +35,15 @@ def require_list(name: str, value: Any) -> list[Any]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise InputError(f"{name} must be a list, not {quote(value)}.")
     return list(value)
+
+
+def require_fields(instance: Any) -> None:
+    """Of a dataclass: each int and float must be positive, and each bool a bool."""
+    for field in fields(instance):
+        name, value = field.name, getattr(instance, field.name)
+        if field.type is int:
+            require_integer(name, value)
+        if field.type is float and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise InputError(f"{name} must be a positive number, not {quote(value)}.")
+        if field.type is bool and not isinstance(value, bool):
+            raise InputError(f"{name} must be true or false, not {quote(value)}.")

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 logger = logging.getLogger(__name__)
+
+# Llama 3.2's template tells the date, which would change every prompt overnight. This is 3.1's.
+_TODAY = datetime(2024, 7, 26)
 
 
 def load_tokenizer(
@@ -57,13 +61,17 @@ class Chat:
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
 
-    def prompt(self, message: str) -> str:
-        """The exact text for the tokenizer."""
+    def prompt(self, message: str, *, thinking: bool = False) -> str:
+        """The exact text for the tokenizer. Without `thinking`, Qwen3 is told to answer at once."""
         if not self.templated:
             return message
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
+                [{"role": "user", "content": message}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
+                strftime_now=_TODAY.strftime,
             )
         except TemplateError as error:
             raise InputError(

@@ -1,6 +1,7 @@
 """Small random checkpoints, saved by transformers, and ways to alter them."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+YARN = _SCALED | {"rope_type": "yarn"}
+LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 KINDS = {
     "qwen-untied": {"model_type": "qwen2"},
     "qwen-tied-14-2": {
@@ -36,7 +40,30 @@ KINDS = {
         "head_dim": 24,
         "num_key_value_heads": 4,
     },
+    "qwen3-yarn-windows": {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "attention_bias": True,
+        "rope_parameters": YARN,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "layer_types": [
+            "full_attention",
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+        ]
+        * 2,
+    },
+    "llama3": {"model_type": "llama", "rope_parameters": LLAMA3, "tie_word_embeddings": True},
+    "mistral-linear": {
+        "model_type": "mistral",
+        "head_dim": 8,
+        "sliding_window": 9,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+    },
 }
+FAMILIES = ("qwen3-yarn-windows", "llama3", "mistral-linear")  # beside Qwen2 and plain Llama
 QWEN_7B = {  # the keys of Qwen2.5-7B-Instruct's config.json that matter here
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
@@ -80,7 +107,7 @@ def save_random(folder, *, max_shard_size="5GB", dtype=torch.float32, **settings
         "rope_parameters": {"rope_type": "default", "rope_theta": 130_000.0},
         "eos_token_id": STOP_IDS[0],
     }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**defaults | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(defaults | settings)))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)

@@ -1,6 +1,9 @@
 import pytest
 from tokenizers import Tokenizer, processors
 
+from eval.experiment import Experiment
+from eval.methods import Style
+from eval.tasks.counting import Counting
 from jaxloop import InputError, load_tokenizer
 from jaxloop.tokenizer import Chat
 from tests.checkpoints import LFS_POINTER, edit_json
@@ -66,3 +69,12 @@ def test_a_missing_tokenizer_is_named(folder):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
         load_tokenizer(folder)
+
+
+def test_thinking_is_off_for_an_answer_alone_and_a_templates_date_stands_still(folder):
+    thinks = "{{ '' if enable_thinking is defined and enable_thinking is false else '<think>' }}"
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + thinks)
+    experiment = Experiment.prepare(Counting([4], 1), folder, cot_tokens=1)
+    (item,) = experiment.items(4)
+    prompts = [experiment.prompt(style, item) for style in (Style.ANSWER, Style.REASON)]
+    assert prompts == ["26 Jul 2024", "26 Jul 2024<think>"]

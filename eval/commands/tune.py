@@ -7,8 +7,6 @@ from typer import Option
 from eval.commands.flags import Drawing, Items, Out, Splitting
 from eval.search.recipe import Recipe
 from jaxloop.commands import flags
-from jaxloop.defaults import DEFAULT_LOOP
-from jaxloop.errors import InputError
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
 \b
@@ -24,15 +22,7 @@ def command(
     items: Items,
     drawing: Drawing,
     splitting: Splitting,
-    loops: Annotated[
-        list[str] | None,
-        Option(
-            "--loop",
-            metavar="SCHEDULE",
-            help="The schedule to tune, from its own scales: @scale=0 starts as the plain model.",
-            show_default=DEFAULT_LOOP,
-        ),
-    ] = None,
+    loops: flags.OneLoop = None,
     updates: Annotated[
         int, Option(metavar="N", min=1, help="Of the loop, and as many of the control.")
     ] = Recipe().updates,
@@ -49,14 +39,13 @@ def command(
 ) -> None:
     """Learn each step's two branch scales, with the weights frozen.
 
+    It starts from the schedule's own scales, so with @scale=0 as the plain model.
     The same scales are always trained with no repeats too, as a control. Plain, control and looped
     are then compared on held-out items, and only the gain over the control is credited to looping.
 
     It writes tune.json, schedule.json and control.json for --loop, and report.html.
     """
-    loop, *others = loops or [DEFAULT_LOOP]
-    if others:
-        raise InputError("Give one --loop. To choose among several, use `jaxloop sweep`.")
+    loop = flags.one_loop(loops)
     recipe = Recipe(updates, update_items, learning_rate)
     with hosts.joined() as together:
         with together():

@@ -70,5 +70,5 @@ def _training(trained: dict[str, Training]) -> list[Block]:
     for arm, each in trained.items():
         attention, mlp = zip(*each.scales, strict=True)
         png = plots.lines({"attention": attention, "MLP": mlp}, Axis("Step"), Axis("Scale"))
-        blocks.append(Figure(f"scales-{arm}", f"The learned scales of {each.schedule}.", png))
+        blocks.append(Figure(f"scales-{arm}", f"The learned scales: {arm}.", png))
     return blocks

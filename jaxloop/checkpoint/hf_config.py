@@ -1,11 +1,15 @@
-"""A checkpoint's config.json and generation_config.json -> a Config, as transformers reads them."""
+"""config.json and generation_config.json <-> a Config, as transformers reads them."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from jaxloop.checkpoint.source import CONFIG, GENERATION_CONFIG, Source
 from jaxloop.config import Config
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.files import read_json
+from jaxloop.notation import MAX_STEPS
+from jaxloop.rope import RopeScaling
 
 _SIZES = (
     "vocab_size",
@@ -14,18 +18,42 @@ _SIZES = (
     "num_hidden_layers",
     "num_attention_heads",
 )
-# What transformers takes a key to be when a family's config leaves it out.
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "qwen2": {
-        "architectures": ["Qwen2ForCausalLM"],
-        "max_position_embeddings": 32_768,
-        "num_key_value_heads": 32,
-    },
-    "llama": {
-        "architectures": ["LlamaForCausalLM"],
-        "max_position_embeddings": 2_048,
-        "eos_token_id": 2,
-    },
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+class _Family(NamedTuple):
+    """How a family's config differs from Llama's."""
+
+    architecture: str
+    defaults: dict[str, Any]  # what transformers takes a key to be when the config leaves it out
+    fixed: dict[str, bool]  # fields of Config that no key tells of
+    window: Literal["never", "every layer", "by layer"]
+
+
+_QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
+_NO_BIASES = {"qkv_bias": False, "output_bias": False, "mlp_bias": False}
+_FAMILIES = {
+    "qwen2": _Family("Qwen2ForCausalLM", _QWEN, _NO_BIASES | {"qkv_bias": True}, "by layer"),
+    "qwen3": _Family(
+        "Qwen3ForCausalLM",
+        _QWEN | {"head_dim": 128},
+        {"qk_norm": True, "mlp_bias": False},
+        "by layer",
+    ),
+    "llama": _Family(
+        "LlamaForCausalLM", {"max_position_embeddings": 2_048, "eos_token_id": 2}, {}, "never"
+    ),
+    "mistral": _Family(
+        "MistralForCausalLM",
+        {
+            "max_position_embeddings": 131_072,
+            "num_key_value_heads": 8,
+            "sliding_window": 4096,
+            "eos_token_id": 2,
+        },
+        _NO_BIASES,
+        "every layer",
+    ),
 }
 
 
@@ -39,27 +67,40 @@ def read_config(source: Source) -> Config:
         raise InputError(f"In the config of {source.name}: {problem}") from None
 
 
+def deepened(
+    source: Source, config: Config, path: Sequence[int], dtype: str | None
+) -> dict[str, Any]:
+    """The source's config.json, for the model whose layers are copied out along `path`."""
+    raw = read_json(source.folder / CONFIG)
+    raw.pop("auto_map", None)  # it names code, which is not copied
+    raw |= {"num_hidden_layers": len(path), "tie_word_embeddings": config.tied_head}
+    if _FAMILIES[raw["model_type"]].window == "by layer":
+        types = [_SLIDING if layer in config.sliding_layers else _FULL for layer in path]
+        raw |= {"layer_types": types, "max_window_layers": [*types, _SLIDING].index(_SLIDING)}
+    else:
+        raw.pop("layer_types", None)
+    return raw | ({"dtype": dtype, "torch_dtype": dtype} if dtype else {})
+
+
 def _config(raw: dict[str, Any]) -> Config:
     _refuse_quantised(raw)
-    family = raw.get("model_type")
-    defaults = _FAMILIES.get(str(family))
-    if defaults is None or raw.get("architectures") not in (None, defaults["architectures"]):
+    family = _FAMILIES.get(str(raw.get("model_type")))
+    if family is None or raw.get("architectures") not in (None, [family.architecture]):
         raise InputError(
-            f"the architecture {quote(raw.get('architectures'))} of model_type {quote(family)} "
-            "is not supported. Use a Qwen2ForCausalLM (Qwen2, Qwen2.5) or LlamaForCausalLM model."
+            f"the architecture {quote(raw.get('architectures'))} of model_type "
+            f"{quote(raw.get('model_type'))} is not supported. Use one of "
+            f"{', '.join(each.architecture for each in _FAMILIES.values())}."
         )
-    raw = defaults | raw
-    for key in _SIZES:
-        require_integer(key, raw.get(key))
+    raw = family.defaults | raw
+    for key in (*_SIZES, "max_position_embeddings"):
+        require_integer(key, raw.get(key), most=MAX_STEPS if key == "num_hidden_layers" else None)
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise InputError(f"hidden_act {quote(raw['hidden_act'])} is not supported, only 'silu'.")
-    qwen = family == "qwen2"
-    if qwen:
-        _refuse_sliding_window(raw)
 
     heads, stop_ids = raw["num_attention_heads"], raw.get("eos_token_id")
     if not isinstance(stop_ids, list):
         stop_ids = [] if stop_ids is None else [stop_ids]
+    biases = dict.fromkeys(("qkv_bias", "output_bias"), raw.get("attention_bias", False))
     return Config(
         vocab_size=raw["vocab_size"],
         hidden_size=raw["hidden_size"],
@@ -68,46 +109,84 @@ def _config(raw: dict[str, Any]) -> Config:
         num_heads=heads,
         num_kv_heads=raw.get("num_key_value_heads") or heads,
         head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-        context_length=raw["max_position_embeddings"],
-        rope_theta=_rope_theta(raw),
         norm_eps=raw.get("rms_norm_eps", 1e-6),
-        qkv_bias=qwen or raw.get("attention_bias", False),  # no key tells of Qwen2's
-        output_bias=not qwen and raw.get("attention_bias", False),
-        mlp_bias=not qwen and raw.get("mlp_bias", False),
         tied_head=raw.get("tie_word_embeddings", False),
         stop_ids=tuple(stop_ids),
+        **biases | {"mlp_bias": raw.get("mlp_bias", False)} | family.fixed,
+        **_rope(raw),
+        **_window(raw, family),
     )
 
 
-def _rope_theta(raw: dict[str, Any]) -> Any:
+def _rope(raw: dict[str, Any]) -> dict[str, Any]:
     """From transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise InputError(f"the RoPE parameters {quote(rope)} are not supported.")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind != "default":
-        raise InputError(
-            f"the RoPE type {quote(kind)} is not supported. Use a checkpoint without RoPE scaling."
-        )
     if (raw | rope).get("partial_rotary_factor") not in (None, 1):
         raise InputError("partial_rotary_factor is not supported.")
-    return (raw | rope).get("rope_theta", 10_000.0)
+    context = raw["max_position_embeddings"]
+    original = (rope | raw).get("original_max_position_embeddings", context)
+    match kind := rope.get("rope_type", rope.get("type", "default")):
+        case "default":
+            scaling = None
+        case "linear":
+            scaling = RopeScaling(kind, _number(rope, "factor"), context)
+        case "llama3":
+            factor, slow, fast = (
+                _number(rope, f"{k}factor") for k in ("", "low_freq_", "high_freq_")
+            )
+            scaling = RopeScaling(kind, factor, original, slow, fast)
+        case "yarn":
+            scaling = _yarn(rope, context, require_integer("The original context", original))
+            context = max(context, int(scaling.factor * original))  # Qwen's recipe leaves it as is
+        case _:
+            raise InputError(
+                f"the RoPE type {quote(kind)} is not supported, only yarn, llama3 and linear."
+            )
+    theta = (raw | rope).get("rope_theta", 10_000.0)
+    return {"rope_theta": theta, "rope_scaling": scaling, "context_length": context}
 
 
-def _refuse_sliding_window(raw: dict[str, Any]) -> None:
-    """Qwen2.5's configs name a window, which does nothing unless some layer is set to use it."""
-    if (layer_types := raw.get("layer_types")) is not None:
-        slides = layer_types != ["full_attention"] * raw["num_hidden_layers"]
-    elif raw.get("use_sliding_window") and raw.get("sliding_window", 4096) is not None:
-        require_integer("max_window_layers", raw.get("max_window_layers", 28), least=0)
-        slides = raw.get("max_window_layers", 28) < raw["num_hidden_layers"]
-    else:
-        slides = False
-    if slides:
+def _yarn(rope: dict[str, Any], context: int, original: int) -> RopeScaling:
+    factor = _number(rope, "factor", context / original)
+    weights = [1.0, 0.0]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        weights = [_number(rope, "mscale"), _number(rope, "mscale_all_dim")]
+    over, under = (1 + weight * math.log(max(factor, 1)) / 10 for weight in weights)
+    turns = _number(rope, "beta_slow", 1), _number(rope, "beta_fast", 32)
+    size = _number(rope, "attention_factor", over / under)
+    return RopeScaling("yarn", factor, original, *turns, size, bool(rope.get("truncate", True)))
+
+
+def _number(rope: dict[str, Any], key: str, default: float | None = None) -> float:
+    value = default if rope.get(key) is None else rope[key]
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"the RoPE parameters {quote(rope)} need a positive {key}.")
+    return value
+
+
+def _window(raw: dict[str, Any], family: _Family) -> dict[str, Any]:
+    """Qwen2.5's configs name a window, which does nothing unless `use_sliding_window` is set."""
+    by_layer, layers = family.window == "by layer", range(raw["num_hidden_layers"])
+    is_on = raw.get("use_sliding_window") if by_layer else family.window == "every layer"
+    window = raw["sliding_window"] if is_on else None
+    first = len(layers) if window is None else raw.get("max_window_layers", 28) if by_layer else 0
+    first = require_integer("max_window_layers", first, least=0)
+    implied = [_SLIDING if layer >= first else _FULL for layer in layers]
+    types = raw.get("layer_types") or implied
+    if types != implied and not (
+        by_layer
+        and window is not None
+        and isinstance(types, list)
+        and types.count(_FULL) + types.count(_SLIDING) == len(types) == len(layers)
+    ):
         raise InputError(
-            "a sliding window (use_sliding_window, layer_types) is not supported. "
-            "Every layer must use full_attention."
+            f"the layer_types {quote(types)} do not fit {len(layers)} layers of "
+            f"{family.architecture} with a sliding window of {quote(window)}."
         )
+    sliding = tuple(layer for layer in layers if types[layer] == _SLIDING)
+    return {"sliding_window": window if sliding else None, "sliding_layers": sliding}
 
 
 def _refuse_quantised(raw: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -48,7 +48,7 @@ def load(
     """
     source = Source.find(source, revision)
     placement = Placement.attached(read_config(source), dtype, mesh, quantize, layout)
-    return place(_open_store(source), placement, source.name)
+    return place(open_store(source), placement, source.name)
 
 
 def place(store: Store, placement: Placement, source_name: str) -> Model:
@@ -66,16 +66,16 @@ def place(store: Store, placement: Placement, source_name: str) -> Model:
 
 def agree_on_model(source: Source, placement: Placement) -> manifest.Identity:
     """Which weights these are. Refused unless every process has the same, and places them alike."""
-    identity = _identify(source)
+    identity = identify(source)
     chosen = {"dtype": placement.dtype.name, "quantize": placement.quantize}
     chosen |= {"mesh": mesh_text(placement.mesh), "layout": placement.layout}
     hosts.require_same(
-        {"a checkpoint of fingerprint": identity.fingerprint} | asdict(placement.config) | chosen
+        {"a checkpoint of fingerprint": identity.fingerprint} | placement.config.as_json() | chosen
     )
     return identity
 
 
-def _identify(source: Source) -> manifest.Identity:
+def identify(source: Source) -> manifest.Identity:
     if manifest.is_converted(source.folder):
         return manifest.read(source.folder).source
     store = SafetensorsStore(source)
@@ -83,7 +83,7 @@ def _identify(source: Source) -> manifest.Identity:
     return store.identity()
 
 
-def _open_store(source: Source) -> Store:
+def open_store(source: Source) -> Store:
     if not manifest.is_converted(source.folder):
         return SafetensorsStore(source)
     from jaxloop.checkpoint.orbax_store import OrbaxStore  # Orbax is slow to import

@@ -8,7 +8,7 @@ from jaxloop.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "jaxloop.json"
-UNFINISHED = "jaxloop.unfinished"  # marks a folder that the converter began, and may clear
+UNFINISHED = "jaxloop.unfinished"  # marks a folder that `convert` or `export` began, and may clear
 WEIGHTS = "weights"  # the folder of the parts
 OUTER_PART = "outer"
 REMEDY = "Copy the whole folder, or convert the model again."
@@ -42,9 +42,7 @@ def refuse_incomplete(folder: Path) -> None:
         manifest = read(folder)
         needed, sizes = [*manifest.files, *manifest.sizes], manifest.sizes
     elif (folder / UNFINISHED).exists():
-        raise InputError(
-            f"The conversion into {folder} is incomplete. Run the same convert command again."
-        )
+        raise InputError(f"The conversion into {folder} is incomplete. Run the same command again.")
     else:
         needed = [MANIFEST] if (folder / WEIGHTS / OUTER_PART).exists() else []
     for name in needed:

@@ -1,7 +1,7 @@
-"""Reads the safetensors files of a Hugging Face checkpoint, a slice at a time."""
+"""The safetensors files of a Hugging Face checkpoint: read by slices, and written by shards."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from jaxloop.checkpoint.manifest import Identity
 from jaxloop.checkpoint.source import INDEX, Source
 from jaxloop.checkpoint.store import Shapes
 from jaxloop.errors import InputError, quote
-from jaxloop.files import read_json, refuse_lfs_pointer
+from jaxloop.files import read_json, refuse_lfs_pointer, write_json
 
+SHARDS = "model-*-of-*.safetensors"
 _SINGLE = "model.safetensors"
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 
@@ -76,6 +78,23 @@ class SafetensorsStore:
         shape, dtype = tuple(header.get_shape()), _DTYPES[header.get_dtype()]
         self.tensors[name] = jax.ShapeDtypeStruct(shape, dtype)
         self._paths[name] = path
+
+
+def write_shards(folder: Path, shards: Iterable[dict[str, np.ndarray]], count: int) -> None:
+    """A file for each of `count` shards, which are taken one at a time, and then their index."""
+    files, size = {}, 0
+    for number, tensors in enumerate(shards, 1):
+        path = folder / f"model-{number:05}-of-{count:05}.safetensors"
+        try:
+            save_file(tensors, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(
+                f"Cannot write to {path}: {error}. Mend that, and run it again."
+            ) from error
+        files |= dict.fromkeys(tensors, path.name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        tensors.clear()  # or it would be held while the next is read
+    write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
 def _shards(source: Source) -> list[Path]:

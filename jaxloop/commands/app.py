@@ -49,7 +49,9 @@ def new_app(**settings: Any) -> typer.Typer:
     )
 
 
-def add_command(app: typer.Typer, name: str, command: Callable[..., None], epilog: str) -> None:
+def add_command(
+    app: typer.Typer, name: str, command: Callable[..., None], epilog: str, parsing: dict[str, Any]
+) -> None:
     """A parameter whose type is a dataclass becomes a flag for each of its fields."""
     own = signature(command).parameters.values()
     groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
@@ -67,7 +69,7 @@ def add_command(app: typer.Typer, name: str, command: Callable[..., None], epilo
 
     with_groups.__signature__ = Signature(flat)  # type: ignore[attr-defined]
     with_groups.__annotations__ = {p.name: p.annotation for p in flat}
-    app.command(name, epilog=epilog)(with_groups)
+    app.command(name, epilog=epilog, context_settings=parsing)(with_groups)
 
 
 def run_app(app: typer.Typer, name: str) -> None:
@@ -127,5 +129,5 @@ def _stop_at_once(*_: object) -> None:
 def run_alone(command: Callable[..., None], name: str, epilog: str) -> None:
     """Run one command as a program of its own, as `python -m` does."""
     app = new_app()
-    add_command(app, name, command, epilog)
+    add_command(app, name, command, epilog, {})
     run_app(app, name)

@@ -10,6 +10,7 @@ from typer import Option
 
 from jaxloop.commands.cluster import Together, cluster
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL
+from jaxloop.errors import InputError
 from jaxloop.options import DTYPES, LAYOUTS, check_quantize, parse_mesh, require_choice
 
 if TYPE_CHECKING:
@@ -111,6 +112,10 @@ MaxNewTokens = Annotated[
         show_default=f"{ANSWER_TOKENS}, or what the context leaves",
     ),
 ]
+OneLoop = Annotated[
+    list[str] | None,
+    Option("--loop", metavar="SCHEDULE", help="One schedule.", show_default=DEFAULT_LOOP),
+]
 Raw = Annotated[bool, Option("--raw", help="Apply no chat template, and add no instruction.")]
 BatchSize = Annotated[
     int | None,
@@ -165,3 +170,10 @@ class Hosts:
 
     def joined(self) -> AbstractContextManager[Together]:
         return cluster(self.coordinator, self.num_processes, self.process_id, self.distributed)
+
+
+def one_loop(loops: list[str] | None) -> str:
+    loop, *others = loops or [DEFAULT_LOOP]
+    if others:
+        raise InputError(f"This command takes one --loop, and was given {1 + len(others)}.")
+    return loop

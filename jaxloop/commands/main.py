@@ -18,11 +18,13 @@ _COMMANDS = {
     "tune": "eval.commands.tune",
     "trace": "eval.commands.trace",
     "convert": "convert.command",
+    "export": "convert.export_command",
+    "lm-eval": "eval.commands.harness",
     "generate": "jaxloop.commands.generate",
     "plan": "jaxloop.commands.plan",
 }
 
-_HELP = """Make a Qwen2.5 or Llama model deeper by running layers again, and measure what that does.
+_HELP = """Make a language model deeper by running layers again, and measure what that does.
 
 Start with `jaxloop count`, a tour of a few minutes. Each command has its own --help.
 """
@@ -47,5 +49,5 @@ def main() -> None:
     app.callback()(_options)
     for name, module_name in _COMMANDS.items():
         module = import_module(module_name)
-        add_command(app, name, module.command, module.EPILOG)
+        add_command(app, name, module.command, module.EPILOG, getattr(module, "PARSING", {}))
     run_app(app, "jaxloop")

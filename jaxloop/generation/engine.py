@@ -1,6 +1,6 @@
 """The host's side of a batch: which program runs next, on which rows, with how large a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxloop.sharding import data_size
 
 _WORTH_A_PROGRAM = 768  # the tokens that a smaller batch must be able to save, on each device
 _NOBODY = -1
+_BETWEEN_LOOKS = 16  # tokens, if the host must look for the end of a reply
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Engine:
     job: Job
     batch_size: int
     stopwatch: Stopwatch
+    until: Callable[[list[int]], bool] | None = None
 
     def read_prefix(self, ids: np.ndarray) -> Cache:
         """The cache of the tokens that all prompts begin with."""
@@ -52,6 +54,10 @@ class Engine:
             tokens, stopped = _progress(states, len(owners))
             replies.update(zip(owners.ravel().tolist(), tokens.tolist(), strict=True))
             owners = np.where(stopped, _NOBODY, owners)
+            if self.until is not None:
+                ended = [at for at in owners[owners != _NOBODY] if self.until(replies[at])]
+                owners = np.where(np.isin(owners, ended), _NOBODY, owners)
+                job = job._replace(budget=np.int32(min(budget, tokens.shape[1] + _BETWEEN_LOOKS)))
             chosen, live = tokens.shape[1], (owners != _NOBODY).sum(axis=1).max()
             if chosen == budget or live == 0:
                 return [replies[index] for index in range(len(prompts))]

@@ -1,6 +1,6 @@
 """`generate`: checks a request, and cuts it into batches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 import numpy as np
@@ -30,6 +30,7 @@ def generate(
     schedule: str | Schedule | None = None,
     max_new_tokens: int = ANSWER_TOKENS,
     stop_ids: Iterable[int] | None = None,
+    until: Callable[[list[int]], bool] | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -47,6 +48,8 @@ def generate(
         schedule: The order of the layers; by default the plain model.
         max_new_tokens: The budget of each reply.
         stop_ids: By default the checkpoint's; `()` never stops early.
+        until: Called now and then on the host with a reply so far. True ends that reply, so it may
+            run some tokens past what was looked for.
         temperature: This, `top_k` or `top_p` turns sampling on. Otherwise the choice is pure
             argmax, whatever the checkpoint's generation config says.
         top_k: Draw only from this many of the likeliest tokens.
@@ -72,7 +75,7 @@ def generate(
     workload = Workload(steps.size, max(lengths), budget)
     size = Footprint(Placement.of(model)).batch_size(workload, len(rows), batch_size)
     job = Job(steps, np.int32(budget), np.asarray(stops, np.int32), sampler)
-    engine = Engine(model, job, size, stopwatch or Stopwatch())
+    engine = Engine(model, job, size, stopwatch or Stopwatch(), until)
     shared, replies = shared_prefix(rows, _WORTH_SHARING), dict[int, list[int]]()
     with on_mesh(model.mesh):
         prefix = engine.read_prefix(rows[0][:shared]) if shared else None

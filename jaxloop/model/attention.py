@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxloop.config import Config
-from jaxloop.model.layers import Linear
+from jaxloop.model.layers import Linear, RMSNorm
 from jaxloop.model.mixing import Heads
 from jaxloop.model.positions import Positions
 
@@ -22,19 +22,23 @@ class Attention(nnx.Module):
         self.k_proj = linear((kv_size, hidden), ("heads", None), bias=config.qkv_bias)
         self.v_proj = linear((kv_size, hidden), ("heads", None), bias=config.qkv_bias)
         self.o_proj = linear((hidden, q_size), (None, "heads"), bias=config.output_bias)
+        norm = partial(RMSNorm, config.head_dim, config.norm_eps, dtype=dtype)
+        self.q_norm = norm() if config.qk_norm else None
+        self.k_norm = norm() if config.qk_norm else None
         self.head_dim = config.head_dim
 
     def split(self, x: jax.Array, positions: Positions) -> Heads:
         """The queries, keys and values of `x` [batch, time, hidden]."""
         batch, time, _ = x.shape
 
-        def heads(projection: Linear) -> jax.Array:
+        def heads(projection: Linear, norm: RMSNorm | None = None) -> jax.Array:
             # Still in float32: Qwen's large q and k biases should be rounded once, after RoPE.
-            return projection(x, jnp.float32).reshape(batch, time, -1, self.head_dim).swapaxes(1, 2)
+            y = projection(x, jnp.float32).reshape(batch, time, -1, self.head_dim).swapaxes(1, 2)
+            return y if norm is None else norm(y)
 
         return Heads(
-            positions.rotate(heads(self.q_proj)).astype(x.dtype),
-            positions.rotate(heads(self.k_proj)).astype(x.dtype).mT,
+            positions.rotate(heads(self.q_proj, self.q_norm)).astype(x.dtype),
+            positions.rotate(heads(self.k_proj, self.k_norm)).astype(x.dtype).mT,
             heads(self.v_proj).astype(x.dtype),
         )
 

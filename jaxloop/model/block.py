@@ -38,13 +38,15 @@ class Block(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
         self.mlp = MLP(config, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: ArrayLike, attention_mask: ArrayLike | None = None) -> jax.Array:
-        """Run the layer, causally, on `x` [batch, time, hidden]."""
+    def __call__(
+        self, x: ArrayLike, attention_mask: ArrayLike | None = None, *, layer: int = 0
+    ) -> jax.Array:
+        """Run causally on `x` [batch, time, hidden], with the window of that `layer`, if any."""
         x = jnp.asarray(x)
         mask = as_mask(attention_mask, x.shape[:2])
         positions = Positions.of(self.config, mask, 0, x.shape[1])
         heads = self.before_mixing(x, positions)
-        return self.after_mixing(x, attend(heads, heads.read, positions)).astype(x.dtype)
+        return self.after_mixing(x, attend(heads, heads.read, positions, layer)).astype(x.dtype)
 
     def before_mixing(self, x: jax.Array, positions: Positions) -> Heads:
         return self.self_attn.split(self.input_layernorm(x), positions)

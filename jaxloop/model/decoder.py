@@ -33,7 +33,7 @@ from jaxloop.sharding import constrain, for_caller, on_mesh, sharding_for
 
 
 class Model(nnx.Module):
-    """A Qwen2 or Llama decoder that runs its layers in any order.
+    """A Qwen, Llama or Mistral decoder that runs its layers in any order.
 
     The constructor draws random weights; `jaxloop.load` gives trained ones, on a mesh.
     """

@@ -49,7 +49,7 @@ class _Sums(NamedTuple):
         return _Sums(peak, a * self.weight + b * other.weight, a * self.mixed + b * other.mixed)
 
 
-def attend(heads: Heads, read: Read, positions: Positions) -> jax.Array:
+def attend(heads: Heads, read: Read, positions: Positions, layer: ArrayLike = 0) -> jax.Array:
     """The mixed values, in the queries' shape, with scores in float32.
 
     It takes the keys a block at a time, and stops after the last block that a query can see. The
@@ -58,7 +58,7 @@ def attend(heads: Heads, read: Read, positions: Positions) -> jax.Array:
     batch, _, time, head_dim = heads.queries.shape
     grouped = heads.queries.reshape(batch, heads.keys.shape[1], -1, time, head_dim)
     width = positions.mask.shape[1]
-    size = backend.keys_at_once(time, width)
+    size, first = backend.keys_at_once(time, width), positions.first_seen(layer)
 
     def block(index: ArrayLike) -> _Sums:
         start = jnp.minimum(index * size, width - size)  # the last block may overlap another
@@ -66,8 +66,11 @@ def attend(heads: Heads, read: Read, positions: Positions) -> jax.Array:
         columns = start + jnp.arange(size)
         in_range = (index * size <= columns) & (columns <= positions.columns[:, None])
         real = jax.lax.dynamic_slice_in_dim(positions.mask, start, size, axis=1)
+        seen = in_range & real[:, None]
+        if first is not None:
+            seen &= first[..., None] <= columns
         scores = contract("bhgtd,bhds->bhgts", grouped, keys) * head_dim**-0.5
-        scores = jnp.where(in_range & real[:, None, None, None], scores, _FLOOR)
+        scores = jnp.where(seen[:, None, None], scores, _FLOOR)
         peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         mixed = contract("bhgts,bhsd->bhgtd", weights.astype(values.dtype), values)

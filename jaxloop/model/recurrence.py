@@ -154,8 +154,8 @@ def step(
     read: Read = heads.read
     if cache is not None and heads.keys.shape[-1] < cache.capacity:
         read = partial(cache.read, row.slot)
-    if kernel is None:
-        mixed = attend(heads, read, positions)
+    if kernel is None or positions.windows is not None:
+        mixed = attend(heads, read, positions, row.layer)
     else:
         mixed = attend_fused(heads, read, positions, kernel, mesh)
     output = with_layer(layers, row.layer, Block.after_mixing, hidden, mixed, row.scales)

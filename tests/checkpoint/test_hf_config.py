@@ -2,12 +2,14 @@ import json
 
 import pytest
 from transformers import AutoConfig
+from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 
 import jaxloop
 from jaxloop import InputError
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
-from tests.checkpoints import QWEN_7B
+from jaxloop.rope import frequencies
+from tests.checkpoints import LLAMA3, QWEN_7B, YARN
 
 
 def read(folder, changes, removed=()):
@@ -45,6 +47,14 @@ def test_qwen_2_5_whose_window_does_nothing(tmp_path):
         ({"dtype": "float16"}, ["torch_dtype"]),
         ({"use_sliding_window": True, "max_window_layers": 28}, ()),
         ({"num_key_value_heads": None}, ()),
+        ({"use_sliding_window": True, "max_window_layers": 20}, ()),
+        ({"use_sliding_window": True, "max_window_layers": 0, "sliding_window": None}, ()),
+        ({"model_type": "qwen3", "hidden_size": 1792}, ["architectures"]),
+        ({"model_type": "mistral", "sliding_window": None}, ["architectures"]),
+        (
+            {"model_type": "mistral", "num_attention_heads": 32},
+            ["architectures", "num_key_value_heads", "sliding_window", "max_position_embeddings"],
+        ),
         (
             {"model_type": "llama"},
             ["architectures", "num_key_value_heads", "rope_theta", "max_position_embeddings"],
@@ -59,7 +69,34 @@ def test_keys_are_resolved_as_transformers_does(tmp_path, changes, removed):
     assert ours.num_kv_heads == theirs.num_key_value_heads
     assert ours.context_length == theirs.max_position_embeddings
     assert ours.tied_head == theirs.tie_word_embeddings
-    assert "sliding_attention" not in (getattr(theirs, "layer_types", None) or [])
+    assert ours.head_dim == getattr(theirs, "head_dim", 128)
+    window = None if theirs.model_type == "llama" else theirs.sliding_window
+    types = getattr(theirs, "layer_types", None) or ["sliding_attention" if window else ""] * 28
+    windows = [ours.sliding_window if at in ours.sliding_layers else None for at in range(28)]
+    assert windows == [window if each == "sliding_attention" else None for each in types]
+
+
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131_072),
+        ({"type": "yarn", "factor": 2.0}, 65_536),
+        (YARN | {"factor": None}, 32_768),
+        (
+            YARN | {"beta_fast": 16, "beta_slow": 2, "attention_factor": 0.9, "truncate": False},
+            32_768,
+        ),
+        (YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, 32_768),
+        (LLAMA3 | {"factor": 32.0, "original_max_position_embeddings": 8192}, 32_768),
+        ({"type": "linear", "factor": 4.0}, 32_768),
+    ],
+)
+def test_scaled_rope_has_transformers_frequencies(tmp_path, rope, context):
+    ours = read(tmp_path, {"rope_scaling": rope})
+    theirs = Qwen2RotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
+    speeds, size = frequencies(ours.head_dim, ours.rope_theta, ours.rope_scaling)
+    assert speeds == pytest.approx(theirs.inv_freq.tolist(), rel=1e-5, abs=0)
+    assert (size, ours.context_length) == (pytest.approx(theirs.attention_scaling), context)
 
 
 @pytest.mark.parametrize(
@@ -78,17 +115,16 @@ def test_stop_ids_come_from_the_generation_config_first(tmp_path, generation, st
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "qwen3"),
-        ({"model_type": "mistral", "architectures": None}, "mistral"),
+        ({"model_type": "gemma3", "architectures": None}, "gemma3"),
         ({"model_type": "qwen2_moe"}, "qwen2_moe"),
         ({"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "need a positive low_freq_factor"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": "2"}}, "need a positive factor"),
         ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "yarn"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"use_sliding_window": True, "max_window_layers": 20}, "sliding window"),
-        ({"layer_types": ["full_attention"] * 27 + ["sliding_attention"]}, "sliding window"),
+        ({"use_sliding_window": True, "layer_types": ["chunked_attention"] * 28}, "chunked_att"),
+        ({"layer_types": ["full_attention"] * 27 + ["sliding_attention"]}, "window of None"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),

@@ -90,3 +90,11 @@ def test_nothing_to_do(model):
 def test_bad_requests_are_refused(model, prompts, settings, message):
     with pytest.raises(InputError, match=message):
         generate(model, prompts, **settings)
+
+
+def test_until_ends_a_reply_soon_after_and_leaves_the_others_alone(model):
+    free = generate(model, PROMPTS, max_new_tokens=60, stop_ids=())
+    ended = generate(
+        model, PROMPTS, max_new_tokens=60, stop_ids=(), until=lambda ids: ids[:3] == free[1][:3]
+    )
+    assert ended == [free[0], free[1][:17], free[2]]

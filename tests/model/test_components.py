@@ -11,10 +11,10 @@ from jaxloop.model.mixing import Heads, attend
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import with_layer
 from tests import reference
-from tests.checkpoints import random_ids
+from tests.checkpoints import FAMILIES, random_ids
 from tests.reference import assert_close
 
-BATCH, TIME, LAYER = 2, 12, 3
+BATCH, TIME, LAYER = 2, 12, 2
 MASK = jnp.ones((BATCH, TIME), bool)
 
 
@@ -28,13 +28,17 @@ class Pair:
         self.x = np.random.default_rng(0).normal(size=(BATCH, TIME, ours.config.hidden_size))
         self.our_x, self.their_x = jnp.float32(self.x), torch.tensor(self.x).float()
         self.positions = Positions.of(ours.config, MASK, 0, TIME)
+        types = getattr(theirs.config, "layer_types", None)
+        window = getattr(theirs.config, "sliding_window", None)
+        slides = window and (not types or types[LAYER] == "sliding_attention")
+        hidden = torch.full((1, 1, TIME, TIME), -torch.inf)
         self.context = {
             "position_embeddings": theirs.model.rotary_emb(self.their_x, torch.arange(TIME)[None]),
-            "attention_mask": torch.full((1, 1, TIME, TIME), -torch.inf).triu(1),
+            "attention_mask": hidden.triu(1) + hidden.tril(-window if slides else -TIME),
         }
 
 
-@pytest.fixture(scope="module", params=["qwen-untied", "qwen-tied-14-2", "llama-biases"])
+@pytest.fixture(scope="module", params=["qwen-untied", "qwen-tied-14-2", "llama-biases", *FAMILIES])
 def pair(request, saved, loaded):
     return Pair(loaded(request.param), reference.load(saved(request.param)))
 
@@ -61,7 +65,7 @@ def test_rope(pair, start):
 
 def test_attention(pair):
     heads = pair.our_layer.self_attn.split(pair.our_x, pair.positions)
-    ours = pair.our_layer.self_attn.join(attend(heads, heads.read, pair.positions))
+    ours = pair.our_layer.self_attn.join(attend(heads, heads.read, pair.positions, LAYER))
     assert_close(ours, pair.their_layer.self_attn(pair.their_x, **pair.context)[0])
 
 
@@ -89,7 +93,9 @@ def test_mlp(pair):
 
 
 def test_block(pair):
-    assert_close(pair.our_layer(pair.our_x), pair.their_layer(pair.their_x, **pair.context))
+    assert_close(
+        pair.our_layer(pair.our_x, layer=LAYER), pair.their_layer(pair.their_x, **pair.context)
+    )
 
 
 def test_final_norm_and_head(pair):

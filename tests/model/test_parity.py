@@ -8,7 +8,7 @@ import torch
 
 import jaxloop
 from tests import reference
-from tests.checkpoints import KINDS, VOCAB, edit_tensors, random_ids
+from tests.checkpoints import FAMILIES, KINDS, VOCAB, edit_tensors, random_ids
 from tests.reference import PATHS, assert_close, distance
 
 IDS = random_ids(2, 24)
@@ -21,6 +21,11 @@ CASES = [
         for text in (*BOTH, "block:1:6/2x2", "path:0:3,5,5,4:8")
     ),
     ("llama-biases", "model:x2", "separate"),
+    *(
+        pytest.param(kind, text, "separate", marks=pytest.mark.exhaustive)
+        for kind in FAMILIES
+        for text in PATHS
+    ),
 ]
 
 
@@ -87,10 +92,9 @@ def bfloat16_distances(folder, schedule, ids):
     return distance(ours, exact), distance(theirs, exact)
 
 
-@pytest.mark.parametrize("kind", ["qwen-untied", "qwen-tied-14-2"])
-@pytest.mark.parametrize("schedule", ["none", "block:2:5x2"])
-def test_bfloat16_is_about_as_near_to_float32_as_pytorchs(saved, kind, schedule):
-    ours, theirs = bfloat16_distances(saved(kind), schedule, IDS)
+@pytest.mark.parametrize("kind", ["qwen-untied", "qwen-tied-14-2", *FAMILIES])
+def test_bfloat16_is_about_as_near_to_float32_as_pytorchs(saved, kind):
+    ours, theirs = bfloat16_distances(saved(kind), "block:2:5x2", IDS)
     assert reference.TOLERANCE < ours <= 1.5 * theirs
 
 

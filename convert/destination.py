@@ -1,0 +1,63 @@
+"""The folder that a conversion fills. Only an unfinished conversion's files are overwritten."""
+
+import logging
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from convert.mergekit import RECIPE
+from jaxloop.checkpoint import manifest
+from jaxloop.checkpoint.safetensors_store import SHARDS
+from jaxloop.checkpoint.source import DESCRIPTION, INDEX, TOKENIZER, Source
+from jaxloop.errors import InputError
+from jaxloop.files import LOCK, claimed, require_room
+from jaxloop.tokenizer import Chat, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def refuse_used(folder: Path) -> None:
+    if manifest.is_converted(folder):
+        raise InputError(f"{folder} already holds a converted model. Choose another folder.")
+    others = [path.name for path in folder.glob("*") if path.name != LOCK]
+    if others and manifest.UNFINISHED not in others:
+        raise InputError(f"{folder} is not empty (it holds {others[0]}). Choose another folder.")
+
+
+def require_room_in(folder: Path, size: int) -> None:
+    """What an interrupted conversion left will be cleared, so it counts as room."""
+    left = sum(manifest.weight_sizes(folder).values())
+    left += sum(path.stat().st_size for path in folder.glob(SHARDS))
+    require_room(folder, size - left, "Free some, or choose a folder on another disk.")
+
+
+def check_tokenizer(source: Source) -> None:
+    """To find a fault while the source still exists."""
+    if (source.folder / TOKENIZER).exists():
+        Chat(load_tokenizer(source)).prompt("")
+    else:
+        logger.warning("%s has no %s, so the result has no tokenizer.", source.name, TOKENIZER)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Be the only writer of a cleared folder, which is marked as unfinished until the end."""
+    with claimed(folder):
+        refuse_used(folder)  # now that no other process can be writing
+        (folder / manifest.UNFINISHED).touch()
+        if (folder / manifest.WEIGHTS).exists():
+            shutil.rmtree(folder / manifest.WEIGHTS)
+        for pattern in (*DESCRIPTION, INDEX, SHARDS, RECIPE):
+            for path in list(folder.glob(pattern)):
+                path.unlink()
+        yield
+        (folder / manifest.UNFINISHED).unlink()
+
+
+def copy_files(source: Source, folder: Path, names: Iterable[str]) -> list[str]:
+    """Returns those that the source has."""
+    present = [name for name in names if (source.folder / name).exists()]
+    for name in present:
+        shutil.copyfile(source.folder / name, folder / name)
+    return present

@@ -1,0 +1,31 @@
+"""`jaxloop export`."""
+
+from convert.command import Dest, StoredDtype, stay_on_the_cpu
+from jaxloop.commands import flags
+
+EPILOG = f"""{flags.SCHEDULES_HELP}
+\b
+Example:
+  jaxloop export deeper --model Qwen/Qwen2.5-7B-Instruct --loop my-sweep/schedule.json
+"""
+
+
+def command(
+    dest: Dest,
+    *,
+    checkpoint: flags.Checkpoint,
+    loops: flags.OneLoop = None,
+    dtype: StoredDtype = None,
+) -> None:
+    """Write the looped model as an ordinary Hugging Face checkpoint.
+
+    Its layers are copied out, so transformers loads it with no custom code. @scale and learned
+    scales are folded into the weights; @step and @anchor cannot be. The folder also gets the recipe
+    for mergekit. Nothing is overwritten, and the same command starts an interrupted export again.
+    """
+    loop = flags.one_loop(loops)
+    stay_on_the_cpu()
+    from convert.to_safetensors import to_safetensors
+
+    schedule = to_safetensors(checkpoint.find(), dest, loop, dtype=dtype)
+    print(f"Exported {schedule} as {len(schedule.path)} layers: {dest}")

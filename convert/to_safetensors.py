@@ -1,0 +1,115 @@
+"""A model and a schedule -> an ordinary Hugging Face checkpoint, with its layers copied out."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from convert import mergekit
+from convert.destination import check_tokenizer, copy_files, filling, refuse_used, require_room_in
+from jaxloop.backend import compute_dtype
+from jaxloop.checkpoint.hf_config import deepened, read_config
+from jaxloop.checkpoint.loading import identify, open_store
+from jaxloop.checkpoint.safetensors_store import write_shards
+from jaxloop.checkpoint.source import CONFIG, DESCRIPTION, Source
+from jaxloop.checkpoint.store import Contents, Store, stored_bytes, tensor_name
+from jaxloop.errors import InputError
+from jaxloop.files import local_path, write_json, write_whole
+from jaxloop.model.parameters import parameter_count
+from jaxloop.schedule import Schedule
+from jaxloop.terminal import byte_progress
+
+logger = logging.getLogger(__name__)
+
+
+class _Copy(NamedTuple):
+    name: str
+    source: str
+    scale: float = 1.0
+
+
+def to_safetensors(
+    source: str | os.PathLike[str] | Source,
+    dest: str | os.PathLike[str],
+    schedule: str | Schedule | None,
+    *,
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+) -> Schedule:
+    """Export one layer at a time into `dest`, which must be new, empty, or an unfinished export.
+
+    Unless `dtype` is given, a tensor keeps its own, or becomes float32 if a scale would be rounded.
+    """
+    folder, wanted = local_path(dest), None if dtype is None else compute_dtype(dtype)
+    refuse_used(folder)
+    found = Source.find(source, revision)
+    config = read_config(found)
+    parsed = Schedule.parse(schedule, config.num_layers)
+    if parsed.blended:
+        raise InputError(
+            f"{parsed} cannot be exported: @step and @anchor mix a pass's output with an earlier "
+            "state, which no layer of transformers does. @scale and learned scales can be."
+        )
+    check_tokenizer(found)
+    require_room_in(folder, parameter_count(config))  # before a download
+    store = open_store(found)
+    contents = Contents(store, config, found.name)
+    shards = _shards(store, contents, parsed)
+    copies = [copy for shard in shards for copy in shard]
+    widest = (wanted or (None if copy.scale == 1 else np.dtype("float32")) for copy in copies)
+    require_room_in(
+        folder, sum(stored_bytes(store, [c.source], d) for c, d in zip(copies, widest, strict=True))
+    )
+    if parsed.scaled and wanted is None and store.tensors[copies[0].source].dtype != np.float32:
+        logger.warning("A scaled matrix is stored in float32 where its own dtype would round it.")
+
+    total = stored_bytes(store, (copy.source for copy in copies))
+    with filling(folder), byte_progress("Exporting", total) as advance:
+        write_shards(folder, _tensors(store, shards, wanted, advance), len(shards))
+        copy_files(found, folder, (name for name in DESCRIPTION if name != CONFIG))
+        stored = wanted or store.tensors[copies[0].source].dtype
+        recipe = mergekit.recipe(parsed, identify(found), stored.name)
+        write_whole(folder / mergekit.RECIPE, recipe.encode())
+        # Last, because without it nothing takes the folder for a model.
+        write_json(
+            folder / CONFIG, deepened(found, contents.config, parsed.path, wanted and wanted.name)
+        )
+    return parsed
+
+
+def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_Copy]]:
+    """The embedding, each step, and the head if the source has one of its own."""
+    first = [_Copy(name, name) for name in contents.outer[0]]
+    head = tensor_name("lm_head.weight", 0)
+    last = [[_Copy(head, head)]] if head in store.tensors and head not in contents.outer[0] else []
+    steps = []
+    for position, step in enumerate(schedule.steps):
+        scales = dict(zip(mergekit.BRANCH_ENDS, step.scales, strict=True))
+        steps.append(
+            [
+                _Copy(tensor_name(parameter, position), name, scales.get(name.split(".")[-2], 1))
+                for name, parameter in contents.layers[step.layer].items()
+            ]
+        )
+    return [first, *steps, *last]
+
+
+def _tensors(
+    store: Store, shards: list[list[_Copy]], dtype: np.dtype | None, advance: Callable[[int], None]
+) -> Iterator[dict[str, np.ndarray]]:
+    for shard in shards:
+        yield {
+            copy.name: _folded(store.read_whole(copy.source), copy.scale, dtype) for copy in shard
+        }
+        advance(stored_bytes(store, (copy.source for copy in shard)))
+
+
+def _folded(tensor: np.ndarray, scale: float, dtype: np.dtype | None) -> np.ndarray:
+    if scale != 1:
+        exact = tensor.astype(np.float32) * np.float32(scale)
+        narrow = exact.astype(tensor.dtype)
+        tensor = narrow if np.array_equal(narrow, exact) else exact
+    return np.ascontiguousarray(tensor, dtype)

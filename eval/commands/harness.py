@@ -1,0 +1,114 @@
+"""`jaxloop lm-eval`."""
+
+import io
+import json
+import re
+import sys
+from contextlib import ExitStack, redirect_stdout
+from importlib.util import find_spec
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxloop.commands import flags
+from jaxloop.defaults import DEFAULT_LOOP
+from jaxloop.errors import InputError
+from jaxloop.files import local_path
+from jaxloop.schedule import Schedule
+
+PARSING = {"ignore_unknown_options": True}
+EPILOG = f"""{flags.SCHEDULES_HELP}
+\b
+Example:
+  jaxloop lm-eval --loop none --loop my-sweep/schedule.json --tasks hellaswag --out scores
+"""
+
+
+def command(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="--tasks NAMES ...", help="Any flags of `lm-eval run`, passed on to it."),
+    ] = None,
+    *,
+    checkpoint: flags.Checkpoint,
+    loops: flags.Loops = None,
+    max_length: Annotated[
+        int | None,
+        Option(metavar="N", min=2, help="The most tokens at once.", show_default="the context"),
+    ] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Where the harness saves its results, if at all.")
+    ] = None,
+    batch_size: flags.BatchSize = None,
+    placing: flags.Placing,
+    hosts: flags.Hosts,
+) -> None:
+    """Run lm-evaluation-harness on a looped model, once for each --loop.
+
+    It needs the extra jaxloop[lm-eval]. Flags that are not listed here go to the harness, such as
+    --tasks, --limit, --num_fewshot, --apply_chat_template, --include_path and --log_samples.
+    """
+    if find_spec("lm_eval") is None:
+        raise InputError(
+            'The harness is not installed. In the clone, run: pip install ".[lm-eval]"'
+        )
+    from jaxloop.checkpoint.hf_config import read_config
+
+    passed = [re.sub("^--[a-z_-]+", _with_underscores, argument) for argument in arguments or ()]
+    named = {argument.partition("=")[0] for argument in passed}
+    if named & {"--model_args", "-a", "--device"}:
+        raise InputError("--model_args and --device are for PyTorch. Use jaxloop's own flags.")
+    if not named & {"--tasks", "-t", "--config", "-C"}:
+        raise InputError("Name the harness's tasks, as in --tasks hellaswag.")
+    with hosts.joined() as together:
+        with together():
+            source = checkpoint.find()
+            depth, saved = read_config(source).num_layers, out and str(local_path(out))
+            distinct = {Schedule.parse(loop, depth): loop for loop in loops or [DEFAULT_LOOP]}
+            if len(distinct) > 1 and named & {"--use_cache", "-c"}:
+                raise InputError("--use_cache would give every --loop the first one's results.")
+
+        from jaxloop.hosts import is_first
+
+        own = {"pretrained": source.name, "revision": checkpoint.revision, **vars(placing)}
+        own |= {"sequences": batch_size, "max_length": max_length}
+        with ExitStack() as unseen:
+            if not is_first():
+                saved = unseen.enter_context(TemporaryDirectory())
+                unseen.enter_context(redirect_stdout(io.StringIO()))
+            for loop in distinct.values():
+                given = {name: value for name, value in own.items() if value is not None}
+                _run_harness(
+                    [*passed, "--output_path", saved] if saved else passed, given | {"loop": loop}
+                )
+
+
+def _with_underscores(flag: re.Match[str]) -> str:
+    return "--" + flag[0][2:].replace("-", "_")
+
+
+def _run_harness(arguments: list[str], model_args: dict[str, Any]) -> None:
+    """It reads `sys.argv`, and refuses a task or a flag with a plain ValueError."""
+    from lm_eval.__main__ import cli_evaluate
+
+    from eval.harness import NAME
+
+    ours = sys.argv
+    sys.argv = [
+        "lm-eval",
+        "run",
+        *arguments,
+        "--model",
+        NAME,
+        "--model_args",
+        json.dumps(model_args),
+    ]
+    try:
+        cli_evaluate()
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"The harness says: {error}") from error
+    finally:
+        sys.argv = ours

@@ -1,0 +1,129 @@
+"""`jaxloop export`, as transformers and mergekit read it."""
+
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from mergekit.config import MergeConfiguration
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+import jaxloop
+from convert import to_safetensors as exporter
+from convert.to_orbax import to_orbax
+from convert.to_safetensors import to_safetensors
+from jaxloop import Schedule
+from tests import reference
+from tests.checkpoints import (
+    FAMILIES,
+    STOP_IDS,
+    TEMPLATE,
+    contents,
+    edit_json,
+    random_ids,
+    save_random,
+)
+
+IDS = random_ids(2, 24)
+LOOP = "block:2:5x2"
+
+
+def tensors(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+@pytest.mark.parametrize("kind", ["qwen-tied-14-2", "llama-biases", *FAMILIES])
+def test_transformers_gives_the_looped_logits_with_scales_folded_in(saved, tmp_path, kind):
+    scales = np.random.default_rng(0).uniform(0.5, 1.5, (11, 2)).tolist()
+    to_safetensors(saved(kind), tmp_path, Schedule.parse(LOOP, 8).with_scales(scales))
+    exported, theirs = reference.load(tmp_path), reference.load(saved(kind), reference.PATHS[LOOP])
+    reference.scale_branches(theirs.model.layers, scales)
+    assert exported.config.num_hidden_layers == 11
+    assert exported.generation_config.eos_token_id == list(STOP_IDS)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == TEMPLATE
+    reference.assert_close(reference.logits(exported, IDS), reference.logits(theirs, IDS))
+    assert reference.greedy(exported, [1] * 12, 4) == reference.greedy(theirs, [1] * 12, 4)
+
+
+def test_from_a_converted_folder_in_bfloat16(cli, tmp_path):
+    source = save_random(tmp_path / "source", dtype=torch.bfloat16, max_shard_size="200KB")
+    original = tensors(source)
+    to_orbax(source, tmp_path / "converted")
+    shutil.rmtree(source)
+
+    def export(dest, loop, *flags):
+        assert cli("export", dest, "--model", "converted", "--loop", loop, *flags).code == 0
+        return tensors(tmp_path / dest)
+
+    torch.testing.assert_close(export("plain", "none"), original, rtol=0, atol=0)
+    for dest, loop, flags in [
+        ("a", "@scale=0.5", []),
+        ("b", "@scale=0.3", ["--dtype", "bfloat16"]),
+    ]:
+        assert {tensor.dtype for tensor in export(dest, LOOP + loop, *flags).values()} == {
+            torch.bfloat16
+        }
+    export("exact", f"{LOOP}@scale=0.3")
+    ours = jaxloop.load(tmp_path / "converted", mesh="data=1")(IDS, schedule=f"{LOOP}@scale=0.3")
+    reference.assert_close(ours, reference.logits(reference.load(tmp_path / "exact"), IDS))
+    reference.assert_close(ours, jaxloop.load(tmp_path / "exact", mesh="data=1")(IDS))
+
+
+def test_a_config_that_ties_two_different_tables_is_corrected(folder, tmp_path):
+    edit_json(folder / "config.json", tie_word_embeddings=True, auto_map={"AutoModel": "own.Code"})
+    to_safetensors(folder, tmp_path / "out", None)
+    config = reference.load(tmp_path / "out").config
+    assert (config.tie_word_embeddings, hasattr(config, "auto_map")) == (False, False)
+
+
+@pytest.mark.parametrize("name", ["plain", "me@home+1"])
+def test_mergekit_reads_the_recipe(saved, tmp_path, name):
+    source = shutil.copytree(saved(), tmp_path / name)
+    to_safetensors(source, tmp_path / "out", f"{LOOP}@scale=0.5")
+    text = (tmp_path / "out/mergekit_config.yml").read_text()
+    recipe = MergeConfiguration.model_validate(yaml.safe_load(text))
+    sources = [each.sources[0] for each in recipe.slices]
+    assert (recipe.merge_method, {each.model.model.path for each in sources}) == (
+        "passthrough",
+        {str(source)},
+    )
+    assert [each.layer_range for each in sources] == [(0, 5), (2, 5), (5, 8)]
+    assert [bool(each.parameters) for each in sources] == [False, True, False]
+    scales = [(rule.filter, rule.value) for rule in sources[1].parameters["scale"]]
+    assert scales == [("o_proj", 0.5), ("down_proj", 0.5), (None, 1)]
+
+
+@pytest.mark.parametrize("option", ["@step=0.5", "@anchor=0.5"])
+def test_what_cannot_be_folded_is_refused_with_the_reason(cli, saved, tmp_path, option):
+    result = cli("export", "out", "--model", saved(), "--loop", LOOP + option)
+    assert (result.code, "with an earlier state" in result.err) == (2, True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_interrupted_export_is_no_model_and_a_whole_one_is_never_overwritten(
+    cli, saved, tmp_path, monkeypatch
+):
+    command, out = ["export", "out", "--model", saved(), "--loop"], tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(exporter, "write_json", lambda path, _: (path / "no/room").touch())
+        assert cli(*command, "model:x2").code == 1
+    assert not (out / "config.json").exists()
+    assert "is incomplete" in cli("plan", "--model", out).err
+    assert cli(*command, LOOP).code == 0
+    assert len(list(out.glob("*.safetensors"))) == 11 + 2
+    before = contents(out)
+    assert "is not empty" in cli(*command, "none").err
+    assert contents(out) == before
+
+
+def test_memory_does_not_follow_the_depth(tmp_path):
+    source = save_random(tmp_path / "source", num_hidden_layers=1, intermediate_size=8192)
+    to_safetensors(source, tmp_path / "warm", None)
+    tracemalloc.start()
+    to_safetensors(source, tmp_path / "deep", "model:x12@scale=0.3")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 1 < peak / (3 * 8192 * 64 * 4) < 3  # layers

@@ -1,0 +1,95 @@
+"""`jaxloop lm-eval` through the real harness, against its own `hf` back end on the export."""
+
+import json
+
+import pytest
+import yaml
+
+from convert.to_safetensors import to_safetensors
+from tests.checkpoints import edit_json, save_random
+from tests.eval.folders import lines
+
+LOOP = "block:1:3x2@scale=0.5"
+ROWS = [
+    {"q": "One", "options": ["a", "bb", "c c"], "gold": 0, "text": "Short."},
+    {"q": "", "options": ["x", "yy", "z"], "gold": 1, "text": "Longer than the context. " * 9},
+    {"q": "Cut on the left. " * 8, "options": ["1", "22", "3"], "gold": 2, "text": "é有"},
+]
+ASKED = {"doc_to_text": "{{q}}", "doc_to_target": "gold"}
+TASKS = {
+    "choices": ASKED | {"output_type": "multiple_choice", "doc_to_choice": "options"},
+    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
+    "replies": {
+        "output_type": "generate_until",
+        "doc_to_text": "Q: {{q}}",
+        "doc_to_target": "text",
+        "generation_kwargs": {"until": list("aeiou0123"), "max_gen_toks": 24, "do_sample": False},
+    },
+}
+
+
+@pytest.fixture
+def tasks(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    (folder := tmp_path / "tasks").mkdir()
+    (folder / "rows.json").write_text(json.dumps(ROWS))
+    data = {"data_files": {"test": str(folder / "rows.json")}, "cache_dir": str(tmp_path / "cache")}
+    for name, task in TASKS.items():
+        local = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(local | task))
+    return folder
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
+    import lm_eval
+
+    model = save_random(
+        tmp_path / "model", model_type="llama", num_hidden_layers=4, max_position_embeddings=96
+    )
+    edit_json(model / "generation_config.json", "repetition_penalty", "temperature", "do_sample")
+    flags = ["--tasks", ",".join(TASKS), "--include-path", tasks, "--log_samples", "--out", "out"]
+    flags += ["--apply_chat_template"] * chat
+    result = cli("lm-eval", "--model", model, "--loop", LOOP, "--mesh", "data=2,model=2", *flags)
+    assert (result.code, "|choices" in result.out) == (0, True)
+
+    to_safetensors(model, tmp_path / "exported", LOOP)
+    theirs = lm_eval.simple_evaluate(
+        "hf",
+        {"pretrained": str(tmp_path / "exported"), "dtype": "float32"},
+        list(TASKS),
+        device="cpu",
+        apply_chat_template=chat,
+        task_manager=lm_eval.tasks.TaskManager(include_path=str(tasks), include_defaults=False),
+    )
+    (saved,) = (tmp_path / "out").rglob("results_*.json")
+    ours = json.loads(saved.read_text())
+    assert ours["config"]["schedule"] == LOOP
+    samples = {name: lines(next(saved.parent.glob(f"samples_{name}_*"))) for name in TASKS}
+    for name in TASKS:
+        assert ours["results"][name] == pytest.approx(theirs["results"][name], rel=1e-3)
+    for our, their in zip(samples["choices"], theirs["samples"]["choices"], strict=True):
+        for (score, greedy), expected in zip(
+            our["filtered_resps"], their["filtered_resps"], strict=True
+        ):
+            assert (float(score), greedy) == (
+                pytest.approx(expected[0], rel=1e-4),
+                str(expected[1]),
+            )
+    replies = [sample["filtered_resps"][0] for sample in samples["replies"]]
+    assert replies == [sample["filtered_resps"][0] for sample in theirs["samples"]["replies"]]
+    assert any(replies)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "Name the harness's tasks"),
+        ("--tasks choices --model_args dtype=half", "for PyTorch"),
+        ("--tasks choices --loop none --loop model:x2 --use_cache here", "first one's results"),
+        ("--tasks choices --loop block:3:3x2", "is empty"),
+    ],
+)
+def test_bad_flags_exit_2(cli, saved, flags, message):
+    result = cli("lm-eval", "--model", saved(), *flags.split())
+    assert (result.code, message in result.err) == (2, True)

@@ -1,0 +1,68 @@
+"""The docs' examples, with a tiny random model in SmolLM2's place."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jaxloop.checkpoint.source import Source
+from jaxloop.defaults import SMALL_MODEL
+from tests.checkpoints import save_random
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND = re.compile(r"(?:jaxloop |python -m (eval\.counting|convert) )(.*?)(?:'$|; done|$)", re.M)
+
+
+def blocks(page):
+    return re.findall(r"```(python|sh)\n(.*?)```", page.read_text().replace("\\\n", ""), re.S)
+
+
+def commands(text):
+    for module, rest in COMMAND.findall(text.replace("cd jaxloop ", "")):
+        name = {"": [], "eval.counting": ["count"], "convert": ["convert"]}[module]
+        yield name + shlex.split(rest, comments=True)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return save_random(tmp_path_factory.mktemp("tiny"), num_hidden_layers=30, **sizes)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_python_examples_and_the_tutorial_run(cli, tiny, monkeypatch, page):
+    find = Source.find
+    monkeypatch.setattr(
+        Source, "find", lambda name, *_: find(tiny if name == SMALL_MODEL else name)
+    )
+    monkeypatch.setattr("jax.device_count", lambda: 1)
+    for language, text in blocks(page):
+        if language == "python":
+            exec(text, {})
+        elif page.name == "tutorial.md":
+            assert [cli(*command).code for command in commands(text)] == [0]
+
+
+def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
+    found = [
+        c for page in PAGES for kind, text in blocks(page) if kind == "sh" for c in commands(text)
+    ]
+    helps = {name: cli(name, "--help").out for name in {command[0] for command in found}}
+    assert len(helps) == 11
+    for name, *words in found:
+        flags = {word for word in words if word.startswith("--")}
+        assert flags <= set(re.findall(r"--[\w-]+", helps[name])), (name, words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
