@@ -25,8 +25,7 @@ from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP, SMALL_MODEL
 from jaxloop.options import require_choice
 
-DEFAULT_PARTS = ("passes", "job", "scaling")
-PARTS = (*DEFAULT_PARTS, "sweep")
+PARTS = ("passes", "job", "scaling", "sweep")
 SIDES = {"eager": False, "compiled": True}
 
 EPILOG = """\b
@@ -44,12 +43,12 @@ def command(
         Option(metavar="SIZE", help=f"Random weights at a Qwen2.5 shape: {', '.join(SHAPES)}."),
     ] = None,
     loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
-    parts: Annotated[str, Option(metavar="NAMES", help=f"Some of {', '.join(PARTS)}.")] = ",".join(
-        DEFAULT_PARTS
-    ),
-    peers: Annotated[str, Option(metavar="NAMES", help="transformers' modes, or none.")] = ",".join(
-        SIDES
-    ),
+    parts: Annotated[
+        str, Option(metavar="NAMES", help=f"Some of {', '.join(PARTS)}.")
+    ] = "passes,job,scaling",
+    peers: Annotated[
+        str, Option(metavar="NAMES", help="transformers' modes, or none.")
+    ] = "eager,compiled",
     batch_size: Annotated[
         int | None,
         Option(metavar="N", min=2, help="A full batch.", show_default="16 on a CPU, otherwise 100"),

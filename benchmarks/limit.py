@@ -96,7 +96,6 @@ class Limit:
         flops = 2 * (steps * (tokens * layer + 2 * pairs * queries) + len(rows) * head)
         cache = steps * 2 * keys * sum(row.stop for row in rows)
         size = 4 if self.settings.dtype == "float32" else 2
-        moved = (steps * layer + head) * (
-            1 if self.settings.quantize else size
-        ) + cache / data * size
+        weight_size = 1 if self.settings.quantize else size
+        moved = (steps * layer + head) * weight_size + cache / data * size
         return max(flops / data / self.rates.flops, moved / self.rates.bytes_a_second) / model

@@ -35,9 +35,7 @@ class Config:
     output_bias: bool = False
     mlp_bias: bool = False
     tied_head: bool = False
-    sliding_window: int | None = (
-        None  # the tokens that a sliding layer sees, the query's among them
-    )
+    sliding_window: int | None = None  # the tokens that a sliding layer sees, with the query's
     sliding_layers: tuple[int, ...] = ()
     stop_ids: tuple[int, ...] = ()
 

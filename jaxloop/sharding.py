@@ -91,9 +91,7 @@ def device_mesh(mesh: str | Mesh, config: Config) -> Mesh:
 def arranged(devices: list[jax.Device], sizes: tuple[int, int]) -> np.ndarray:
     """A grid in which the devices along `model` are neighbours, as far as they can be."""
     if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
-        return np.reshape(
-            np.array(devices), sizes
-        )  # host by host: JAX knows only one slice's links
+        return np.array(devices).reshape(sizes)  # host by host: JAX knows one slice's links only
     return create_device_mesh(sizes, devices, allow_split_physical_axes=True)
 
 

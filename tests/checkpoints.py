@@ -47,13 +47,7 @@ KINDS = {
         "rope_parameters": YARN,
         "use_sliding_window": True,
         "sliding_window": 5,
-        "layer_types": [
-            "full_attention",
-            "sliding_attention",
-            "sliding_attention",
-            "full_attention",
-        ]
-        * 2,
+        "layer_types": [f"{kind}_attention" for kind in "full sliding sliding full".split()] * 2,
     },
     "llama3": {"model_type": "llama", "rope_parameters": LLAMA3, "tie_word_embeddings": True},
     "mistral-linear": {

@@ -77,26 +77,14 @@ def test_the_model_axis_across_hosts_which_read_only_their_own_shards(cli, sourc
 
 def test_the_data_axis_across_hosts_of_which_one_is_killed(cli, source, tmp_path):
     flags = ["--samples", 301]
-    command = [
-        "count",
-        "--model",
-        source,
-        *FLAGS,
-        *flags,
-        "--mesh",
-        "data=2,model=2",
-        "--out",
-        "run",
-    ]
+    command = ["count", "--model", source, *FLAGS, *flags, "--mesh=data=2,model=2", "--out=run"]
     records = tmp_path / "host0/run/records.jsonl"
     with two_hosts(tmp_path, *[[*command, "--batch-size", 2]] * 2, devices=2) as (first, second):
         wait_for_lines(records, 4, first)
         second.kill()
         code, _, err = ended(first)
-    assert (code != 0, "Another process has stopped" in err or "another task died" in err) == (
-        True,
-        True,
-    )
+    assert code != 0
+    assert "Another process has stopped" in err or "another task died" in err
     assert records.read_bytes().count(b"\n") < 301
 
     with two_hosts(tmp_path, command, command, devices=2) as processes:

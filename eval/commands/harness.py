@@ -94,16 +94,8 @@ def _run_harness(arguments: list[str], model_args: dict[str, Any]) -> None:
 
     from eval.harness import NAME
 
-    ours = sys.argv
-    sys.argv = [
-        "lm-eval",
-        "run",
-        *arguments,
-        "--model",
-        NAME,
-        "--model_args",
-        json.dumps(model_args),
-    ]
+    ours, model = sys.argv, ["--model", NAME, "--model_args", json.dumps(model_args)]
+    sys.argv = ["lm-eval", "run", *arguments, *model]
     try:
         cli_evaluate()
     except InputError:

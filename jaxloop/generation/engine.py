@@ -39,11 +39,8 @@ class Engine:
         self, prefix: Cache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray
     ) -> list[list[int]]:
         """Each prompt's new tokens. Those after a stop token mean nothing."""
-        job, budget, mesh = (
-            decoding_job(self.model, self.job),
-            int(self.job.budget),
-            self.model.mesh,
-        )
+        job, mesh = decoding_job(self.model, self.job), self.model.mesh
+        budget = int(self.job.budget)
         unrolled = isinstance(job.steps, Unrolled)
         rows = rows_a_device(len(prompts), self.batch_size, data_size(mesh))
         states, owners = self._read_prompts(prefix, prompts, seeds, rows)

@@ -81,10 +81,8 @@ def score_each(
             streams, reached = embedded(model, texts, trunk), 0
         for at in order:
             with on_mesh(model.mesh):
-                streams, reached = (
-                    advance(model, texts, trunk, reached, forks[at], streams),
-                    forks[at],
-                )
+                streams = advance(model, texts, trunk, reached, forks[at], streams)
+                reached = forks[at]
                 final = advance(model, texts, tables[at], reached, len(schedules[at].path), streams)
                 totals, greedy = to_host(read(model, texts, final, heats))
             yield Scored(schedules[at], rows, totals[:, : len(rows)], greedy[: len(rows)])

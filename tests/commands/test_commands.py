@@ -14,7 +14,10 @@ from tests.checkpoints import QWEN_7B, QWEN_72B, STOP_IDS
 from tests.processes import python
 
 
-@pytest.mark.parametrize("command", ["count", "convert", "generate", "plan"])
+@pytest.mark.parametrize(
+    "command",
+    "count eval paper report sweep tune trace convert export lm-eval generate plan".split(),
+)
 def test_each_command_has_a_help_page_with_an_example(cli, command):
     assert f"\n  {command} " in cli("--help").out
     result = cli(command, "--help")

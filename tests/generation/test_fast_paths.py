@@ -53,7 +53,7 @@ def test_a_shared_prefix_is_read_once(model, theirs, batch_size):
     ],
 )
 def test_what_is_shared(rows, shared):
-    assert shared_prefix(list(map(np.array, rows))) == shared
+    assert shared_prefix(list(map(np.array, rows)), 256) == shared
 
 
 @pytest.mark.parametrize(
