@@ -61,9 +61,9 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Any:
         """The harness's device is for PyTorch, and its batch size is 1 unless one was given."""
         size = str((additional_config or {}).get("batch_size"))
-        return cls(
-            **({"sequences": int(size)} if size.isdecimal() and size != "1" else {}) | arg_dict
-        )
+        if size.isdecimal() and size != "1":
+            arg_dict = {"sequences": int(size), **arg_dict}
+        return cls(**arg_dict)
 
     @property
     def eot_token_id(self) -> int:

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from datetime import datetime
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Llama 3.2's template tells the date, which would change every prompt overnight. This is 3.1's.
-_TODAY = datetime(2024, 7, 26)
+# Unless given a date, Llama 3.2's template tells today's, and every prompt changes overnight.
+_DATE = "26 Jul 2024"  # Llama 3.1's
 
 
 def load_tokenizer(
@@ -71,7 +70,7 @@ class Chat:
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=thinking,
-                strftime_now=_TODAY.strftime,
+                date_string=_DATE,
             )
         except TemplateError as error:
             raise InputError(

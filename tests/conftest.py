@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import shutil
@@ -17,14 +18,21 @@ from tests import checkpoints
 # The suite expects eight CPU devices. A user's own model runs on what is attached, as in a job.
 if "JAXLOOP_PARITY_MODEL" not in os.environ:
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
-    # Compiling is most of the suite's time. Subprocesses compile with all optimisations.
+    # Compiling is most of the suite's time. The commands on trained weights compile as a user's do.
     jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    if jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 8)
 # The commands' persistent cache would carry programs from one run of the suite to the next.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through torch, transformers and JAX
 
 
 @pytest.fixture(scope="session")
@@ -70,9 +78,11 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
+def cli(monkeypatch, capsys, tmp_path, request):
     """Runs `jaxloop ARGUMENTS` in this process, in an empty folder. A traceback fails the test."""
     monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr(logging.getLogger("jaxloop"), "propagate", True)  # restored for caplog
 
     def run(*arguments):

@@ -6,15 +6,17 @@ import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
-from benchmarks import ours, peer
+from benchmarks import ours, peer, sweeps
 from benchmarks.isolation import Processes
 from benchmarks.limit import Limit, Rates
 from benchmarks.report import merged, print_results
 from benchmarks.shapes import SHAPES, save_random
 from benchmarks.work import Pass, Result, Settings
 from jaxloop import Schedule
+from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.source import Source
 from jaxloop.tokenizer import Chat
-from tests import reference
+from tests import checkpoints, reference
 from tests.checkpoints import random_prompts
 
 LOOP = "block:2:5x2"
@@ -77,6 +79,16 @@ def test_int8_passes_on_random_weights_that_are_never_written(settings, monkeypa
     (result,) = ours.passes(replace(settings, model=None, quantize="int8"))
     assert result.check == "not checked"
     assert len({token for reply in result.replies for token in reply}) > 4  # NaN would give only 0
+
+
+def test_the_peers_search_scores_what_ours_does(tmp_path):
+    folder = checkpoints.save_random(tmp_path / "model", num_hidden_layers=3)
+    settings = replace(settings_for(folder, read_config(Source.find(folder)), "none"), samples=6)
+    _, exact = sweeps.ours(settings, tmp_path)
+    assert "has rank 1, 0.000 below" in exact.check  # 6 candidates are too few to drop any
+    assert [result.agrees for result in sweeps.peer(settings, tmp_path)] == [True]
+    checkpoints.edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    assert [result.agrees for result in sweeps.peer(settings, tmp_path)] == [False]
 
 
 def test_the_table_gives_the_spread_the_ratios_and_any_difference(capsys):

@@ -28,7 +28,7 @@ def commands(text):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    return save_random(tmp_path_factory.mktemp("tiny"), num_hidden_layers=30, **sizes)
+    return save_random(tmp_path_factory.mktemp("tiny"), num_hidden_layers=18, **sizes)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
         c for page in PAGES for kind, text in blocks(page) if kind == "sh" for c in commands(text)
     ]
     helps = {name: cli(name, "--help").out for name in {command[0] for command in found}}
-    assert len(helps) == 11
+    assert len(helps) == 12
     for name, *words in found:
         flags = {word for word in words if word.startswith("--")}
         assert flags <= set(re.findall(r"--[\w-]+", helps[name])), (name, words)
@@ -60,7 +60,8 @@ def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub("`[^`]+`", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:

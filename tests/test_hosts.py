@@ -43,10 +43,7 @@ def two_hosts(tmp_path, *commands, devices=1, program=WATCHED):
     """Each has its own working folder, so neither sees the other's run folder."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", 2]
-    environment = os.environ | {
-        "JAX_NUM_CPU_DEVICES": str(devices),
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-    }
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     with ExitStack() as stack:
         processes = []
         for index, command in enumerate(commands):
@@ -91,6 +88,23 @@ def test_the_data_axis_across_hosts_of_which_one_is_killed(cli, source, tmp_path
         assert [ended(process)[0] for process in processes] == [0, 0]
     assert records.read_bytes() == alone(cli, source, tmp_path, *flags)
     assert json.loads(records.with_name("run.json").read_text())["processes"] == 2
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["sweep --within 1:3", pytest.param("tune --updates 3", marks=pytest.mark.exhaustive)],
+)
+def test_a_search_across_hosts(cli, source, tmp_path, command):
+    flags = "--task parity --lengths 5 --samples 16 --raw --max-new-tokens 1 --out run".split()
+    arguments = [*command.split(), "--model", source, *flags, "--mesh", "data=2"]
+    with two_hosts(tmp_path, arguments, arguments) as processes:
+        for code, _, err in map(ended, processes):
+            assert code == 0, err
+    cli(*arguments)
+    name = f"run/{arguments[0]}.json"
+    one, two = (json.loads((cwd / name).read_text()) for cwd in (tmp_path, tmp_path / "host0"))
+    assert (two["best"], two["gain"]) == (one["best"], pytest.approx(one["gain"], abs=1e-4))
+    assert not list((tmp_path / "host1").iterdir())
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,8 @@ def test_a_missing_tokenizer_is_named(folder):
 
 def test_thinking_is_off_for_an_answer_alone_and_a_templates_date_stands_still(folder):
     thinks = "{{ '' if enable_thinking is defined and enable_thinking is false else '<think>' }}"
-    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + thinks)
+    dated = "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }}"
+    (folder / "chat_template.jinja").write_text(dated + thinks)
     experiment = Experiment.prepare(Counting([4], 1), folder, cot_tokens=1)
     (item,) = experiment.items(4)
     prompts = [experiment.prompt(style, item) for style in (Style.ANSWER, Style.REASON)]

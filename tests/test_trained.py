@@ -122,7 +122,9 @@ def test_tokenizer_json_is_the_authority_and_each_letter_is_a_token(as_qwen):
     assert len(sizes) == 1
 
 
-def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path):
+def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path, monkeypatch):
+    for quicker_compilation in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
+        monkeypatch.delenv(quicker_compilation, raising=False)
     python("-m", "convert", as_qwen, "converted", cwd=tmp_path)
     flags = "--lengths 30 --samples 2 --cot-tokens 24 --dtype float32 --out run".split()
     table = python("-m", "eval.counting", "--model", "converted", *flags, cwd=tmp_path)

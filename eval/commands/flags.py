@@ -12,6 +12,7 @@ from eval.tasks.catalogue import TASKS
 from eval.tasks.data import Data
 from jaxloop.commands import flags
 from jaxloop.errors import InputError, quote
+from jaxloop.files import local_path
 from jaxloop.options import require_choice
 
 if TYPE_CHECKING:
@@ -37,10 +38,11 @@ def _text(metavar: str, text: str, default: str) -> Any:
 
 Out = Annotated[
     str | None,
-    _text(
-        "DIR",
-        "The run folder. A run in it is carried on; no record is ever overwritten.",
-        "under runs/, named from the model and settings",
+    Option(
+        metavar="DIR",
+        help="The run folder. A run in it is carried on; no record is ever overwritten.",
+        show_default="under runs/, named from the model and settings",
+        callback=flags.checked(local_path),
     ),
 ]
 CotTokens = Annotated[

@@ -101,6 +101,7 @@ def _config(raw: dict[str, Any]) -> Config:
     if not isinstance(stop_ids, list):
         stop_ids = [] if stop_ids is None else [stop_ids]
     biases = dict.fromkeys(("qkv_bias", "output_bias"), raw.get("attention_bias", False))
+    switches: dict[str, Any] = biases | {"mlp_bias": raw.get("mlp_bias", False)} | family.fixed
     return Config(
         vocab_size=raw["vocab_size"],
         hidden_size=raw["hidden_size"],
@@ -112,7 +113,7 @@ def _config(raw: dict[str, Any]) -> Config:
         norm_eps=raw.get("rms_norm_eps", 1e-6),
         tied_head=raw.get("tie_word_embeddings", False),
         stop_ids=tuple(stop_ids),
-        **biases | {"mlp_bias": raw.get("mlp_bias", False)} | family.fixed,
+        **switches,
         **_rope(raw),
         **_window(raw, family),
     )

@@ -82,7 +82,8 @@ class SafetensorsStore:
 
 def write_shards(folder: Path, shards: Iterable[dict[str, np.ndarray]], count: int) -> None:
     """A file for each of `count` shards, which are taken one at a time, and then their index."""
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, tensors in enumerate(shards, 1):
         path = folder / f"model-{number:05}-of-{count:05}.safetensors"
         try:

@@ -33,7 +33,7 @@ percentage of the depth, and xR is the total number of passes.
 """
 
 
-def _checked(check: Callable[[str], object]) -> Callable[[str | None], str | None]:
+def checked(check: Callable[[str], object]) -> Callable[[str | None], str | None]:
     """A flag's callback, which refuses a bad value before the command imports anything."""
 
     def callback(value: str | None) -> str | None:
@@ -44,7 +44,7 @@ def _checked(check: Callable[[str], object]) -> Callable[[str | None], str | Non
     return callback
 
 
-check_dtype = _checked(partial(require_choice, "dtype", choices=DTYPES))
+check_dtype = checked(partial(require_choice, "dtype", choices=DTYPES))
 
 ModelFlag = Annotated[
     str | None,
@@ -74,7 +74,7 @@ MeshFlag = Annotated[
         metavar="SIZES",
         help="Devices on each axis, as in data=2,model=4.",
         show_default="the least model parallelism that fits",
-        callback=_checked(parse_mesh),
+        callback=checked(parse_mesh),
     ),
 ]
 Quantize = Annotated[
@@ -82,7 +82,7 @@ Quantize = Annotated[
     Option(
         metavar="int8",
         help="Hold the weights as integers, in half the memory of bfloat16.",
-        callback=_checked(check_quantize),
+        callback=checked(check_quantize),
     ),
 ]
 Layout = Annotated[
@@ -91,7 +91,7 @@ Layout = Annotated[
         metavar="NAME",
         help="How the layers' weights lie in memory: stacked or separate.",
         show_default="separate on a GPU, otherwise stacked",
-        callback=_checked(partial(require_choice, "layout", choices=LAYOUTS)),
+        callback=checked(partial(require_choice, "layout", choices=LAYOUTS)),
     ),
 ]
 Loops = Annotated[

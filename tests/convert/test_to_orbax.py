@@ -11,6 +11,7 @@ import torch
 from safetensors.numpy import load_file
 
 import jaxloop
+from benchmarks.isolation import Processes
 from convert import to_orbax as converter
 from convert.to_orbax import to_orbax
 from jaxloop import InputError
@@ -174,10 +175,25 @@ def test_a_disk_without_room_is_refused_before_anything_is_written(cli, source, 
     assert f"{half / 1e3:.1f} kB of {half / 1e3:.1f} kB" in cli("convert", source, dest).err
 
 
-def test_host_memory_does_not_follow_the_depth(tmp_path):
+@pytest.fixture(scope="module")
+def shallow_and_deep(tmp_path_factory):
     width = {"hidden_size": 512, "intermediate_size": 2048, "dtype": torch.bfloat16}  # 8 MB a layer
-    sources = [save_random(tmp_path / str(n), num_hidden_layers=n, **width) for n in (6, 36)]
-    outputs = (python("-m", "benchmarks.host_memory", s, "--quantize", "int8") for s in sources)
+    folder = tmp_path_factory.mktemp("depths")
+    return [save_random(folder / str(n), num_hidden_layers=n, **width) for n in (6, 36)]
+
+
+def test_the_converters_memory_does_not_follow_the_depth(shallow_and_deep, tmp_path):
+    (shallow,), (deep,) = (
+        Processes(None).run("convert", "host_memory:converting", source, tmp_path / source.name)
+        for source in shallow_and_deep
+    )
+    assert deep - shallow < 0.4 * 30 * 8e6
+
+
+@pytest.mark.exhaustive
+def test_nor_does_the_hosts_memory_in_loading(shallow_and_deep):
+    command = ["-m", "benchmarks.host_memory", "--quantize", "int8"]
+    outputs = (python(*command, source) for source in shallow_and_deep)
     shallow, deep = ([int(size) for size in re.findall(r"(\d+) MB", out)] for out in outputs)
     assert len(deep) == 3
     assert all(b - a < 0.4 * 30 * 8 for a, b in zip(shallow, deep, strict=True)), (shallow, deep)

@@ -1,6 +1,7 @@
 """`jaxloop lm-eval` through the real harness, against its own `hf` back end on the export."""
 
 import json
+import logging
 
 import pytest
 import yaml
@@ -31,6 +32,7 @@ TASKS = {
 @pytest.fixture
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setattr(logging.getLogger("lm_eval"), "handlers", [])  # they keep a test's stderr
     (folder := tmp_path / "tasks").mkdir()
     (folder / "rows.json").write_text(json.dumps(ROWS))
     data = {"data_files": {"test": str(folder / "rows.json")}, "cache_dir": str(tmp_path / "cache")}
@@ -67,15 +69,14 @@ def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
     assert ours["config"]["schedule"] == LOOP
     samples = {name: lines(next(saved.parent.glob(f"samples_{name}_*"))) for name in TASKS}
     for name in TASKS:
-        assert ours["results"][name] == pytest.approx(theirs["results"][name], rel=1e-3)
+        scores = {key: x for key, x in theirs["results"][name].items() if isinstance(x, float)}
+        assert scores
+        assert {key: ours["results"][name][key] for key in scores} == pytest.approx(scores, 1e-3)
     for our, their in zip(samples["choices"], theirs["samples"]["choices"], strict=True):
-        for (score, greedy), expected in zip(
-            our["filtered_resps"], their["filtered_resps"], strict=True
-        ):
-            assert (float(score), greedy) == (
-                pytest.approx(expected[0], rel=1e-4),
-                str(expected[1]),
-            )
+        scores, greedy = zip(*our["filtered_resps"], strict=True)
+        expected, their_greedy = zip(*their["filtered_resps"], strict=True)
+        assert tuple(map(float, scores)) == pytest.approx(expected, rel=1e-4)
+        assert greedy == tuple(map(str, their_greedy))
     replies = [sample["filtered_resps"][0] for sample in samples["replies"]]
     assert replies == [sample["filtered_resps"][0] for sample in theirs["samples"]["replies"]]
     assert any(replies)

@@ -107,6 +107,7 @@ def test_with_nothing_to_find_the_winner_looks_good_but_is_seldom_confirmed(save
     assert np.mean(flattered) > 0.3
 
 
+@pytest.mark.figures
 def test_the_plain_models_own_samples_confirm_nothing(cli, saved, tokenizer, tmp_path):
     rng, plain = np.random.default_rng(0), reference.load(saved())
     ids = rng.integers(0, 94, (60, 6))
@@ -187,6 +188,7 @@ def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_pat
     assert "is the control" in cli(*command[:-8], "--loop", "none").err
 
 
+@pytest.mark.figures
 def test_a_trace_is_that_of_transformers_states(cli, saved, tokenizer, tmp_path):
     flags = ["--raw", "--loop", "layer:2:4x3", "--mesh", "data=2,model=2", "--out", "run"]
     assert "over 3 passes of layer 3" in cli("trace", "A <b>prompt", "--model", saved(), *flags).out
@@ -202,7 +204,7 @@ def test_a_trace_is_that_of_transformers_states(cli, saved, tokenizer, tmp_path)
     reference.assert_close([tokens[0][1] for tokens in ours["tokens"]], chances)
     for tokens, id in zip(ours["tokens"], likeliest.tolist(), strict=True):
         assert tokens[0][0] == (tokenizer.decode([id], skip_special_tokens=False) or f"<{id}>")
-    assert (tmp_path / "run/trace-norm.png").exists()
+    assert (tmp_path / "run/trace-norm.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
