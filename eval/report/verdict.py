@@ -67,6 +67,7 @@ def account(results: Results, method: str) -> str:
     sentences = []
     if comparisons := against(results, method, BASELINE):
         sentences += [contrast(comparisons, "the baseline"), *figures(comparisons)]
+        sentences += _invalid(comparisons)
     if comparisons := against(results, method, COT):
         sentences.append(contrast(comparisons, "chain of thought"))
     sentences.append(_beside_constant(against(results, method, CONSTANT)))
@@ -116,6 +117,17 @@ def unfinished(*results: Results) -> list[str]:
         "Do not stop it because of what it shows now, which would make false claims likelier."
     )
     return [text] if done < asked else []
+
+
+def _invalid(comparisons: Sequence[Comparison]) -> list[str]:
+    """Without this, a right answer in the wrong form would pass for a wrong one."""
+    valid = [each for each in comparisons if each.subject.measure == VALID]
+    return [
+        f"No answer could be read from {1 - each.ours:.0%} of its replies and "
+        f"{1 - each.theirs:.0%} of the baseline's, which count as wrong."
+        for each in valid[-1:]
+        if min(each.ours, each.theirs) < 0.995
+    ]
 
 
 def _beside_constant(comparisons: Sequence[Comparison]) -> str:

@@ -52,6 +52,7 @@ def test_errors_are_compared_on_the_items_that_both_answered(tmp_path):
     )
     text = verdict.account(results, "model:x2")
     assert "Mean error is 5.00 against 5.00 on the 30 that both answered validly" in text
+    assert "read from 17% of its replies and 33% of the baseline's" in text
     assert "cut off 10 of its 60 replies" in text
 
 
