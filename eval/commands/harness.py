@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import sys
 from contextlib import ExitStack, redirect_stdout
@@ -94,6 +95,7 @@ def _run_harness(arguments: list[str], model_args: dict[str, Any]) -> None:
 
     from eval.harness import NAME
 
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # its bootstrap forks, which can hang JAX
     ours, model = sys.argv, ["--model", NAME, "--model_args", json.dumps(model_args)]
     sys.argv = ["lm-eval", "run", *arguments, *model]
     try:

@@ -96,6 +96,8 @@ def write_shards(folder: Path, shards: Iterable[dict[str, np.ndarray]], count: i
         size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()  # or it would be held while the next is read
     write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+    for name in set(files.values()):  # safetensors lets only the owner read, whatever the umask
+        (folder / name).chmod((folder / INDEX).stat().st_mode)
 
 
 def _shards(source: Source) -> list[Path]:

@@ -42,6 +42,7 @@ def test_transformers_gives_the_looped_logits_with_scales_folded_in(saved, tmp_p
     exported, theirs = reference.load(tmp_path), reference.load(saved(kind), reference.PATHS[LOOP])
     reference.scale_branches(theirs.model.layers, scales)
     assert exported.config.num_hidden_layers == 11
+    assert len({path.stat().st_mode for path in tmp_path.glob("model*")}) == 1  # all as readable
     assert exported.generation_config.eos_token_id == list(STOP_IDS)
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == TEMPLATE
     reference.assert_close(reference.logits(exported, IDS), reference.logits(theirs, IDS))
