@@ -99,6 +99,11 @@ class Experiment:
             for reasons, given in ((False, max_new_tokens), (True, cot_tokens))
         }
         chat = Chat(load_tokenizer(source), raw=raw)
+        longest = max((str(i.target) for n in task.lengths for i in task.items(n)), key=len)
+        if (size := len(chat.encode_after("", longest))) > (budgets[False] or ANSWER_TOKENS):
+            logger.warning(
+                "The answer %s has %d tokens. Raise --max-new-tokens.", quote(longest, 40), size
+            )
         return cls(task, source, config, chat, templates, budgets, voting).of(resolved)
 
     def of(self, methods: Sequence[Method]) -> Experiment:

@@ -46,6 +46,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         revision: str | None = None,
         sequences: int | None = None,
         max_length: int | None = None,
+        enable_thinking: bool | None = None,
         **placing: Any,
     ) -> None:
         super().__init__()
@@ -56,6 +57,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         context = config.context_length
         self.max_length = require_integer("max_length", max_length or context, most=context)
         self.tokenizer = load_tokenizer(self._source)
+        self._thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Any:
@@ -63,7 +65,17 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         size = str((additional_config or {}).get("batch_size"))
         if size.isdecimal() and size != "1":
             arg_dict = {"sequences": int(size), **arg_dict}
-        return cls(**arg_dict)
+        return cls(**{key: value for key, value in arg_dict.items() if key != "trust_remote_code"})
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """The harness keys its cache by the request alone, so a cache serves only one model."""
+        model, cache = self._model, cache_hook.dbdict
+        weights = model.quantize or model.dtype.name
+        own = f"{self._source.name} as {self._schedule}, in {weights}, to {self.max_length} tokens"
+        if cache and (owner := cache.get(NAME, "another back end")) != own:
+            raise InputError(f"That cache holds the results of {owner}. Use another --use_cache.")
+        cache[NAME] = own
+        super().set_cache_hook(cache_hook)
 
     @property
     def eot_token_id(self) -> int:
@@ -89,6 +101,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self._thinking,
         )
         return text
 

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -49,7 +50,7 @@ class Chat:
     """One user's turn in, the reply's text out. With `raw`, no chat template is applied."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, *, raw: bool = False) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self.raw = tokenizer, raw
         self.templated = not raw and bool(tokenizer.chat_template)
         if not raw and not self.templated:
             logger.warning("The model has no chat template, so prompts go in as plain text.")
@@ -62,13 +63,20 @@ class Chat:
 
     def prompt(self, message: str, *, thinking: bool = False) -> str:
         """The exact text for the tokenizer. Without `thinking`, Qwen3 is told to answer at once."""
-        if not self.templated:
-            return message
+        return self._render(message, thinking=thinking) if self.templated else message
+
+    @cached_property
+    def gap(self) -> str:
+        """The space that stands before a reply: in plain text, and in templates like Mistral's."""
+        return " " if not self.templated or " ~" in self._render("?", "~") else ""
+
+    def _render(self, *turns: str, thinking: bool = False) -> str:
+        roles = zip(("user", "assistant"), turns, strict=False)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": message}],
+                [{"role": role, "content": content} for role, content in roles],
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=len(turns) == 1,
                 enable_thinking=thinking,
                 date_string=_DATE,
             )

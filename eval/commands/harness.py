@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -15,7 +16,7 @@ from typer import Argument, Option
 from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError
-from jaxloop.files import local_path
+from jaxloop.files import claimed, local_path
 from jaxloop.schedule import Schedule
 
 PARSING = {"ignore_unknown_options": True}
@@ -37,6 +38,10 @@ def command(
     max_length: Annotated[
         int | None,
         Option(metavar="N", min=2, help="The most tokens at once.", show_default="the context"),
+    ] = None,
+    thinking: Annotated[
+        bool | None,
+        Option(help="Whether Qwen3's chat template lets it think.", show_default="the template's"),
     ] = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="Where the harness saves its results, if at all.")
@@ -62,6 +67,8 @@ def command(
         raise InputError("--model_args and --device are for PyTorch. Use jaxloop's own flags.")
     if not named & {"--tasks", "-t", "--config", "-C"}:
         raise InputError("Name the harness's tasks, as in --tasks hellaswag.")
+    if re.search(r"--samples[ =]\d", " ".join(passed)):
+        raise InputError("The harness's --samples lists documents. For a number, use --limit.")
     with hosts.joined() as together:
         with together():
             source = checkpoint.find()
@@ -70,10 +77,12 @@ def command(
             if len(distinct) > 1 and named & {"--use_cache", "-c"}:
                 raise InputError("--use_cache would give every --loop the first one's results.")
 
-        from jaxloop.hosts import is_first
+        from jaxloop.hosts import from_first, is_first
 
+        if saved:  # now, because the harness only logs that it could not save
+            from_first(partial(_require_writable, saved))
         own = {"pretrained": source.name, "revision": checkpoint.revision, **vars(placing)}
-        own |= {"sequences": batch_size, "max_length": max_length}
+        own |= {"sequences": batch_size, "max_length": max_length, "enable_thinking": thinking}
         with ExitStack() as unseen:
             if not is_first():
                 saved = unseen.enter_context(TemporaryDirectory())
@@ -83,6 +92,11 @@ def command(
                 _run_harness(
                     [*passed, "--output_path", saved] if saved else passed, given | {"loop": loop}
                 )
+
+
+def _require_writable(folder: str) -> None:
+    with claimed(local_path(folder)):
+        pass
 
 
 def _with_underscores(flag: re.Match[str]) -> str:
@@ -102,7 +116,7 @@ def _run_harness(arguments: list[str], model_args: dict[str, Any]) -> None:
         cli_evaluate()
     except InputError:
         raise
-    except ValueError as error:
+    except (ValueError, FileNotFoundError) as error:
         raise InputError(f"The harness says: {error}") from error
     finally:
         sys.argv = ours

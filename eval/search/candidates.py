@@ -51,7 +51,11 @@ class Space:
         given = self.settings
         if self.within.count(":") != 1 or "," in self.within:
             raise InputError(f"Bad layers {quote(self.within)}: write them as in 4:12 or 25%:75%.")
-        layers = Schedule.parse(f"path:{self.within}", num_layers).path
+        try:
+            layers = Schedule.parse(f"path:{self.within}", num_layers).path
+        except InputError as problem:
+            cause = str(problem).partition("': ")[2]
+            raise InputError(f"Bad layers {quote(self.within)}: {cause}") from None
         most = num_layers if self.max_span is None else self.max_span
         kinds = [require_choice("kind", kind, ("block", "layer")) for kind in given["kinds"]]
         passes = [require_integer("The passes", r, least=2) for r in given["passes"]]

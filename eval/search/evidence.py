@@ -61,10 +61,14 @@ class Evidence:
         return not any(self.table.lacking(name, self.heldout) for name in every)
 
     def gain(self, name: str, over: str = PLAIN) -> Gain:
-        def on(ids: Sequence[Id]) -> float:
-            return self.table.mean(name, ids) - self.table.mean(over, ids)
-
-        return Gain(on(self.heldout), stats.paired(list(map(on, self.settings["heldout_ids"]))))
+        """A prompt is one observation, and weighs as much as its items do in the mean."""
+        groups = self.settings["heldout_ids"]
+        usual = fmean(map(len, groups))
+        gains = [
+            (self.table.mean(name, ids) - self.table.mean(over, ids)) * len(ids) / usual
+            for ids in groups
+        ]
+        return Gain(fmean(gains), stats.paired(gains))
 
     def findings(self, name: str, over: str = PLAIN) -> dict[str, Any]:
         """What sweep.json and tune.json share. This comparison alone may confirm."""

@@ -88,7 +88,8 @@ class Trial:
     ) -> Iterator[Scorer]:
         """No setting of a search may change, or its held-out items would be looked at twice."""
         digest = hashlib.sha256(repr(self.texts).encode()).hexdigest()[:16]
-        settings |= {"texts": digest, "split_seed": self.seed}
+        settings |= {"items": len(self.texts), "split_seed": self.seed}  # a refusal names the first
+        settings |= {"heldout_prompts": len(self.heldout), "texts": digest}
         settings |= {"search_ids": self.search, "heldout_ids": self.heldout}
         runner = Runner(self.experiment, batch_size, placing)
         with runner.opened(self.experiment, out, kind, **settings) as run:
@@ -149,10 +150,12 @@ class Scorer:
 def _text(experiment: Experiment, item: Item) -> tuple[list[int], list[int]]:
     """In a chat the answer ends the turn, or 1 would earn the probability of 15."""
     chat, prompt = experiment.chat, experiment.prompt(Style.ANSWER, item)
-    if not chat.templated:
+    if chat.raw:
         return chat.encode(prompt), chat.encode_after(prompt, str(item.target))
-    answer = chat.encode_after(prompt, str(item.target).strip())
-    return chat.encode(prompt), answer + chat.end_of_turn(experiment.config.stop_ids)
+    gap = "" if prompt[-1].isspace() else chat.gap
+    answer = chat.encode_after(prompt, gap + str(item.target).strip())
+    end = chat.end_of_turn(experiment.config.stop_ids) if chat.templated else []
+    return chat.encode(prompt), answer + end
 
 
 def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None = None) -> Scores:

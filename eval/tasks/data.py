@@ -38,7 +38,8 @@ class Data(Task):
     @property
     def settings(self) -> dict[str, Any]:
         digest = hashlib.sha256(json.dumps(self._rows[: self._samples]).encode()).hexdigest()
-        return {"data": str(self._path), "data_digest": digest[:16]}
+        reading = "choices" if self.match == "choice" else "answer_lines"  # new rows may change it
+        return {"data": str(self._path), "data_digest": digest[:16], reading: self._matcher.basis}
 
     @property
     def choices(self) -> Iterator[str]:

@@ -21,6 +21,8 @@ _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
 class Matcher(ABC):
     """Made from all the answers of a task. A reply is right if its answer has the target's key."""
 
+    basis: object = None  # as JSON, what it took from the answers
+
     def __init__(self, answers: Iterable[str]) -> None:  # noqa: B027 (some need none)
         pass
 
@@ -42,7 +44,7 @@ class Exact(Matcher):
     """The first line, or as many lines as the longest answer has, but for the space around."""
 
     def __init__(self, answers: Iterable[str]) -> None:
-        self._lines = 1 + max(answer.strip().count("\n") for answer in answers)
+        self.basis = self._lines = 1 + max(answer.strip().count("\n") for answer in answers)
 
     def read(self, text: str) -> str | None:
         return "\n".join(text.strip().split("\n")[: self._lines]).strip() or None
@@ -80,18 +82,24 @@ class Numeric(Matcher):
 
 
 class Choice(Matcher):
-    """The one answer of the task's that the text names, as whole words in any letter case."""
+    """The one answer of the task's that the text names, as whole words in any letter case.
+
+    Among other words, a single letter must have its own case: the article a is not the choice A.
+    """
 
     def __init__(self, answers: Iterable[str]) -> None:
         self._spellings = {self.key(answer): answer.strip() for answer in answers}
         if len(self._spellings) > MAX_CHOICES:
             raise InputError(f"Choice matching takes at most {MAX_CHOICES:,} different answers.")
+        self.basis = sorted(self._spellings)
         longest_first = sorted(self._spellings, key=len, reverse=True)  # New York, then York
         self._any = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)")
 
     def read(self, text: str) -> str | None:
-        named = set(self._any.findall(text.casefold()))
-        return self._spellings[named.pop()] if len(named) == 1 else None
+        named = {self._spellings[key] for key in self._any.findall(text.casefold())}
+        if len(words := re.findall(r"\w+", text)) > 1:
+            named = {each for each in named if len(each) > 1 or not each.isalpha() or each in words}
+        return named.pop() if len(named) == 1 else None
 
     @staticmethod
     def key(answer: Answer) -> str:

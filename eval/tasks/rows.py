@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from jaxloop.errors import InputError, quote
@@ -72,6 +72,7 @@ def _table_rows(path: Path, lines: list[str], columns: Columns) -> _Rows:
     start, separator, header = _header(path, lines, columns)
     wanted = _find(f"{path}, line {start}", header, columns)
     width = max(at for at, name in enumerate(header, 1) if name.strip())
+    names, spaced = list(map(_name, header)), header[1].startswith(" ")
     csv.field_size_limit(MAX_BYTES)
     reader = csv.reader(lines[start:], delimiter=separator, strict=True)
     while True:
@@ -85,20 +86,21 @@ def _table_rows(path: Path, lines: list[str], columns: Columns) -> _Rows:
             ) from error
         if row is None:
             return
+        if spaced and any(cell.startswith(' "') for cell in row):
+            raise InputError(f"{place}: remove the space before the quote that opens a cell.")
         if any(map(str.strip, row[width:])):
             raise InputError(
                 f"{place}: the row has {len(row)} cells, and the header has {width}. A cell that "
                 f"holds {separator!r} must be in double quotes."
             )
-        if any(map(str.strip, row)) and row != header:  # files that were joined repeat it
+        if any(map(str.strip, row)) and list(map(_name, row)) != names:  # joined files repeat it
             yield place, [row[at] if at < len(row) else "" for at in wanted]
 
 
 def _header(path: Path, lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
     """The number, separator and cells of the first line that names both columns."""
-    for number, line in enumerate(lines[:_HEADER_LINES], 1):
+    for (number, line), separator in product(enumerate(lines[:_HEADER_LINES], 1), ",;\t|"):
         with suppress(csv.Error):
-            separator = csv.Sniffer().sniff(line[:10_000], ",;\t|").delimiter
             cells = next(csv.reader([line], delimiter=separator))
             if set(map(_name, columns)) <= set(map(_name, cells)):
                 return number, separator, cells
@@ -120,7 +122,7 @@ def _find(place: str, names: Sequence[str], columns: Columns) -> list[int]:
 
 
 def _name(text: str) -> str:
-    return text.strip().strip('"').strip().casefold()
+    return text.strip().strip('"\N{BYTE ORDER MARK}').strip().casefold()
 
 
 def _cell(place: str, column: str, value: object) -> str:

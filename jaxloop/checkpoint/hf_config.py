@@ -185,6 +185,7 @@ def _window(raw: dict[str, Any], family: _Family) -> dict[str, Any]:
         raise InputError(
             f"the layer_types {quote(types)} do not fit {len(layers)} layers of "
             f"{family.architecture} with a sliding window of {quote(window)}."
+            + ("" if by_layer else " In this family, layers of different types are not supported.")
         )
     sliding = tuple(layer for layer in layers if types[layer] == _SLIDING)
     return {"sliding_window": window if sliding else None, "sliding_layers": sliding}

@@ -142,3 +142,18 @@ def test_bad_input_exits_2_and_leaves_no_run(evaluate, tmp_path, flags, message)
     result = evaluate(*flags.split())
     assert (result.code, result.out, message in result.err) == (2, "", True)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("match", "answer", "message"),
+    [("exact", "two\nlines", "answer_lines 1, not 2"), ("choice", "maybe", "with choices ['no']")],
+)
+def test_a_new_row_may_not_change_how_replies_are_read(
+    cli, saved, tmp_path, match, answer, message
+):
+    rows, data = [("Is it?", "no")], tmp_path / "rows.jsonl"
+    flags = f"--match {match} --methods baseline --max-new-tokens 1 --mesh data=1 --out run".split()
+    first = cli("eval", "--model", saved(), "--data", write_rows(data, rows), *flags)
+    assert (first.code, "'no' has 2 tokens. Raise --max-new-tokens" in first.err) == (0, True)
+    write_rows(data, [*rows, ("And this?", answer)])
+    assert message in cli("eval", "--model", saved(), "--data", data, *flags).err

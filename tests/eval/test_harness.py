@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from convert.to_safetensors import to_safetensors
+from jaxloop import InputError
 from tests.checkpoints import edit_json, save_random
 from tests.eval.folders import lines
 
@@ -51,7 +52,7 @@ def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
     )
     edit_json(model / "generation_config.json", "repetition_penalty", "temperature", "do_sample")
     flags = ["--tasks", ",".join(TASKS), "--include-path", tasks, "--log_samples", "--out", "out"]
-    flags += ["--apply_chat_template"] * chat
+    flags += ["--apply_chat_template", "--trust_remote_code"] * chat
     result = cli("lm-eval", "--model", model, "--loop", LOOP, "--mesh", "data=2,model=2", *flags)
     assert (result.code, "|choices" in result.out) == (0, True)
 
@@ -82,6 +83,26 @@ def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
     assert any(replies)
 
 
+def test_a_cache_serves_one_schedule(saved, tmp_path):
+    from lm_eval.api.model import CachingLM
+
+    from eval.harness import LoopedLM
+
+    for _ in range(2):
+        CachingLM(LoopedLM(saved(), "none", mesh="data=1"), str(tmp_path / "cache"))
+    with pytest.raises(InputError, match=r"holds the results of .* as none"):
+        CachingLM(LoopedLM(saved(), LOOP, mesh="data=1"), str(tmp_path / "cache"))
+
+
+def test_thinking_is_the_templates_choice_unless_given(folder):
+    from eval.harness import LoopedLM
+
+    (folder / "chat_template.jinja").write_text("{{ enable_thinking }}")
+    chat = [{"role": "user", "content": "?"}]
+    found = [LoopedLM(folder, enable_thinking=on).apply_chat_template(chat) for on in (None, False)]
+    assert found == ["", "False"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -89,8 +110,11 @@ def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
         ("--tasks choices --model_args dtype=half", "for PyTorch"),
         ("--tasks choices --loop none --loop model:x2 --use_cache here", "first one's results"),
         ("--tasks choices --loop block:3:3x2", "is empty"),
+        ("--tasks choices --samples 2", "use --limit"),
+        ("--tasks choices --out tasks/rows.json", "Cannot write to the folder"),
+        ("--config absent.yaml", "absent.yaml"),
     ],
 )
-def test_bad_flags_exit_2(cli, saved, flags, message):
+def test_bad_flags_exit_2(cli, saved, tasks, flags, message):
     result = cli("lm-eval", "--model", saved(), *flags.split())
     assert (result.code, message in result.err) == (2, True)

@@ -165,6 +165,11 @@ def test_choice_matching_needs_exactly_one_of_the_answers(reply, read):
     assert Choice(["York", "New York", "C++"]).read(reply) == read
 
 
+def test_the_article_is_not_the_choice_a():
+    replies = ["I need a hint.", "B is a good answer", "(b)", "It is A."]
+    assert list(map(Choice("ABC").read, replies)) == [None, "B", "B", "A"]
+
+
 @pytest.mark.parametrize(
     ("predictions", "winner"),
     [([3, 5, None, None, 5], 1), ([None, 4, 3, 3, 4], 1), ([None, None], 0)],

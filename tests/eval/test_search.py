@@ -78,8 +78,10 @@ def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_pa
     before = contents(out)
     monkeypatch.delattr(runner, "load")
     assert cli(*command).code == 0
-    for flags in (["--passes", "3"], ["--seed", "1"], ["--samples", "50"], ["--exact"]):
-        assert "It is left as it is" in cli(*command, *flags).err
+    changes = {"--passes=3": "space", "--seed=1": "seed 0, not 1", "--exact": "exact"}
+    changes |= {"--samples=50": "items 60, not 50", "--heldout=0.25": "prompts 30, not 15"}
+    for flag, difference in changes.items():
+        assert difference in cli(*command, flag).err
     assert contents(out) == before
 
 
@@ -132,6 +134,25 @@ def test_a_prompt_stays_on_one_side_and_a_raw_answer_keeps_its_space(saved, toke
     assert Trial.prepare(data, saved()).texts[0][1] == tokenizer.encode("a<|im_end|>").ids
 
 
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [("{% for m in messages %} {{ m.content }}[/INST]{% endfor %}", " a<|im_end|>"), (None, " a")],
+)
+def test_an_answer_is_spaced_as_the_model_would(folder, tokenizer, tmp_path, template, answer):
+    (folder / "chat_template.jinja").unlink()
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    data = Data(write_rows(tmp_path / "rows.jsonl", [("p", "a"), ("q", "a")]))
+    assert Trial.prepare(data, folder).texts[0][1] == tokenizer.encode(answer).ids
+
+
+def test_a_repeated_prompt_weighs_in_the_interval_as_it_does_in_the_gain():
+    ids, gains = list(range(90)), [1 + n / 100 for n in range(30)] + [-1.0] * 60
+    table = ScoreTable([Scores("none", ids, [0.0] * 90), Scores("loop", ids, gains)])
+    gain = Evidence({"heldout_ids": [*([id] for id in ids[:30]), ids[30:]]}, table).gain("loop")
+    assert (gain.mean, gain.test.n, gain.test.sign) == (pytest.approx(np.mean(gains)), 31, 0)
+
+
 def test_the_candidates():
     def texts(layers=8, **space):
         return [str(each.schedule) for each in Space(**space).candidates(layers)]
@@ -154,6 +175,7 @@ def test_the_candidates():
         ({"passes": [1]}, "at least 2"),
         ({"dampings": ["@slow"]}, "'@slow'"),
         ({"within": "3"}, "as in 4:12"),
+        ({"within": "0:9"}, "Bad layers '0:9': .*8"),
     ]:
         with pytest.raises(InputError, match=message):
             texts(**space)
