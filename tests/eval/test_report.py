@@ -65,9 +65,8 @@ def test_a_partial_run_is_rebuilt_with_no_jax_and_its_records_are_left_alone(tmp
     stored = results_of(tmp_path, OFF[5], OFF[0]).folder.path / "records.jsonl"
     torn = b"".join(stored.read_bytes().splitlines(keepends=True)[:64]) + b'{"id": "9-'
     stored.write_bytes(torn)
-    program = (
-        "import sys; sys.modules['jax'] = None; from jaxloop.commands.main import main; main()"
-    )
+    program = "import sys; from jaxloop.commands.main import main\n"
+    program += "try: main()\nfinally: assert 'jax' not in sys.modules"
     assert "it holds 64 of the 120 records" in " ".join(
         python("-c", program, "report", tmp_path).split()
     )
