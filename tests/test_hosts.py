@@ -90,10 +90,8 @@ def test_the_data_axis_across_hosts_of_which_one_is_killed(cli, source, tmp_path
     assert json.loads(records.with_name("run.json").read_text())["processes"] == 2
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["sweep --within 1:3", pytest.param("tune --updates 3", marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", ["sweep --within 1:3", "tune --updates 3"])
 def test_a_search_across_hosts(cli, source, tmp_path, command):
     flags = "--task parity --lengths 5 --samples 16 --raw --max-new-tokens 1 --out run".split()
     arguments = [*command.split(), "--model", source, *flags, "--mesh", "data=2"]
@@ -112,7 +110,11 @@ def test_a_search_across_hosts(cli, source, tmp_path, command):
     [
         (["--model", "../absent"], "In process 1 of 2: There is no folder '../absent'"),
         (["--model", "../retrained"], "Process 1 has a checkpoint of fingerprint"),
-        (["--seed", "1"], "Process 1 has seed 1, and process 0 has 0"),
+        pytest.param(
+            ["--seed", "1"],
+            "Process 1 has seed 1, and process 0 has 0",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_a_host_that_differs_ends_both_with_the_cause(source, tmp_path, flags, message):
@@ -145,6 +147,7 @@ with cluster(address, 2, int(index), distributed=False):
 """
 
 
+@pytest.mark.exhaustive
 def test_the_library_across_hosts_after_one_has_converted(source, tmp_path):
     theirs = reference.load(source)
     ids = reference.logits(theirs, [[1, 2], [3, 4]]).argmax(-1)

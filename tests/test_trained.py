@@ -96,6 +96,7 @@ def test_parity(hosts, dtype):
         assert gap == 0 if dtype == "float32" else gap < 0.5  # in bfloat16 a near tie may flip
 
 
+@pytest.mark.exhaustive
 def test_int8_raises_the_loss_on_a_page_of_prose_by_under_one_percent():
     ids = jaxloop.load_tokenizer(SMALL_MODEL).encode(PROSE)
     losses = {}

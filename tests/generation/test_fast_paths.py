@@ -57,7 +57,12 @@ def test_what_is_shared(rows, shared):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "layout"), [("data=1", "stacked"), ("data=2", "stacked"), ("data=2", "separate")]
+    ("mesh", "layout"),
+    [
+        ("data=1", "stacked"),
+        pytest.param("data=2", "stacked", marks=pytest.mark.exhaustive),
+        ("data=2", "separate"),
+    ],
 )
 def test_finished_rows_are_dropped(loaded, theirs, monkeypatch, mesh, layout):
     monkeypatch.setattr(backend, "prefill_tokens", lambda: 32)  # so that groups are joined too
