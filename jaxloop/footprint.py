@@ -126,7 +126,7 @@ class Footprint:
         table = held((config.vocab_size, config.hidden_size), ("vocab", None))
         if quantized:  # it converts a whole matrix; for one row of bfloat16, to float32 and twice
             return layer + table * (8 if rows == 1 and size == 2 else size)
-        widens_table = backend.converts(placement.dtype) and jax.__version_info__ < (0, 12)
+        widens_table = backend.converts(placement.dtype) and jax.__version_info__ < (0, 11)
         return stacked * layer + (4 * table if widens_table else 0)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
