@@ -8,9 +8,9 @@ from jaxloop.terminal import print_figures
 _HEADER = ["", "median", "range", "of limit", "x jaxloop", "compile", "peak", "check"]
 LEGEND = """
 Decoding is in time a token, around position 400. jaxloop's counting job includes its start-up and a
-cold compile; every other time leaves out both. peak is the process's most memory so far. gap is how
-far the worst chosen token lay below the best logit of an uncached transformers pass, in standard
-deviations of the logits."""
+cold compile, and its search the compile; every other time leaves out both. peak is the process's
+most memory so far. gap is how far the worst chosen token lay below the best logit of an uncached
+transformers pass, in standard deviations of the logits."""
 
 
 def merged(results: Iterable[Result]) -> list[Result]:
