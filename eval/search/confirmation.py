@@ -37,7 +37,7 @@ def flattening(evidence: Evidence, name: str) -> str:
     )
     if beyond.test.sign > 0:
         return f"{text}{name} beats that by {described(beyond)}."
-    doubt = ", so its gain may be mere flattening of a confident, wrong model"
+    doubt = ", so it may only have made the model more or less sure of itself"
     return f"{text}{name} is not shown to beat that{doubt * (evidence.gain(name).mean > 0)}."
 
 
