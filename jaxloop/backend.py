@@ -68,6 +68,11 @@ def converts(dtype: DTypeLike) -> bool:
     return bool(dtype == jnp.int8 or (on_cpu() and dtype == jnp.bfloat16))
 
 
+def working_bytes(dtype: np.dtype) -> int:
+    """Of a number in a product, or in the embedding while it is read. Older XLA widens a CPU's."""
+    return 4 if on_cpu() and jax.__version_info__ < (0, 11) else dtype.itemsize
+
+
 def choose_layout(layout: str | None) -> str:
     """XLA copies a slice of stacked weights before it multiplies by it, which starves a GPU.
 

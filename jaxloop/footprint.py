@@ -103,7 +103,7 @@ class Footprint:
     def _pass_bytes(self, rows: int, time: int, keys: int, logits: int = 1) -> int:
         """The temporaries of a pass over `time` tokens a row, with so many arrays of logits."""
         config, held = self.placement.config, self.placement.held
-        product = 4 if backend.on_cpu() else self.placement.dtype.itemsize
+        product = backend.working_bytes(self.placement.dtype)
         mlp = 2 * product * held((config.intermediate_size,), ("mlp",))
         heads = held((config.num_kv_heads,), ("heads",)) * config.num_heads // config.num_kv_heads
         scores = 6 * heads * backend.keys_at_once(time, keys)
@@ -126,8 +126,8 @@ class Footprint:
         table = held((config.vocab_size, config.hidden_size), ("vocab", None))
         if quantized:  # it converts a whole matrix; for one row of bfloat16, to float32 and twice
             return layer + table * (8 if rows == 1 and size == 2 else size)
-        widens_table = backend.converts(placement.dtype) and jax.__version_info__ < (0, 11)
-        return stacked * layer + (4 * table if widens_table else 0)
+        widened = backend.working_bytes(placement.dtype)
+        return stacked * layer + (widened * table if widened > size else 0)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
         def longest(field: str, **rest: Any) -> int:
