@@ -11,6 +11,7 @@ from jaxloop.schedule import Schedule
 PARTS = ("main", "lengths", "time", "depth", "schemes", "failures", "cost", "recall")
 RECALL, LATENCY = "recall", "latency"  # the run folders within the paper's
 
+_GRID_LENGTH = 100
 _BREAKDOWN = 8  # times the trained depth
 
 
@@ -22,18 +23,15 @@ class Size(NamedTuple):
     samples: int = Counting().samples
     cot_tokens: int | None = None
     timed: int = 3  # the strings of each length that also run at batch 1
-    grid_length: int = 100  # of the parts with many schedules
 
     def lengths_of(self, part: str) -> list[int]:
         if part in ("depth", "schemes", "failures"):
-            return [self.grid_length if self.grid_length in self.lengths else max(self.lengths)]
+            return [_GRID_LENGTH if _GRID_LENGTH in self.lengths else max(self.lengths)]
         return sorted({"lengths": self.curve_lengths, "recall": ()}.get(part, self.lengths))
 
 
 # With fewer than 14 strings, no comparison at one length could pass the report's correction.
-QUICK = Size(
-    lengths=(30, 100), curve_lengths=(30, 100), samples=14, cot_tokens=128, timed=2, grid_length=30
-)
+QUICK = Size(lengths=(30, 100), curve_lengths=(30, 100), samples=14, cot_tokens=128, timed=2)
 EVERY_LENGTH = tuple(range(30, 131, 10))
 
 
