@@ -7,7 +7,7 @@ import numpy as np
 
 from eval import stats
 from eval.methods import BASELINE, CONSTANT, COT
-from eval.outcomes import Items, Outcome, Outcomes, pooled
+from eval.outcomes import Items, Outcome, Outcomes, distinct, pooled
 
 ALL: Literal["all"] = "all"  # the lengths together
 Scope = int | None | Literal["all"]
@@ -33,6 +33,7 @@ class Comparison(NamedTuple):
     ours: float  # this and `theirs` are means over the paired items
     theirs: float
     test: stats.Paired
+    family: int  # the number of tests that it is corrected for
 
     @property
     def gain(self) -> int:
@@ -44,12 +45,26 @@ def compare(*runs: Outcomes) -> list[list[Comparison]]:
     """Those of each run. The runs of one report share its chance of a false claim."""
     found = [list(_pairings(outcomes)) for outcomes in runs]
     family = sum(map(len, found))
+    return [[_tested(*pairing, family) for pairing in pairings] for pairings in found]
 
-    def tested(subject: Subject, pairs: np.ndarray) -> Comparison:
-        test = stats.paired(pairs[:, 0] - pairs[:, 1], family, binary=subject.measure != ERROR)
-        return Comparison(subject, float(pairs[:, 0].mean()), float(pairs[:, 1].mean()), test)
 
-    return [[tested(*pairing) for pairing in pairings] for pairings in found]
+def planned(outcomes: Outcomes, method: str, reference: str) -> Comparison:
+    """Accuracy over all lengths, as the one test that was fixed in advance: with no correction."""
+    together, (first, *others) = pooled(outcomes), outcomes
+    pairs = paired_items(together[method], together[reference]).values()
+    values = np.array([[each.correct for each in pair] for pair in pairs], float)
+    return _tested(Subject(method, reference, ALL if others else first, ACCURACY), values, 1)
+
+
+def paired_items(ours: Items, theirs: Items) -> dict[str | int, tuple[Outcome, Outcome]]:
+    """Those that both answered. A question that is asked twice is not twice the evidence."""
+    both = distinct({id: outcome for id, outcome in ours.items() if id in theirs})
+    return {id: (outcome, theirs[id]) for id, outcome in both.items()}
+
+
+def _tested(subject: Subject, pairs: np.ndarray, family: int) -> Comparison:
+    test = stats.paired(pairs[:, 0] - pairs[:, 1], family, binary=subject.measure != ERROR)
+    return Comparison(subject, float(pairs[:, 0].mean()), float(pairs[:, 1].mean()), test, family)
 
 
 def _pairings(outcomes: Outcomes) -> Iterator[tuple[Subject, np.ndarray]]:
@@ -65,8 +80,7 @@ def _pairings(outcomes: Outcomes) -> Iterator[tuple[Subject, np.ndarray]]:
             if len(scopes) > 1:
                 scopes.append((ALL, items, together[reference]))
             for scope, ours, theirs in scopes:
-                # A question that is asked twice is not twice the evidence.
-                both = {o.question: (o, theirs[name]) for name, o in ours.items() if name in theirs}
+                both = paired_items(ours, theirs)
                 for measure in measures:
                     values = (list(map(_MEASURES[measure], pair)) for pair in both.values())
                     if pairs := [pair for pair in values if None not in pair]:

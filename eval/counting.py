@@ -2,14 +2,22 @@
 
 import shlex
 import sys
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from eval.commands import evaluate
 from eval.commands.flags import Answering, Drawing, Items, Out, Separator
+from eval.methods import BASELINE, CONSTANT
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 
-TOUR = Drawing(lengths="30,60", samples=12)
+if TYPE_CHECKING:
+    from eval.summary import Row
+
+TOUR = Drawing(lengths="4,8,30,60", samples=12)
 TOUR_COT_TOKENS = 128
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -21,8 +29,10 @@ Examples:
 """
 
 _AFTER_THE_TOUR = """
+{findings}
+
 This was the tour, on a model of 135 million parameters. It shows that the three methods run, and
-what each costs. It cannot show whether looping helps a larger model: so small a one does not count.
+what each costs. It cannot show whether looping helps a larger model.
 
 For the paper's table, on accelerators (15 GB of weights for the 7B, and 145 GB for the 72B):
   {python} -m eval.counting --model Qwen/Qwen2.5-7B-Instruct
@@ -47,15 +57,15 @@ def command(
     Decoding is pure argmax. The table adds constant, which always answers half the length.
 
     With --model this runs the paper's main table: 100 strings each of 30, 45, 60, 80, 100 and 130
-    letters. Without it, a tour of a few minutes on a small model: 12 strings each of 30 and 60
-    letters, and chains of 128 tokens.
+    letters. Without it, a tour of a few minutes on a small model: 12 strings each of 4, 8, 30
+    and 60 letters, and chains of 128 tokens.
     """
     tour = checkpoint.model is None
     if tour:
         given = {name: value for name, value in vars(drawing).items() if value is not None}
         drawing = replace(TOUR, **given)
         answering = replace(answering, cot_tokens=answering.cot_tokens or TOUR_COT_TOKENS)
-    evaluate.command(
+    report = evaluate.command(
         checkpoint=checkpoint,
         items=Items("counting", separator=separator),
         drawing=drawing,
@@ -69,7 +79,28 @@ def command(
     from jaxloop.hosts import is_first
 
     if tour and is_first():
-        print(_AFTER_THE_TOUR.format(python=shlex.quote(sys.executable)))
+        found = textwrap.fill(findings(report.rows), 100)
+        print(_AFTER_THE_TOUR.format(findings=found, python=shlex.quote(sys.executable)))
+
+
+def findings(rows: "Sequence[Row]") -> str:
+    """How well each method counts, in plain words."""
+    right, strings = Counter[str](), Counter[str]()
+    for row in rows:
+        right[row.method] += round(row.accuracy * row.n)
+        strings[row.method] += row.n
+    names = {CONSTANT: "always answering half the length"}
+    scores = (
+        f"{right[method]} of {n} for {names.get(method, method)}" for method, n in strings.items()
+    )
+    sentences = [f"Strings counted right: {', '.join(scores)}."]
+    solved = [row.length or 0 for row in rows if row.accuracy and row.method != CONSTANT]
+    if solved and max(solved) < max(row.length or 0 for row in rows):
+        sentences.append(f"No method got one right beyond {max(solved)} letters.")
+    plain = [row for row in rows if row.method == BASELINE]
+    if plain and all(row.n > 1 and row.valid == 1 and row.correlation is None for row in plain):
+        sentences.append("The plain model gave one answer to all strings of a length: it guesses.")
+    return " ".join(sentences)
 
 
 if __name__ == "__main__":

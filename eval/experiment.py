@@ -6,48 +6,37 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from eval.methods import (
-    COT_TOKENS,
+    BASELINE,
     DEFAULT_METHODS,
     VOTE,
+    Cell,
     Method,
     Style,
     Voting,
     described,
     resolve_methods,
 )
-from eval.tasks import PLACEHOLDER, Item, Task
-from eval.tasks.matching import matcher
+from eval.prompts import Prompts, templates_for
+from eval.tasks import Item, Task, by_letter
+from eval.tasks.harness import HarnessTask
+from eval.tasks.matching import BY_PROBABILITY, matcher
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.config import Config
-from jaxloop.defaults import ANSWER_TOKENS, token_budget
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.options import check_sampling
 from jaxloop.schedule import Schedule
 from jaxloop.tokenizer import Chat, load_tokenizer
 
+if TYPE_CHECKING:
+    from eval.answering import Answerer
+
 logger = logging.getLogger(__name__)
 
 MAX_CHAINS = 1_000
-_BUDGET = {False: ("max_new_tokens", ANSWER_TOKENS), True: ("cot_tokens", COT_TOKENS)}
-
-
-class Cell(NamedTuple):
-    """One method on the items of one length."""
-
-    method: Method
-    length: int | None
-    items: int
-    prompt_tokens: int  # of the longest prompt
-    budget: int
-    chains: int  # the replies to each item
-
-    @property
-    def key(self) -> tuple[str, int | None]:
-        return self.method.name, self.length
 
 
 @dataclass(frozen=True)
@@ -56,8 +45,7 @@ class Experiment:
     source: Source
     config: Config
     chat: Chat
-    templates: dict[Style, str]
-    budgets: dict[bool, int | None]  # as given, by whether a method reasons
+    answerer: Answerer
     voting: Voting
     among: frozenset[str | int] | None = None  # the ids of the items to answer, if not all
     cells: tuple[Cell, ...] = ()
@@ -69,7 +57,7 @@ class Experiment:
         model: str | os.PathLike[str] | Source,
         *,
         revision: str | None = None,
-        methods: Sequence[str] = DEFAULT_METHODS,
+        methods: Sequence[str] | None = None,
         loops: Sequence[str | Schedule] = (),
         max_new_tokens: int | None = None,
         cot_tokens: int | None = None,
@@ -77,6 +65,7 @@ class Experiment:
         prompt: str | None = None,
         cot_prompt: str | None = None,
         counter_prompt: str | None = None,
+        stop: Sequence[str] = (),
         voting: Voting = Voting(),  # noqa: B008 (a tuple)
     ) -> Experiment:
         """The arguments are the flags of `jaxloop eval`.
@@ -86,35 +75,40 @@ class Experiment:
         if not isinstance(task, Task):
             raise InputError(f"The task must be an instance of eval.tasks.Task, not {quote(task)}.")
         _check_items(task)
-        templates = _templates(task, raw, (prompt, cot_prompt, counter_prompt))
-        voting = _checked(voting)
+        given = prompt, cot_prompt, counter_prompt
+        templates, stops, voting = templates_for(task, raw, given), _stops(stop), _checked(voting)
+        budgets = {
+            reasons: None if budget is None else require_integer("A token budget", budget)
+            for reasons, budget in ((False, max_new_tokens), (True, cot_tokens))
+        }
+        if methods is None:
+            methods = (BASELINE, "loop") if isinstance(task, HarnessTask) else DEFAULT_METHODS
         source = Source.find(model, revision)
         config = read_config(source)
         resolved = resolve_methods(methods, loops, config.num_layers)
-        if any(m.reasoning and templates[m.style] == templates[Style.ANSWER] for m in resolved):
-            logger.warning("Chain of thought gets the baseline's prompt. Give it a --cot-prompt.")
 
-        budgets = {
-            reasons: None if given is None else require_integer("A token budget", given)
-            for reasons, given in ((False, max_new_tokens), (True, cot_tokens))
-        }
-        chat = Chat(load_tokenizer(source), raw=raw)
-        longest = max((str(i.target) for n in task.lengths for i in task.items(n)), key=len)
-        if (size := len(chat.encode_after("", longest))) > (budgets[False] or ANSWER_TOKENS):
-            logger.warning(
-                "The answer %s has %d tokens. Raise --max-new-tokens.", quote(longest, 40), size
-            )
-        return cls(task, source, config, chat, templates, budgets, voting).of(resolved)
+        answerer: Answerer  # its modules import JAX, so a bad flag is refused first
+        if isinstance(task, HarnessTask):
+            task.refuse_other_prompts(resolved, given, raw)
+            from eval.harness_answering import HarnessAnswerer
+
+            answerer = HarnessAnswerer(task, source, budgets[False], stops)
+            chat = answerer.back_end.chat
+        else:
+            from eval.answering import OwnAnswerer
+
+            chat = Chat(load_tokenizer(source), raw=raw)
+            answerer = OwnAnswerer(Prompts(task, chat, templates), config, budgets, stops, voting)
+            answerer.warn_of_handicaps(resolved)
+        return cls(task, source, config, chat, answerer, voting).of(resolved)
 
     def of(self, methods: Sequence[Method]) -> Experiment:
         """With a cell for each of these methods and each length."""
         cells: list[Cell] = []
         for length in reversed(self.task.lengths):  # the likeliest refusal comes first
-            styles = dict.fromkeys(method.style for method in methods if any(self.items(length)))
-            sizes = {style: self._sizes(style, length) for style in styles}
-            cells[:0] = [
-                Cell(m, length, *sizes[m.style], self._chains(m)) for m in methods if sizes
-            ]
+            styles = {method.style: method for method in methods if any(self.items(length))}
+            by_style = {style: self._cell(method, length) for style, method in styles.items()}
+            cells[:0] = [self._for(method, by_style[method.style]) for method in methods if styles]
         return replace(self, cells=tuple(cells))
 
     def items(self, length: int | None) -> Iterator[Item]:
@@ -127,8 +121,7 @@ class Experiment:
 
     def prompt(self, style: Style, item: Item) -> str:
         """The exact text for the tokenizer."""
-        message = self.templates[style].replace(PLACEHOLDER, self.task.shown(item))
-        return self.chat.prompt(message, thinking=style != Style.ANSWER)
+        return self.answerer.prompt(style, item)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -140,38 +133,36 @@ class Experiment:
             **self.task.settings,
             **described(cell.method for cell in self.cells),
             "tokenizer": self.chat.fingerprint,
-            "chat_template": self.chat.prompt("{message}"),
-            **{style.value: template for style, template in self.templates.items()},
-            **{name: self.budgets[key] or default for key, (name, default) in _BUDGET.items()},
+            **self.answerer.settings,
             "budgets": {f"{c.method.style}, length {c.length}": c.budget for c in self.cells},
             "voting": self.voting._asdict(),
         }
 
-    def _chains(self, method: Method) -> int:
-        return self.voting.chains if method.name == VOTE else 1
+    def _for(self, method: Method, cell: Cell) -> Cell:
+        sequences = self.voting.chains if method.name == VOTE else cell.sequences
+        return cell._replace(method=method, sequences=sequences)
 
-    def _sizes(self, style: Style, length: int | None) -> tuple[int, int, int]:
-        """The number of items, the tokens of their longest prompt, and their budget."""
-        counts, reasons = [], style != Style.ANSWER
+    def _cell(self, method: Method, length: int | None) -> Cell:
+        sizes = []
         for item in self.items(length):
             try:
-                counts.append(len(self.chat.encode(self.prompt(style, item))))
-                self.config.check_context(counts[-1], 1)  # at once, not after every long prompt
+                sizes.append(self.answerer.size(method.style, item))
             except InputError as problem:
                 raise InputError(f"Item {item.id}, {quote(item.input, 40)}: {problem}") from None
-        budget = token_budget(self.config, max(counts), self.budgets[reasons], _BUDGET[reasons][1])
-        return len(counts), max(counts), budget
+        longest, scored, sequences = map(max, zip(*sizes, strict=True))
+        generates = not all(size.scored for size in sizes)
+        budget = self.answerer.budget(method.style, longest) if generates else 0
+        return Cell(method, length, len(sizes), longest, budget, sequences, scored)
 
 
-def _templates(task: Task, raw: bool, given: Sequence[str | None]) -> dict[Style, str]:
-    templates = {}
-    for style, template in zip(Style, given, strict=True):
-        if template is None:
-            template = task.question if raw else task.template(style)
-        if PLACEHOLDER not in template:
-            raise InputError(f"The prompt {quote(template)} needs {PLACEHOLDER} for the item.")
-        templates[style] = template
-    return templates
+def _stops(given: Sequence[str]) -> list[str]:
+    stops = require_list("stop", given)
+    for stop in stops:
+        if not isinstance(stop, str) or not stop:
+            raise InputError(f"A stop string must be some text, not {quote(stop)}.")
+        if "\\n" in stop:
+            logger.warning("--stop %s has a backslash and an n. For a line break, type one.", stop)
+    return sorted(set(stops))
 
 
 def _checked(voting: Voting) -> Voting:
@@ -193,6 +184,12 @@ def _check_items(task: Task) -> None:
                 problem = "twice" if item.id in seen else f"among those of length {length}"
                 raise InputError(f"The task gave the item {quote(item.id)} {problem}.")
             key(item.target)
+            letters = by_letter(task.choices_of(item))
+            if task.match in BY_PROBABILITY and item.target not in letters:
+                raise InputError(
+                    f"Under {task.match}, the target of item {quote(item.id)} must be the letter "
+                    "of one of its `choices_of`."
+                )
             seen.add(item.id)
         if len(seen) == before:
             raise InputError(f"The task has no items of length {length}.")

@@ -4,8 +4,8 @@ import random
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -16,6 +16,10 @@ from lm_eval.models.utils import (
 )
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from eval.prompts import Pair
+from eval.prose import loss_on_prose
+from eval.run_folder import Loss
+from eval.tasks.replies import without_overrun
 from jaxloop import Model, generate, load, load_tokenizer
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.loading import agree_on_model
@@ -25,28 +29,45 @@ from jaxloop.generation.scoring import score_each
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.terminal import progress_bar
+from jaxloop.tokenizer import Chat
 
 NAME = "jaxloop"
 _AT_ONCE = 512  # requests, between two steps of the progress bar and of the harness's cache
 _NO_EFFECT = {"repetition_penalty": 1, "num_beams": 1}
 
 
+class Decoding(NamedTuple):
+    """A task's generation options."""
+
+    stops: list[str]
+    budget: int
+    sampling: dict[str, Any]
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: int  # before the one that stopped it
+    cut_off: bool
+
+
 @register_model(NAME)
 class LoopedLM(TemplateLM):  # type: ignore[misc]
     """It tokenises and truncates as the harness's `hf` back end does.
 
+    With `think_end_token`, a text or a token id, a reply is what follows the last of those.
     `placing` is `dtype`, `mesh`, `quantize` and `layout`, as in `jaxloop.load`.
     """
 
     def __init__(
         self,
-        pretrained: str,
+        pretrained: str | Source,
         loop: str | Schedule | None = None,
         *,
         revision: str | None = None,
         sequences: int | None = None,
         max_length: int | None = None,
         enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
         **placing: Any,
     ) -> None:
         super().__init__()
@@ -58,6 +79,10 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         self.max_length = require_integer("max_length", max_length or context, most=context)
         self.tokenizer = load_tokenizer(self._source)
         self._thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        is_id = str(think_end_token).isdecimal()
+        self._think_end = int(str(think_end_token)) if is_id else think_end_token
+        self.chat = Chat(self.tokenizer, raw=True)
+        self._stop_ids = self.chat.stop_ids(config.stop_ids)
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Any:
@@ -72,6 +97,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         model, cache = self._model, cache_hook.dbdict
         weights = model.quantize or model.dtype.name
         own = f"{self._source.name} as {self._schedule}, in {weights}, to {self.max_length} tokens"
+        own += "" if self._think_end is None else f", after {self._think_end}"
         if cache and (owner := cache.get(NAME, "another back end")) != own:
             raise InputError(f"That cache holds the results of {owner}. Use another --use_cache.")
         cache[NAME] = own
@@ -112,13 +138,15 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
         )
 
-    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+    def truncated(self, requests: Sequence[Any]) -> list[Pair]:
         """Each request is its key in the cache, a context and a continuation."""
-        ends = [end for _, _, end in requests]
-        if (longest := max(map(len, ends), default=0)) > self.max_length:
+        if (longest := max((len(end) for _, _, end in requests), default=0)) > self.max_length:
             raise InputError(f"A continuation of {longest:,} tokens passes the context limit.")
-        starts = [start[-(self.max_length + 1 - len(end)) :] for _, start, end in requests]
-        results = {}
+        return [(start[-(self.max_length + 1 - len(end)) :], end) for _, start, end in requests]
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        pairs, results = self.truncated(requests), {}
+        starts, ends = [start for start, _ in pairs], [end for _, end in pairs]
         with progress_bar("Scoring", len(requests)) as advance:
             for each in score_each(self._model, starts, ends, [self._schedule], self._sequences):
                 found = zip(each.log_probabilities[0].tolist(), each.greedy.tolist(), strict=True)
@@ -150,45 +178,71 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             for group in alike.values():
                 for start in range(0, len(group), _AT_ONCE):
                     rows = group[start : start + _AT_ONCE]
-                    texts = self._generate(
-                        {row: requests[row].args[0] for row in rows}, requests[rows[0]].args[1]
+                    decoding = self.decoding(requests[rows[0]].args[1])
+                    found = self.replies(
+                        self._model,
+                        [self.prompt_ids(requests[row].args[0], decoding) for row in rows],
+                        decoding,
+                        schedule=self._schedule,
+                        seed=[self._seed << 32 | row for row in rows],
+                        batch_size=self._sequences,
                     )
-                    for row, text in zip(rows, texts, strict=True):
+                    for row, (text, _tokens, _cut_off) in zip(rows, found, strict=True):
                         replies[row] = text
                         self.cache_hook.add_partial("generate_until", requests[row].args, text)
                     advance(len(rows))
         return [replies[row] for row in range(len(requests))]
 
-    def _generate(self, contexts: dict[int, str], asked: dict[str, Any]) -> list[str]:
+    def decoding(
+        self, asked: dict[str, Any], budget: int | None = None, more_stops: Sequence[str] = ()
+    ) -> Decoding:
+        """A request's options, with any other budget and further stop strings."""
         options = dict(normalize_gen_kwargs(asked))
         stops = handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token)
-        budget, samples = options.pop("max_gen_toks"), options.pop("do_sample")
+        own, samples = options.pop("max_gen_toks"), options.pop("do_sample")
         sampling = {name: options.pop(name, None) for name in ("temperature", "top_k", "top_p")}
         if unknown := {k: v for k, v in options.items() if _NO_EFFECT.get(k) != v}:
             raise InputError(f"The generation options {quote(unknown)} are not supported.")
-        if budget >= self.max_length:
+        if (budget := budget or own) >= self.max_length:
             raise InputError(f"max_gen_toks of {budget:,} leaves no room in the context.")
+        return Decoding([*stops, *more_stops], budget, sampling if samples else {})
+
+    def prompt_ids(self, text: str, decoding: Decoding) -> list[int]:
+        ids = self.tok_encode(text) or [self.prefix_token_id]
+        return ids[decoding.budget - self.max_length :]
+
+    def replies(
+        self, model: Model, prompts: Sequence[list[int]], decoding: Decoding, **options: Any
+    ) -> list[Reply]:
+        """`options` go to `jaxloop.generate`."""
 
         def has_ended(ids: list[int]) -> bool:
-            text = self.tokenizer.decode(ids)
-            return any(stop in text for stop in stops if stop)
+            text = self._after_thinking(ids, skip_special_tokens=False)
+            return text is not None and any(stop in text for stop in decoding.stops if stop)
 
-        replies = generate(
-            self._model,
-            [
-                (self.tok_encode(text) or [self.prefix_token_id])[budget - self.max_length :]
-                for text in contexts.values()
-            ],
-            schedule=self._schedule,
-            max_new_tokens=budget,
-            stop_ids={*self._model.config.stop_ids, self.eot_token_id},
-            until=has_ended,
-            seed=[self._seed << 32 | row for row in contexts],
-            batch_size=self._sequences,
-            **(sampling if samples else {}),
-        )
-        texts = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in replies)
-        return [postprocess_generated_text(text, stops, None) for text in texts]
+        def reply(generated: list[int]) -> Reply:
+            ids, tokens = without_overrun(generated, has_ended)
+            text = self._after_thinking(ids, skip_special_tokens=True)
+            text = self.tokenizer.decode(ids, skip_special_tokens=True) if text is None else text
+            text = postprocess_generated_text(text, decoding.stops, None)
+            return Reply(text, tokens, tokens == decoding.budget)
+
+        options |= decoding.sampling | {"max_new_tokens": decoding.budget, "until": has_ended}
+        return list(map(reply, generate(model, prompts, stop_ids=self._stop_ids, **options)))
+
+    def _after_thinking(self, ids: list[int], *, skip_special_tokens: bool) -> str | None:
+        """None while the end of a thought is still awaited."""
+        decode = partial(self.tokenizer.decode, skip_special_tokens=skip_special_tokens)
+        if isinstance(end := self._think_end, int):
+            after = ids[len(ids) - ids[::-1].index(end) :] if end in ids else None
+            return None if after is None else str(decode(after)).lstrip()
+        text: str = decode(ids)
+        if not end:
+            return text
+        return text.rpartition(end)[2].lstrip() if end in text else None
+
+    def loss_on_prose(self, schedules: Sequence[Schedule]) -> list[Loss]:
+        return loss_on_prose(self._model, self.chat, schedules)
 
     @property
     def _model(self) -> Model:

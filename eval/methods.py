@@ -46,6 +46,22 @@ class Method(NamedTuple):
         return style_of(self.name)
 
 
+class Cell(NamedTuple):
+    """One method on the items of one length."""
+
+    method: Method
+    length: int | None
+    items: int
+    prompt_tokens: int  # of the longest prompt
+    budget: int
+    sequences: int  # of one item: the chains of a vote, or the choices that are scored
+    scored: int = 0  # the tokens of the longest choice, if choices are scored
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        return self.method.name, self.length
+
+
 def is_reasoning(name: str) -> bool:
     """Whether the method of this name, as in the records, asks for a chain of thought."""
     return name.startswith(COT)
@@ -54,6 +70,12 @@ def is_reasoning(name: str) -> bool:
 def is_loop(name: str) -> bool:
     """Whether it gives the baseline's prompt to a looped model."""
     return name not in (BASELINE, CONSTANT) and not is_reasoning(name)
+
+
+def schedule_of(name: str) -> str:
+    """The canonical text of the schedule that the method of this name runs."""
+    looped = is_loop(name) or name.startswith(_LOOPED["cot-loop"])
+    return name.removeprefix(_LOOPED["cot-loop"]) if looped else "none"
 
 
 def style_of(name: str) -> Style:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from eval.methods import CONSTANT
 from eval.run_folder import Record
 from eval.settings import Settings
-from eval.tasks.matching import matcher
+from eval.tasks.matching import READER, matcher
 
 
 class Outcome(NamedTuple):
-    question: int  # equal for two items with the same input and target
+    question: int  # equal for two items with the same input, choices and target
     answer: str | float | None  # this and `truth` as the matching rule compares them
     truth: str | float
+    correct: bool
     chains: int = 0
     cut_off: int = 0
     new_tokens: int = 0
@@ -22,10 +23,8 @@ class Outcome(NamedTuple):
     flops: int = 0
     cache_bytes: int = 0
     median: float | None = None  # of the truths, which no constant guess can beat on the error
-
-    @property
-    def correct(self) -> bool:
-        return self.answer == self.truth
+    correct_norm: bool | None = None
+    reader: int = READER
 
     @property
     def valid(self) -> bool:
@@ -54,16 +53,20 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
     found: defaultdict[int | None, dict[str, Items]] = defaultdict(dict)
     for r in records:
         finishes = [chain["finish"] for chain in r.chains] if r.chains else [r.finish]
+        answer, truth = None if r.prediction is None else key(r.prediction), key(r.target)
         found[r.length].setdefault(r.method, {})[r.id] = Outcome(
-            hash((r.input, r.target)),
-            None if r.prediction is None else key(r.prediction),
-            key(r.target),
+            hash((r.input, str(truth), *(r.choices or ()))),  # as text, or -1 and -2 hash alike
+            answer,
+            truth,
+            answer == truth if r.correct is None else r.correct,
             len(finishes),
             finishes.count("length"),
             r.new_tokens,
             r.steps,
             r.flops,
             r.cache_bytes,
+            correct_norm=r.correct_norm,
+            reader=r.reader,
         )
     for length, methods in found.items():
         items = {name: each for outcomes in methods.values() for name, each in outcomes.items()}
@@ -72,9 +75,15 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
         guess = Counter(truths).most_common(1)[0][0] if given is None else key(given)
         middle = median(map(float, truths)) if given is None and isinstance(guess, float) else None
         methods[CONSTANT] = {
-            name: Outcome(o.question, guess, o.truth, median=middle) for name, o in items.items()
+            name: Outcome(o.question, guess, o.truth, guess == o.truth, median=middle)
+            for name, o in items.items()
         }
     return {length: found[length] for length in sorted(found, key=lambda length: length or 0)}
+
+
+def distinct(items: Items) -> Items:
+    """With only the last of the items that ask one question."""
+    return dict({each.question: (id, each) for id, each in items.items()}.values())
 
 
 def pooled(outcomes: Outcomes) -> dict[str, Items]:

@@ -1,25 +1,83 @@
-"""All that a report is made from, read from a run folder."""
+"""All that a report is made from."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
-from eval.comparisons import Comparison, compare
-from eval.outcomes import Outcomes, pooled, tally
-from eval.run_folder import RunFolder, Timing
+from eval.comparisons import Comparison, compare, planned
+from eval.methods import BASELINE, CONSTANT
+from eval.outcomes import Items, Outcomes, pooled, tally
+from eval.run_folder import Loss, RunFolder, Timing
 from eval.settings import Settings
 from eval.summary import Row, summarise, summary_row
+from eval.tasks.matching import BY_HARNESS, READER
+from eval.verdicts import Verdict, judge
+from jaxloop.errors import InputError
 
 
 @dataclass(frozen=True)
-class Results:
+class Analysis:
+    """What some records show."""
+
+    outcomes: Outcomes
+    comparisons: list[Comparison]
+    timings: list[Timing]
+    losses: Mapping[str, float]  # on prose, by schedule
+    flag: str  # the one to change if replies give no answer
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return summarise(self.outcomes, self.timings, self.losses)
+
+    @cached_property
+    def together(self) -> dict[str, Items]:
+        return pooled(self.outcomes)
+
+    @property
+    def methods(self) -> list[str]:
+        return list(self.together)
+
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """Of each method against the baseline."""
+        found = (self.verdict(method) for method in self.methods if method != CONSTANT)
+        return [each for each in found if each]
+
+    def against(self, method: str, reference: str) -> list[Comparison]:
+        return [each for each in self.comparisons if each.subject[:2] == (method, reference)]
+
+    def verdict(self, method: str, reference: str = BASELINE) -> Verdict | None:
+        if not (found := self.against(method, reference)):
+            return None
+        return judge(found, self.together[method], self.together[reference], self.flag)
+
+    def with_planned(self, method: str, reference: str) -> Self:
+        """With the one test that a search fixes before it sees the held-out items."""
+        test = planned(self.outcomes, method, reference)
+        comparisons = {each.subject: each for each in [*self.comparisons, test]}
+        return replace(self, comparisons=list(comparisons.values()))
+
+    def overall(self, methods: list[str]) -> list[Row]:
+        """A row for each method, over the items that all of them have answered."""
+        shared = set.intersection(*(set(self.together[method]) for method in methods))
+        rows = []
+        for method in methods if shared else []:
+            items = {name: each for name, each in self.together[method].items() if name in shared}
+            lengths = {n for n, held in self.outcomes.items() if shared & {*held.get(method, ())}}
+            batches = [t for t in self.timings if t.method == method and t.length in lengths]
+            rows.append(summary_row(method, None, items, batches, self.losses))
+        return rows
+
+
+@dataclass(frozen=True)
+class Results(Analysis):
+    """Those of a run folder."""
+
     folder: RunFolder
     run: dict[str, Any]
-    outcomes: Outcomes
-    timings: list[Timing]
-    rows: list[Row]
-    comparisons: list[Comparison]
 
     @classmethod
     def read(cls, *folders: RunFolder) -> list[Results]:
@@ -28,9 +86,25 @@ class Results:
         tallies = [
             tally(f.records(), run["settings"]) for f, run in zip(folders, runs, strict=True)
         ]
-        timings = [list(folder.read(Timing)) for folder in folders]
-        rows = map(summarise, tallies, timings)
-        return list(map(cls, folders, runs, tallies, timings, rows, compare(*tallies)))
+        if len(_readers(tallies)) > 1:
+            raise InputError(
+                f"Two releases read the replies in {folders[0].path}, by different rules. Read "
+                f"them all by today's: jaxloop report --reread {folders[0].path}"
+            )
+        return [
+            cls(
+                outcomes,
+                comparisons,
+                list(folder.read(Timing)),
+                {loss.schedule: loss.nats for loss in folder.read(Loss)},
+                _flag(run["settings"]),
+                folder,
+                run,
+            )
+            for folder, run, outcomes, comparisons in zip(
+                folders, runs, tallies, compare(*tallies), strict=True
+            )
+        ]
 
     @property
     def settings(self) -> Settings:
@@ -38,8 +112,9 @@ class Results:
         return settings
 
     @property
-    def methods(self) -> list[str]:
-        return list(pooled(self.outcomes))
+    def is_outdated(self) -> bool:
+        """Whether an earlier release read its replies."""
+        return min(_readers([self.outcomes]), default=READER) < READER
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -47,14 +122,13 @@ class Results:
         plan, held = self.folder.plan(), {(row.method, row.length): row.n for row in self.rows}
         return sum(min(held.get(cell, 0), n) for cell, n in plan.items()), sum(plan.values())
 
-    def overall(self, methods: list[str]) -> list[Row]:
-        """A row for each method, over the items that all of them have answered."""
-        together = pooled(self.outcomes)
-        shared = set.intersection(*(set(together[method]) for method in methods))
-        rows = []
-        for method in methods if shared else []:
-            items = {name: each for name, each in together[method].items() if name in shared}
-            lengths = {n for n, held in self.outcomes.items() if shared & {*held.get(method, ())}}
-            batches = [t for t in self.timings if t.method == method and t.length in lengths]
-            rows.append(summary_row(method, None, items, batches))
-        return rows
+
+def _readers(runs: Iterable[Outcomes]) -> set[int]:
+    methods = (items for run in runs for name, items in pooled(run).items() if name != CONSTANT)
+    return {each.reader for items in methods for each in items.values()}
+
+
+def _flag(settings: Settings) -> str:
+    if settings["match"] == BY_HARNESS:
+        return "--shots"
+    return "--match or --shots" if "data" in settings else "--prompt or --shots"

@@ -6,8 +6,8 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -17,7 +17,8 @@ from jaxloop.errors import InputError
 from jaxloop.files import read_versioned, write_json, write_through, write_whole
 from jaxloop.schedule import Schedule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RECALL, LATENCY = "recall", "latency"  # the run folders within the paper's
 
 T = TypeVar("T")
 Plan = Mapping[tuple[str, int | None], int]  # a method and a length -> the items asked for
@@ -41,6 +42,25 @@ class Record:
     flops: int
     cache_bytes: int
     chains: list[dict[str, Any]] | None = None  # of a vote: each reply, prediction and finish
+    correct: bool | None = None  # version 1 has none, and compares `prediction` with `target`
+    choices: list[str] | None = None
+    scores: list[float | None] | None = None  # each choice's log-probability; None if it overflowed
+    correct_norm: bool | None = None  # when each score is divided by its choice's length
+    reader: int = 1  # the version of the rules that read the reply
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Later rules' reading of a record's replies, which stands in for its own fields."""
+
+    id: str | int
+    method: str
+    reader: int
+    reply: str
+    finish: Literal["stop", "length"]
+    prediction: Answer | None
+    correct: bool
+    chains: list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -100,13 +120,14 @@ class Trace:
 
 _LOGS: dict[type, str] = {
     Record: "records.jsonl",
+    Reading: "reread.jsonl",
     Timing: "timings.jsonl",
     Loss: "losses.jsonl",
     Scores: "scores.jsonl",
     Training: "training.jsonl",
     Trace: "traces.jsonl",
 }
-_SUMMARY, _PAGE = "summary.csv", "report.html"
+_SUMMARY, _PAGE, _VERDICTS = "summary.csv", "report.html", "verdict.json"
 _FINDINGS = ("sweep.json", "tune.json", "schedule.json", "control.json")
 
 
@@ -133,10 +154,16 @@ class RunFolder:
         if not self.holds_a_run:
             raise InputError(f"{self.path} is not a run folder: it has no {self._run.name}.")
         run = read_versioned(self._run, FORMAT_VERSION)
+        place = f"{self._run}, of format version {run['format_version']},"
         for name, kind in (("settings", dict), ("planned", list), ("commands", list)):
             if not isinstance(run.get(name), kind):
-                raise InputError(f"The {name} in {self._run} are damaged.")
+                raise InputError(f"The {name} in {place} are damaged.")
         return run
+
+    def nested(self) -> list["RunFolder"]:
+        """The runs within this one, which only the paper's has."""
+        names = (RECALL, LATENCY) if self.run()["settings"].get("kind") == "paper" else ()
+        return [each for name in names if (each := RunFolder(self.path / name)).holds_a_run]
 
     def plan(self) -> Plan:
         planned = self.run()["planned"] if self.holds_a_run else []
@@ -147,7 +174,7 @@ class RunFolder:
         if self.holds_a_run:
             self._carried_on(settings)
         else:
-            for pattern in (*_LOGS.values(), _SUMMARY, _PAGE, *_FINDINGS, "*.png"):
+            for pattern in (*_LOGS.values(), _SUMMARY, _PAGE, _VERDICTS, *_FINDINGS, "*.png"):
                 for path in self.path.glob(pattern):
                     raise InputError(f"{path} is there without a run.json. Choose another folder.")
         for path in (self.path / name for name in _LOGS.values()):
@@ -160,10 +187,11 @@ class RunFolder:
     ) -> None:
         """A run keeps the details of its first start, and each command that asked for more."""
         before = self.run() if self.holds_a_run else {}
-        run = before or {"format_version": FORMAT_VERSION} | details
+        run = {"format_version": None} | (before or details)
         cells = dict(self.plan())
         cells |= {key: max(items, cells.get(key, 0)) for key, items in plan.items()}
-        run = run | {
+        run |= {
+            "format_version": FORMAT_VERSION,
             "settings": self._carried_on(settings) if before else settings,
             "planned": [{"method": m, "length": n, "items": k} for (m, n), k in cells.items()],
         }
@@ -172,12 +200,15 @@ class RunFolder:
             write_json(self._run, run | {"commands": list(filter(None, commands))})
 
     def append(self, *rows: Any) -> None:
-        """Each to its own file, in the order given. The table and the page are then out of date."""
-        for name in (_SUMMARY, _PAGE):
+        """Each to its own file, in the order given. The report is then out of date."""
+        for name in (_SUMMARY, _PAGE, _VERDICTS):
             (self.path / name).unlink(missing_ok=True)
         for kind in dict.fromkeys(map(type, rows)):
-            lines = (json.dumps(vars(row)) + "\n" for row in rows if type(row) is kind)
-            write_through(self.path / _LOGS[kind], "".join(lines).encode(), "ab")
+            own = (row for row in rows if type(row) is kind)
+            write_through(self.path / _LOGS[kind], _as_lines(own), "ab")
+
+    def write_readings(self, readings: Iterable[Reading]) -> None:
+        write_whole(self.path / _LOGS[Reading], _as_lines(readings))
 
     def read(self, kind: type[T]) -> Iterator[T]:
         path = self.path / _LOGS[kind]
@@ -189,13 +220,16 @@ class RunFolder:
                     raise InputError(f"Line {number} of {path} is damaged: {error}.") from error
 
     def records(self) -> Iterator[Record]:
-        seen = set()
+        """Each as it was last read."""
+        seen, readings = set(), {(each.method, each.id): each for each in self.read(Reading)}
         for record in self.read(Record):
             if (record.method, record.id) in seen:
                 path = self.path / _LOGS[Record]
                 raise InputError(f"{path} has {record.id} twice for {record.method}.")
             seen.add((record.method, record.id))
-            yield record
+            reading = readings.get((record.method, record.id))
+            is_later = reading is not None and reading.reader > record.reader
+            yield replace(record, **vars(reading)) if is_later else record
 
     def write_summary(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         text = io.StringIO()
@@ -206,6 +240,9 @@ class RunFolder:
         for name, png in figures.items():
             write_whole(self.path / f"{name}.png", png)
         write_whole(self.page, page.encode(errors="xmlcharrefreplace"))
+
+    def write_verdicts(self, verdicts: list[dict[str, Any]]) -> None:
+        write_json(self.path / _VERDICTS, verdicts)
 
     def write_findings(self, kind: str, findings: dict[str, Any], *schedules: Schedule) -> None:
         """Of a sweep or a tuning, with the files of its schedule and of any control."""
@@ -219,6 +256,10 @@ class RunFolder:
             return carried_on(stored, settings, recorded, self.path)
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The settings in {self._run} are damaged ({error!r}).") from error
+
+
+def _as_lines(rows: Iterable[Any]) -> bytes:
+    return "".join(json.dumps(vars(row)) + "\n" for row in rows).encode()
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -20,14 +20,17 @@ from typing import Any
 
 import jax
 
-from eval.answering import answer
-from eval.experiment import Cell, Experiment
-from eval.methods import described
+from eval.batch import Batch
+from eval.experiment import Experiment
+from eval.methods import Cell, described, style_of
+from eval.prose import loss_on_prose
+from eval.reading import reread
 from eval.report import Report, write_report
-from eval.run_folder import RunFolder, Timing
+from eval.run_folder import Loss, Record, RunFolder, Timing
 from eval.settings import PLACES, Settings
 from eval.summary import Row
 from eval.tasks import Item
+from eval.tasks.matching import READER
 from jaxloop import Model, __version__, hosts, load
 from jaxloop.checkpoint.loading import agree_on_model
 from jaxloop.commands.app import typed
@@ -36,6 +39,7 @@ from jaxloop.files import claimed, local_path
 from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.placement import Placement
+from jaxloop.schedule import Schedule
 from jaxloop.sharding import mesh_text
 from jaxloop.terminal import progress_bar
 
@@ -43,6 +47,7 @@ logger = logging.getLogger(__name__)
 
 Out = str | os.PathLike[str] | None
 _LIBRARIES = ("jax", "jaxlib", "flax", "orbax-checkpoint", "transformers", "tokenizers", "scipy")
+_CORRECTED = " An earlier release joined raw text wrongly, and the correction changes its tokens."
 
 
 def run(
@@ -85,10 +90,11 @@ class Runner:
         return {"devices": mesh.size, "device_kind": kind, "mesh": mesh_text(mesh)}
 
     def cell_batch(self, cell: Cell) -> int:
-        """In sequences, of which an item takes one for each chain."""
-        workload = Workload(len(cell.method.schedule.path), cell.prompt_tokens, cell.budget)
+        """In sequences, of which an item takes one for each chain or choice."""
+        steps, tokens = len(cell.method.schedule.path), cell.prompt_tokens + cell.scored
+        workload = Workload(steps, tokens, cell.budget, scored=cell.scored)
         return Footprint(self.placement).batch_size(
-            workload, cell.items * cell.chains, self.batch_size, loaded="model" in vars(self)
+            workload, cell.items * cell.sequences, self.batch_size, loaded="model" in vars(self)
         )
 
     @contextmanager
@@ -171,21 +177,32 @@ class Run:
             logger.info("%s already holds %d of the %d records.", self.folder.path, done, total)
         model = self.runner.model if done < total else None
         self.begin(experiment.cells)
+        hosts.from_first(partial(reread, self.folder, experiment.task))
         if model is None:
             return
+        self.score_prose(experiment, (cell.method.schedule for cell in experiment.cells))
         with progress_bar("Replies", total) as advance:
             advance(done)
             for cell in experiment.cells:
                 size, items = batch_size or self.runner.cell_batch(cell), waiting(cell)
-                while batch := list(islice(items, max(1, size // cell.chains))):
+                while batch := list(islice(items, max(1, size // cell.sequences))):
                     watch = Stopwatch()
-                    records = answer(experiment, model, cell, batch, size, watch)
+                    records = experiment.answerer.answer(Batch(model, cell, batch, size, watch))
                     seconds = watch.compile_seconds, watch.run_seconds
                     timing = Timing(*cell.key, len(batch), *seconds, **self.runner.hardware)
                     self.append(timing, *records)  # so that no stored record is without a timing
                     done += len(records)
                     advance(len(records))
                     logger.info("[%d/%d] %s", done, total, _describe(timing))
+
+    def score_prose(self, experiment: Experiment, schedules: Iterable[Schedule]) -> None:
+        """Store the loss on prose of these schedules and, beside them, of the plain model."""
+        plain = Schedule.parse(None, experiment.config.num_layers)
+        if loops := [each for each in dict.fromkeys(schedules) if each != plain]:
+            held = {loss.schedule for loss in self.read(Loss)}
+            if lacking := [each for each in (plain, *loops) if str(each) not in held]:
+                logger.info("Scoring a page of prose under %d schedules", len(lacking))
+                self.append(*loss_on_prose(self.runner.model, experiment.chat, lacking))
 
     def finish(self) -> Report:
         def written() -> list[Any]:
@@ -196,18 +213,28 @@ class Run:
         return Report(self.folder.page, title, verdict, [Row(**row) for row in rows])
 
     def _held(self, experiment: Experiment) -> list[tuple[str, str | int]]:
-        """The method and id of each stored record, whose item must not have changed."""
+        """The method and id of each stored record, whose item and prompt must not have changed."""
         task, held = experiment.task, []
         items = {item.id: item for length in task.lengths for item in task.items(length)}
-        for record in self.folder.records():
-            stored = Item(record.id, record.length, record.input, record.target)
-            if (item := items.get(record.id, stored)) != stored:
-                raise InputError(
-                    f"{self.folder.path} holds a run whose item {record.id} is "
-                    f"{quote(stored[2:])}, not {quote(item[2:])}. It is left as it is; choose "
-                    "another folder."
-                )
+        styles = {cell.method.style for cell in experiment.cells}
+        for record in self.folder.read(Record):
             held.append((record.method, record.id))
+            if (item := items.get(record.id)) is None:
+                continue
+            stored = record.length, record.input, record.target, *(record.choices or ())
+            if stored != (asked := (*item[1:], *task.choices_of(item))):
+                problem = f"is {quote(stored[1:])}, not {quote(asked[1:])}."
+            elif (style := style_of(record.method)) not in styles:
+                continue
+            elif record.prompt != (prompt := experiment.prompt(style, item)):
+                problem = f"has the prompt {quote(record.prompt, 60)}, not {quote(prompt, 60)}."
+                problem += _CORRECTED if record.reader < READER else ""
+            else:
+                continue
+            raise InputError(
+                f"{self.folder.path} holds a run whose item {record.id} {problem} It is left as it "
+                "is; choose another folder."
+            )
         return held
 
 

@@ -12,6 +12,8 @@ Settings = dict[str, Any]
 
 # They say where things were found. The fingerprint and the stored records say what those were.
 PLACES = ("model", "revision", "data")
+# These are stored only when they are used.
+_UNLESS_GIVEN: Settings = {"shots": 0, "shots_digest": None, "stop": []}
 
 
 def _has_style(style: str, method: str) -> bool:
@@ -40,6 +42,10 @@ def carried_on(
 
     joined, recorded, styles = dict(stored), set(recorded), set(map(style_of, recorded))
     joined["budgets"] = {k: v for k, v in stored["budgets"].items() if k.split(",")[0] in styles}
+    for name, unused in _UNLESS_GIVEN.items():
+        if recorded or "texts" in stored:
+            require_same(name, stored.get(name, unused), asked.get(name, unused))
+        joined.pop(name, None)
     for name, new in asked.items():
         old: Any = joined.get(name)
         if name in _ONLY_FOR:
@@ -61,8 +67,14 @@ def carried_on(
             joined[name] = old | new
         elif name == "fingerprint":
             require_same(f"the model {stored['model']}, of fingerprint", old, new)
-        elif name == "data_digest":  # the runner checks each stored row, so a file may grow
+        elif name in (*_UNLESS_GIVEN, "data_digest"):  # a file may grow: the runner checks its rows
             joined[name] = new
+        elif name == "texts" and old != new:
+            raise InputError(
+                f"{folder} holds a search whose prompts or answers had other tokens: a row has "
+                "changed, or an earlier release joined or ended them in a way that has been "
+                "corrected. It is left as it is; choose another folder."
+            )
         elif name not in PLACES:
             require_same(name, old, new)
     return joined

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import optimize, stats
 
 ALPHA = 0.05  # the most chance that a report makes any false claim
+POWER = 0.8  # the chance of showing a difference that is called detectable
 
 _Bounded = tuple[float, float, float]
 
@@ -18,6 +19,12 @@ class Estimate(NamedTuple):
     value: float
     low: float | None = None
     high: float | None = None
+
+    def around(self, value: float) -> "Estimate":
+        """Of another value, with the interval widened to hold it."""
+        if self.low is None or self.high is None:
+            return Estimate(value)
+        return Estimate(value, min(self.low, value), max(self.high, value))
 
 
 class Paired(NamedTuple):
@@ -79,6 +86,25 @@ def paired(differences: ArrayLike, family: int = 1, *, binary: bool = False) -> 
     if p >= ALPHA:  # an interval leaves out zero only if the test does
         low, high = min(low, 0), max(high, 0)
     return Paired(len(values), Estimate(float(centre), float(low), float(high)), p)
+
+
+def detectable(n: int, disagreeing: int, family: int = 1) -> float | None:
+    """The least true difference in shares that McNemar's exact test would show with `POWER`.
+
+    The pairs disagree as often as they did here or, as they must, as often as they differ. It is
+    None if none disagreed, or if so few pairs can show no difference.
+    """
+    counts = np.arange(n + 1)  # of pairs that disagree
+    too_few = stats.binom.isf(ALPHA / family / 2, counts, 0.5)  # on one side, for a claim
+
+    def shortfall(difference: float) -> float:
+        rate = max(disagreeing / n, difference)
+        shown = stats.binom.sf(too_few, counts, (1 + difference / rate) / 2)
+        return POWER - float(stats.binom.pmf(counts, n, rate) @ shown)
+
+    if not disagreeing or shortfall(1) > 0:
+        return None
+    return float(optimize.brentq(shortfall, 0, 1, xtol=1e-6))
 
 
 def _shift_of_mean(values: np.ndarray, alpha: float) -> tuple[_Bounded, float]:

@@ -1,12 +1,13 @@
 """Outcomes and timings -> a row for each method and length."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from eval import stats
-from eval.methods import CONSTANT
-from eval.outcomes import Items, Outcomes
+from eval.methods import CONSTANT, schedule_of
+from eval.outcomes import Items, Outcomes, distinct
 from eval.run_folder import Timing
 
 
@@ -33,25 +34,41 @@ class Row:
     flops: float
     cache_bytes: float
     seconds: float | None  # without compilation
+    acc_norm: float | None = None  # the accuracy when each choice's score is divided by its length
+    prose_loss: float | None = None  # in nats a token
 
 
-def summarise(outcomes: Outcomes, timings: Iterable[Timing]) -> list[Row]:
-    batches = list(timings)
+def summarise(
+    outcomes: Outcomes, timings: Iterable[Timing], losses: Mapping[str, float] = {}
+) -> list[Row]:
+    batches = defaultdict(list)
+    for batch in timings:
+        batches[batch.method, batch.length].append(batch)
     return [
-        summary_row(
-            method, length, items, [b for b in batches if (b.method, b.length) == (method, length)]
-        )
+        summary_row(method, length, items, batches[method, length], losses)
         for length, methods in outcomes.items()
         for method, items in methods.items()
     ]
 
 
-def summary_row(method: str, length: int | None, items: Items, batches: Sequence[Timing]) -> Row:
-    outcomes = list(items.values())
+def summary_row(
+    method: str,
+    length: int | None,
+    items: Items,
+    batches: Sequence[Timing],
+    losses: Mapping[str, float],
+) -> Row:
+    """A figure is a mean over all items. In its interval, a repeated item counts once."""
+    outcomes, once = list(items.values()), distinct(items).values()
     numbers = [(o.miss, float(o.truth)) for o in outcomes if o.miss is not None]
     misses, truths = [pair[0] for pair in numbers], [pair[1] for pair in numbers]
-    accuracy = stats.share(sum(o.correct for o in outcomes), len(outcomes))
-    mae, low, high = stats.mean(list(map(abs, misses))) if misses else (None, None, None)
+    accuracy = stats.share(sum(o.correct for o in once), len(once))
+    accuracy = accuracy.around(fmean(o.correct for o in outcomes))
+    mae = low = high = None
+    if misses:
+        errors = {o.question: abs(o.miss) for o in outcomes if o.miss is not None}
+        mae, low, high = stats.mean([*errors.values()]).around(fmean(map(abs, misses)))
+    normalised = [o.correct_norm for o in outcomes if o.correct_norm is not None]
     answers = [o.answer for o in outcomes if isinstance(o.answer, float)]
     timed = len(outcomes) if method == CONSTANT else sum(batch.size for batch in batches)
     return Row(
@@ -74,4 +91,6 @@ def summary_row(method: str, length: int | None, items: Items, batches: Sequence
         flops=fmean(o.flops for o in outcomes),
         cache_bytes=fmean(o.cache_bytes for o in outcomes),
         seconds=sum(batch.run_seconds for batch in batches) / timed if timed else None,
+        acc_norm=fmean(normalised) if len(normalised) == len(outcomes) else None,
+        prose_loss=None if method == CONSTANT else losses.get(schedule_of(method)),
     )

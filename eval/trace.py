@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from eval.experiment import Experiment
-from eval.methods import Style
 from eval.report import Report
 from eval.run_folder import Trace
 from eval.runner import Out, Runner
@@ -52,7 +51,7 @@ def prepare(
 
 def trace(experiment: Experiment, out: Out = None, **placing: Any) -> Report:
     (item,), chat = experiment.items(None), experiment.chat
-    ids = chat.encode(experiment.prompt(Style.ANSWER, item))
+    ids = chat.encode(chat.prompt(item.input))  # as it was typed, with any space at its end
     with Runner(experiment, None, placing).opened(experiment, out, "trace") as run:
         run.begin()
         held = {each.schedule for each in run.read(Trace)}

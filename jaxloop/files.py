@@ -57,12 +57,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """One of our own JSON files, which must be in the format `version`."""
+    """One of our own JSON files, which must be in the format `version` or an earlier one."""
     content = read_json(path)
-    if content.get("format_version") != version:
+    if content.get("format_version") not in range(1, version + 1):
         raise InputError(
             f"{path} has format version {content.get('format_version')!r}, and this jaxloop reads "
-            f"version {version}. Upgrade jaxloop if a newer one wrote it."
+            f"up to version {version}. Upgrade jaxloop if a newer one wrote it."
         )
     return content
 
@@ -88,7 +88,7 @@ def write_whole(path: Path, content: bytes) -> None:
         scratch.replace(path)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any] | list[Any]) -> None:
     write_whole(path, f"{json.dumps(content, indent=2)}\n".encode())
 
 

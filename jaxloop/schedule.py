@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from jaxloop import notation
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.files import local_path, read_versioned, write_json
 from jaxloop.notation import MAX_STEPS, Form, Step
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of a schedule file
 
@@ -30,6 +33,7 @@ class Schedule:
     num_layers: int
     _form: Form
     learned: tuple[tuple[float, float], ...] = ()  # each step's two scales, in place of `@scale`
+    confirmed: bool | None = field(default=None, compare=False)  # by the search that found it
 
     @classmethod
     def parse(cls, text: str | os.PathLike[str] | Schedule | None, num_layers: int) -> Schedule:
@@ -78,14 +82,15 @@ class Schedule:
             pairs = ()
         if len(pairs) != len(self.path) or not all(map(math.isfinite, sum(pairs, ()))):
             raise InputError(f"The scales must be {len(self.path)} pairs of finite numbers.")
-        return replace(self, learned=pairs)
+        return replace(self, learned=pairs, confirmed=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a schedule file, which `parse` reads."""
         content = {"format_version": FORMAT_VERSION, "num_layers": self.num_layers}
+        found = {} if self.confirmed is None else {"confirmed": self.confirmed}
         write_json(
             local_path(path),
-            content | {"schedule": str(self._form), "scales": self.learned or None},
+            content | {"schedule": str(self._form), "scales": self.learned or None} | found,
         )
 
     def __str__(self) -> str:
@@ -107,4 +112,13 @@ def _read(path: Path) -> Schedule:
         raise InputError("it is not a schedule file; a sweep or a tuning writes schedule.json")
     layers = require_integer("num_layers", content.get("num_layers"), most=MAX_STEPS)
     schedule = Schedule(layers, notation.parse(content["schedule"], layers))
-    return schedule if content.get("scales") is None else schedule.with_scales(content["scales"])
+    if content.get("scales") is not None:
+        schedule = schedule.with_scales(content["scales"])
+    if not isinstance(confirmed := content.get("confirmed"), bool | None):
+        raise InputError(f"confirmed must be true or false, not {quote(confirmed)}")
+    if confirmed is False:
+        logger.warning(
+            "The schedule in %s was not confirmed: it is not shown to give more right answers.",
+            path,
+        )
+    return replace(schedule, confirmed=confirmed)

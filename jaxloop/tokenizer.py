@@ -6,8 +6,10 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain, cycle
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 logger = logging.getLogger(__name__)
+
+THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 
 # Unless given a date, Llama 3.2's template tells today's, and every prompt changes overnight.
 _DATE = "26 Jul 2024"  # Llama 3.1's
@@ -61,9 +65,16 @@ class Chat:
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
 
-    def prompt(self, message: str, *, thinking: bool = False) -> str:
-        """The exact text for the tokenizer. Without `thinking`, Qwen3 is told to answer at once."""
-        return self._render(message, thinking=thinking) if self.templated else message
+    def prompt(
+        self, message: str, *, thinking: bool = False, earlier: Iterable[tuple[str, str]] = ()
+    ) -> str:
+        """The exact text for the tokenizer, after any `earlier` messages with their replies.
+
+        Without `thinking`, Qwen3 is told to answer at once.
+        """
+        if self.templated:
+            return self._render(*chain(*earlier), message, thinking=thinking)
+        return "\n\n".join([*map("".join, earlier), message])
 
     @cached_property
     def gap(self) -> str:
@@ -71,12 +82,12 @@ class Chat:
         return " " if not self.templated or " ~" in self._render("?", "~") else ""
 
     def _render(self, *turns: str, thinking: bool = False) -> str:
-        roles = zip(("user", "assistant"), turns, strict=False)
+        roles = zip(cycle(("user", "assistant")), turns, strict=False)
         try:
             text: str = self._tokenizer.apply_chat_template(
                 [{"role": role, "content": content} for role, content in roles],
                 tokenize=False,
-                add_generation_prompt=len(turns) == 1,
+                add_generation_prompt=len(turns) % 2 == 1,
                 enable_thinking=thinking,
                 date_string=_DATE,
             )
@@ -103,9 +114,33 @@ class Chat:
         return list(self._tokenizer.encode(answer, add_special_tokens=False, verbose=False))
 
     def end_of_turn(self, stop_ids: Sequence[int]) -> list[int]:
-        """The tokenizer's own end if it is among these, or else the first of them, if any."""
-        own = self._tokenizer.eos_token_id
-        return [own] if own in stop_ids else list(stop_ids[:1])
+        """The token that ends a reply, if any: the template's, the tokenizer's, or a config's."""
+        return self.stop_ids(stop_ids)[:1]
+
+    def stop_ids(self, configured: Sequence[int], stops: Iterable[str] = ()) -> list[int]:
+        """Those of the configs, and the ends that only the tokenizer's files name.
+
+        Of `stops`, the special tokens count too, because a decoded reply does not show them.
+        """
+        special = (id for id, text in self._special.items() if text in stops)
+        ids = (self._templates_end, self._tokenizer.eos_token_id, *configured, *special)
+        return [id for id in dict.fromkeys(ids) if id is not None]
+
+    @cached_property
+    def _templates_end(self) -> int | None:
+        """The added token that the chat template writes after a reply."""
+        if self._tokenizer.chat_template:
+            with suppress(InputError):  # a template may refuse a chat that ends with a reply
+                _, found, after = self._render("?", "~").rpartition("~")
+                for id in self._tokenizer.encode(after.strip(), add_special_tokens=False)[:1]:
+                    return id if found and id in self._tokenizer.added_tokens_decoder else None
+        return None
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        """The tokens that a reply's text leaves out. It keeps those around a thought."""
+        added, kept = self._tokenizer.added_tokens_decoder.items(), (THOUGHT, END_OF_THOUGHT)
+        return {id: each.content for id, each in added if each.special and each.content not in kept}
 
     def token(self, id: int) -> str:
         """Its text, even if it is special."""
@@ -113,7 +148,6 @@ class Chat:
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens, and spare ids that the tokenizer has no text for, are left out."""
-        text: str = self._tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        shown = [id for id in ids if id not in self._special]
+        text: str = self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
         return text

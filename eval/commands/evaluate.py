@@ -1,13 +1,20 @@
 """`jaxloop eval`."""
 
+from typing import TYPE_CHECKING
+
 from eval.commands.flags import Answering, Drawing, Items, Out
 from jaxloop.commands import flags
+
+if TYPE_CHECKING:
+    from eval.report import Report
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
 \b
 Examples:
   jaxloop eval --task pointers --lengths 1,2,4 --samples 20 --cot-tokens 128
   jaxloop eval --data sums.csv --match numeric --methods baseline,loop --loop block:13:17x2
+  jaxloop eval --data arc_easy.parquet --match likelihood --shots 5 --methods baseline,loop
+  jaxloop eval --task lm-eval:hellaswag --samples 200
 """
 
 
@@ -21,7 +28,7 @@ def command(
     batch_size: flags.BatchSize = None,
     placing: flags.Placing,
     hosts: flags.Hosts,
-) -> None:
+) -> "Report":
     """Compare plain, looped and chain-of-thought answers on a task or on your own file.
 
     baseline asks for the answer alone, and loop gives that prompt to the looped model. cot asks the
@@ -29,7 +36,7 @@ def command(
     majority of sampled chains, and cot-loop reasons on the looped model. The table adds constant,
     which never reads the input.
 
-    It writes report.html, which opens with a verdict.
+    It ends with a verdict, and writes verdict.json and report.html.
     """
     with hosts.joined() as together:
         with together():
@@ -43,3 +50,4 @@ def command(
         report = run(experiment, out, batch_size=batch_size, **vars(placing))
     if is_first():
         print_report(report)
+    return report

@@ -8,12 +8,12 @@ from typer import Option
 
 from eval.methods import COT_TOKENS, DEFAULT_METHODS, METHODS, Voting
 from eval.tasks import Task
-from eval.tasks.catalogue import TASKS
+from eval.tasks.catalogue import TASKS, task_named
 from eval.tasks.data import Data
+from eval.tasks.harness import PREFIX
 from jaxloop.commands import flags
 from jaxloop.errors import InputError, quote
 from jaxloop.files import local_path
-from jaxloop.options import require_choice
 
 if TYPE_CHECKING:
     from eval.experiment import Experiment
@@ -63,6 +63,9 @@ Prompt = Annotated[
         "the task's",
     ),
 ]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="Ends a reply. The flag may be repeated.")
+]
 
 
 @dataclass(frozen=True)
@@ -92,33 +95,63 @@ Separator = Annotated[
 @dataclass(frozen=True)
 class Items:
     task: Annotated[
-        str | None, Option(metavar="NAME", help=f"A built-in task: {', '.join(TASKS)}.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help=f"One of {', '.join(TASKS)}; or {PREFIX}NAME, a task or group of "
+            "lm-evaluation-harness.",
+        ),
     ] = None
     data: Annotated[
-        str | None, Option(metavar="FILE", help="Or your own rows, as JSONL, CSV or TSV.")
+        str | None, Option(metavar="FILE", help="Or rows in CSV, TSV, JSON, JSONL or Parquet.")
     ] = None
-    prompt_column: Annotated[str | None, _text("NAME", "The file's prompts.", "prompt")] = None
-    answer_column: Annotated[str | None, _text("NAME", "The file's answers.", "answer")] = None
+    prompt_column: Annotated[
+        str | None, _text("NAME", "The file's prompts; a.b is a nested field.", "a usual name")
+    ] = None
+    answer_column: Annotated[str | None, _text("NAME", "Its answers.", "a usual name")] = None
+    choices_column: Annotated[
+        str | None,
+        _text("NAME", "Its choices: one list, or columns as in A,B,C,D.", "a usual name"),
+    ] = None
+    columns: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="For a table with no header, as in prompt,A,B,C,D,answer."),
+    ] = None
     match: Annotated[
         str | None,
         _text(
             "RULE",
-            "How a reply meets a file's answer. exact: its first line is the answer. numeric: its "
-            "one number equals it. choice: it names that one of the file's answers, and no other.",
-            "exact",
+            "How a file's items are answered. exact: the reply's first line. numeric: the number "
+            "that it gives. choice: the one of the answers that it names. letter: the likeliest "
+            "letter of the listed choices. likelihood: the likeliest choice's own text.",
+            "letter with choices, else exact or what a benchmark's answers suit",
         ),
     ] = None
+    shots: Annotated[
+        int | None,
+        Option(metavar="N", help="Worked examples before every item: a file's first N rows."),
+    ] = None
+    shots_from: Annotated[
+        str | None, _text("FILE", "The file of the shots.", "--data, whose items then skip them")
+    ] = None
+    include_path: Annotated[
+        str | None, Option(metavar="DIR", help=f"For {PREFIX}NAME: a folder of your own tasks.")
+    ] = None
+    apply_chat_template: Annotated[
+        bool,
+        Option("--apply-chat-template", help=f"For {PREFIX}NAME, which is plain text without it."),
+    ] = False
     separator: Separator = None
 
     def make(self, drawing: Drawing) -> Task:
         """A flag that the task has no use for is refused, and not passed over."""
         if (self.task is None) == (self.data is None):
             raise InputError(f"Give either --data FILE, or --task and one of {', '.join(TASKS)}.")
-        name = "a file" if self.task is None else self.task.lower()
-        kind = Data if self.task is None else TASKS[require_choice("task", name, (*TASKS,))]
+        kind = Data if self.task is None else task_named(self.task)
         flags, takes = vars(self) | drawing.given() | {"task": None}, signature(kind).parameters
-        given = {flag: value for flag, value in flags.items() if value is not None}
+        given = {flag: v for flag, v in flags.items() if v is not None and v is not False}
         for flag in given.keys() - {*takes, "seed"}:
+            name = "a file" if self.task is None else self.task.lower()
             raise InputError(f"--{flag.replace('_', '-')} does not apply to {name}.")
         return kind(**{flag: value for flag, value in given.items() if flag in takes})
 
@@ -126,8 +159,13 @@ class Items:
 @dataclass(frozen=True)
 class Answering:
     methods: Annotated[
-        str, Option(metavar="NAMES", help=f"Some of {', '.join(METHODS)}, separated by commas.")
-    ] = ",".join(DEFAULT_METHODS)
+        str | None,
+        _text(
+            "NAMES",
+            f"Some of {', '.join(METHODS)}, separated by commas.",
+            ",".join(DEFAULT_METHODS),
+        ),
+    ] = None
     loops: flags.Loops = None
     max_new_tokens: flags.MaxNewTokens = None
     cot_tokens: CotTokens = None
@@ -145,12 +183,14 @@ class Answering:
     counter_prompt: Annotated[
         str | None, _text("TEXT", "The same for cot-counter.", "the task's")
     ] = None
+    stop: Stop = None
 
     def prepare(self, task: Task, source: "Source", seed: int) -> "Experiment":
         from eval.experiment import Experiment
 
         given = vars(self).copy()
-        given |= {"methods": words(self.methods), "loops": self.loops or ()}
+        given |= {"loops": self.loops or (), "stop": self.stop or ()}
+        given |= {"methods": None if self.methods is None else words(self.methods)}
         voting = Voting(given.pop("votes"), given.pop("temperature"), seed)
         return Experiment.prepare(task, source, voting=voting, **given)
 
@@ -163,8 +203,10 @@ class Splitting:
     raw: flags.Raw = False
     prompt: Prompt = None
     max_new_tokens: flags.MaxNewTokens = None
+    stop: Stop = None
 
     def prepare(self, task: Task, source: "Source", seed: int) -> "Trial":
         from eval.search.trial import Trial
 
-        return Trial.prepare(task, source, seed=seed, **vars(self))
+        given: dict[str, Any] = vars(self) | {"stop": self.stop or ()}
+        return Trial.prepare(task, source, seed=seed, **given)

@@ -7,12 +7,12 @@ import re
 import sys
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
-from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from eval.tasks.harness import require_harness
 from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError
@@ -43,6 +43,15 @@ def command(
         bool | None,
         Option(help="Whether Qwen3's chat template lets it think.", show_default="the template's"),
     ] = None,
+    think_end_token: Annotated[
+        str | None,
+        Option(
+            "--think-end-token",
+            "--think_end_token",
+            metavar="TEXT",
+            help="A reply is what follows this text or token id, as in </think>.",
+        ),
+    ] = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="Where the harness saves its results, if at all.")
     ] = None,
@@ -54,11 +63,10 @@ def command(
 
     It needs the extra jaxloop[lm-eval]. Flags that are not listed here go to the harness, such as
     --tasks, --limit, --num_fewshot, --apply_chat_template, --include_path and --log_samples.
+
+    With several --loop it ends with a paired verdict against none, or else against the first.
     """
-    if find_spec("lm_eval") is None:
-        raise InputError(
-            'The harness is not installed. In the clone, run: pip install ".[lm-eval]"'
-        )
+    require_harness()
     from jaxloop.checkpoint.hf_config import read_config
 
     passed = [re.sub("^--[a-z_-]+", _with_underscores, argument) for argument in arguments or ()]
@@ -83,15 +91,25 @@ def command(
             from_first(partial(_require_writable, saved))
         own = {"pretrained": source.name, "revision": checkpoint.revision, **vars(placing)}
         own |= {"sequences": batch_size, "max_length": max_length, "enable_thinking": thinking}
+        own |= {"think_end_token": think_end_token}
+        given = {name: value for name, value in own.items() if value is not None}
         with ExitStack() as unseen:
             if not is_first():
                 saved = unseen.enter_context(TemporaryDirectory())
                 unseen.enter_context(redirect_stdout(io.StringIO()))
-            for loop in distinct.values():
-                given = {name: value for name, value in own.items() if value is not None}
-                _run_harness(
-                    [*passed, "--output_path", saved] if saved else passed, given | {"loop": loop}
-                )
+            passed += ["--output_path", saved] if saved else []
+            if len(distinct) == 1:
+                _run_harness(passed, given | {"loop": next(iter(distinct.values()))})
+                return
+
+            from eval.harness import LoopedLM
+            from eval.harness_verdict import kept_records, print_verdict
+
+            records = {}
+            for schedule, loop in distinct.items():
+                with kept_records(schedule) as records[schedule]:
+                    _run_harness(passed, given | {"loop": loop})
+            print_verdict(records, LoopedLM(**given).loss_on_prose(list(records)), saved)
 
 
 def _require_writable(folder: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 EPILOG = """\b
 Example:
@@ -10,12 +10,18 @@ Example:
 """
 
 
-def command(folder: Annotated[str, Argument(metavar="DIR", help="A run folder.")]) -> None:
+def command(
+    folder: Annotated[str, Argument(metavar="DIR", help="A run folder.")],
+    reread: Annotated[
+        bool,
+        Option("--reread", help="Read an earlier release's replies again, by today's rules."),
+    ] = False,
+) -> None:
     """Write a run's summary, page and figures again, from its stored records.
 
-    It needs no model. The run may be unfinished, or still going.
+    It needs no model. It changes no record. The run may be unfinished, or still going.
     """
     from eval.commands.printing import print_report
     from eval.report import write_report
 
-    print_report(write_report(folder))
+    print_report(write_report(folder, reread=reread))

@@ -55,7 +55,7 @@ def command(
 
     The items are split first. Each candidate, by default block:i:jx2 for every span, is scored by
     the log-probability of the right answer on the search items, and losers are dropped early. The
-    one winner is then compared with the plain model on the held-out items.
+    one winner is confirmed if it gives more right answers than the plain model on held-out items.
 
     It writes sweep.json, schedule.json for --loop, and report.html.
     """

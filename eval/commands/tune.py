@@ -41,7 +41,7 @@ def command(
 
     It starts from the schedule's own scales, so with @scale=0 as the plain model.
     The same scales are always trained with no repeats too, as a control. Plain, control and looped
-    are then compared on held-out items, and only the gain over the control is credited to looping.
+    are then compared on held-out items. Confirmed means more right answers than the control.
 
     It writes tune.json, schedule.json and control.json for --loop, and report.html.
     """

@@ -9,7 +9,6 @@ from eval.tasks.counting import Counting
 from jaxloop.schedule import Schedule
 
 PARTS = ("main", "lengths", "time", "depth", "schemes", "failures", "cost", "recall")
-RECALL, LATENCY = "recall", "latency"  # the run folders within the paper's
 
 _GRID_LENGTH = 100
 _BREAKDOWN = 8  # times the trained depth

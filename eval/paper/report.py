@@ -7,15 +7,16 @@ from pathlib import Path
 
 from eval.methods import BASELINE, CONSTANT, COT
 from eval.paper import published
-from eval.paper.grid import LATENCY, PARTS, RECALL, Grid
-from eval.report import plots, sections, tables, verdict
+from eval.paper.grid import PARTS, Grid
+from eval.report import accounts, plots, sections, tables, verdict
 from eval.report.page import Block, Figure, Folded, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number, percent
 from eval.results import Results
-from eval.run_folder import Loss, RunFolder
+from eval.run_folder import LATENCY, RECALL, Loss, RunFolder
 from eval.stats import Estimate
 from eval.summary import Row
+from eval.verdicts import Standing, standing
 from jaxloop.schedule import Schedule
 
 _THEIRS = f"{published.MODEL}, as published"
@@ -32,23 +33,29 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
     parts = _Parts(results, grid, next(iter(recall), None), next(iter(latency), None))
     shown = {part: getattr(parts, part)() for part in PARTS if part in results.settings["parts"]}
 
-    opening = [verdict.headline(results), *verdict.unfinished(results, *recall, *latency)]
-    opening += [verdict.account(results, m) for m in grid.methods("main") if m in results.methods]
-    if not results.rows and recall:
-        opening[0] = f"On recall alone. {verdict.headline(recall[0])}"
+    judged = recall[0] if recall and not results.rows else results
+    opening = verdict.opening(judged, verdict.first_step(results, *recall, *latency))
+    if judged is not results:
+        opening[0] = f"On recall alone. {opening[0]}"
+    paired: list[Block] = [
+        *(accounts.account(results, m) for m in grid.methods("main") if m in results.methods),
+        *accounts.caveat(results, *recall),
+        *sections.comparisons(results, folded=True),
+    ]
     model = Path(results.settings["model"]).name
     claims = [[text, shown[part][0]] for part, text in published.CLAIMS.items() if part in shown]
     caption = f"No model but {published.MODEL} can confirm or refute what the paper found on it."
     table = Table([f"The paper, on {published.MODEL}", model], [claims], caption, 2, wraps=True)
     return results.rows, Page(
         f"The paper's experiments, on {model}",
-        opening + verdict.caveat(results, *recall),
+        opening,
         [
             Section("The paper's claims", [table] if claims else []),
             *(section for _, section in shown.values()),
-            Section("Paired comparisons", sections.comparisons(results, folded=True)),
+            Section("Paired comparisons", paired, folded=True),
             sections.provenance(results),
         ],
+        judged.verdicts,
     )
 
 
@@ -74,7 +81,7 @@ class _Parts:
             f"three columns are {_THEIRS}, with layers 20 to 40 looped, and not measured here."
         )
         table = Table(["length", *methods, CONSTANT, *_PUBLISHED], [lines], caption, wraps=True)
-        blocks = [table, *sections.quality(self.results, rows)]
+        blocks = [table, *sections.summary(rows), *sections.figures(self.results, rows)]
         blocks.append(Folded("The first replies", sections.samples(self.results, rows, 1)))
         return self._against_baseline(self.results), Section("The main table", blocks)
 
@@ -91,10 +98,10 @@ class _Parts:
         blocks += [Folded("The figures", [tables.summary_table(rows, tables.QUALITY)])] * bool(rows)
         long = [
             each
-            for each in verdict.against(self.results, str(self.grid.main), COT)
+            for each in self.results.against(str(self.grid.main), COT)
             if isinstance(each.subject.scope, int) and each.subject.scope >= published.LONG
         ]
-        finding = verdict.contrast(long, "chain of thought") if long else "No such length was run."
+        finding = accounts.contrast(long, "chain of thought") if long else "No such length was run."
         return finding, Section("Error by length", blocks)
 
     def time(self) -> tuple[str, Section]:
@@ -179,7 +186,7 @@ class _Parts:
             return _UNFINISHED, Section("Recall", [])
         table = tables.summary_table(facts.rows, tables.QUALITY, tables.legend(facts.rows))
         replies = Folded("The first replies", sections.samples(facts, facts.rows, 3))
-        blocks = [verdict.account(facts, loop), table, *sections.comparisons(facts, folded=True)]
+        blocks = [accounts.account(facts, loop), table, *sections.comparisons(facts, folded=True)]
         return self._against_baseline(facts), Section("Recall", [*blocks, replies])
 
     def _curves(
@@ -227,22 +234,22 @@ class _Parts:
         return finding, Section(title, blocks)
 
     def _tally(self, loops: Iterable[str], length: int) -> str:
-        each = (verdict.against(self.results, loop, BASELINE) for loop in loops)
+        each = (self.results.against(loop, BASELINE) for loop in loops)
         at_length = ([c for c in found if c.subject.scope == length] for found in each)
-        counts = Counter(verdict.standing(found) for found in at_length if found)
-        better, worse, mixed, unknown = (counts[each] for each in verdict.Standing)
+        counts = Counter(standing(found) for found in at_length if found)
+        better, closer, mixed, unknown, _, worse = (counts[each] for each in Standing)
         text = (
             f"Of {counts.total()} loops at length {length}, {better} did better than the baseline"
+            f"{f', {closer} only came closer' * bool(closer)}"
             f"{f', {mixed} had mixed results' * bool(mixed)} and {worse} did worse; for {unknown} "
             "there is no evidence."
         )
         return text if counts else _UNFINISHED
 
     def _against_baseline(self, results: Results) -> str:
-        found = verdict.against(results, str(self.grid.main), BASELINE)
-        if not found:
-            return _UNFINISHED
-        return " ".join([verdict.contrast(found, "the baseline"), *verdict.figures(found)])
+        loop = str(self.grid.main)
+        has_run = results.against(loop, BASELINE)
+        return accounts.beside_baseline(results, loop) if has_run else _UNFINISHED
 
     def _lengths(self, part: str) -> list[int]:
         return list(self.results.settings["parts"][part])

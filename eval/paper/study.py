@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.resources import files
+from functools import partial
 from typing import Any, NamedTuple
 
-from eval.experiment import Cell, Experiment
-from eval.methods import BASELINE
-from eval.paper.grid import LATENCY, PARTS, RECALL, Grid, Size
+from eval.experiment import Experiment
+from eval.methods import BASELINE, Cell
+from eval.paper.grid import PARTS, Grid, Size
+from eval.prose import prose_ids
+from eval.reading import reread_stored
 from eval.report import Report
-from eval.run_folder import Loss
-from eval.runner import Out, Run, Runner
+from eval.run_folder import LATENCY, RECALL
+from eval.runner import Out, Runner
 from eval.tasks.counting import Counting
 from eval.tasks.recall import Recall
-from jaxloop import score
+from jaxloop import hosts
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError, require_list
 from jaxloop.footprint import flops
 from jaxloop.options import require_choice
 from jaxloop.schedule import Schedule
-
-logger = logging.getLogger(__name__)
-
-PROSE = (files(__package__) / "prose.txt").read_text("utf-8")
 
 
 class Cost(NamedTuple):
@@ -78,14 +75,14 @@ class Study:
     def costs(self) -> dict[str, Cost]:
         """Of each part, less the cells that a part before it has."""
         costs, seen, config = {}, set[Cell](), self.counting.config
+        prose, scored = len(prose_ids(self.counting.chat, config)), set[Schedule]()
         for part in self.parts:
             cells = [cell for cell in self._counting_for([part]).cells if cell not in seen]
             seen.update(cells)
             cells += {"time": self.latency.cells, "recall": self.recall.cells}.get(part, ())
             work = [(c.items, c.method.schedule, c.prompt_tokens, c.budget) for c in cells]
-            reads = [
-                (1, each, len(self._prose()), 1) for each in self._scored if part == "failures"
-            ]
+            reads = [(1, each, prose, 1) for each in {c.method.schedule for c in cells} - scored]
+            scored.update(cell.method.schedule for cell in cells)
             costs[part] = Cost(
                 sum(cell.items for cell in cells),
                 sum(cell.items * cell.budget for cell in cells),
@@ -100,7 +97,7 @@ class Study:
         with runner.opened(self.counting, out, "paper", parts=self.parts) as run:
             run.fill(asked)
             if "failures" in self.parts:
-                self._score_prose(run)
+                run.score_prose(self.counting, self._grid.loops("failures"))
             for part, name, experiment, batch in (
                 ("time", LATENCY, self.latency, 1),
                 ("recall", RECALL, self.recall, None),
@@ -108,15 +105,12 @@ class Study:
                 if part in self.parts:
                     with runner.opened(experiment, run.folder.path / name) as within:
                         within.fill(experiment, batch)
+            hosts.from_first(partial(reread_stored, run.folder))  # with the parts not asked for
             return run.finish()
 
     @property
     def _grid(self) -> Grid:
         return Grid(self.counting.config.num_layers)
-
-    @property
-    def _scored(self) -> list[Schedule]:
-        return [Schedule.parse(None, self._grid.layers), *self._grid.loops("failures")]
 
     def _counting_for(self, parts: Sequence[str]) -> Experiment:
         return self.counting.only(
@@ -125,14 +119,3 @@ class Study:
             for method in self._grid.methods(part)
             for length in self.parts[part]
         )
-
-    def _prose(self) -> list[int]:
-        return self.counting.chat.encode(PROSE)[: self.counting.config.context_length]
-
-    def _score_prose(self, run: Run) -> None:
-        ids, held = self._prose(), {loss.schedule for loss in run.read(Loss)}
-        for schedule in (each for each in self._scored if str(each) not in held):
-            (total,) = score(run.runner.model, [ids[:1]], [ids[1:]], schedule=schedule)
-            loss = Loss(str(schedule), len(ids) - 1, -total / (len(ids) - 1))
-            run.append(loss)
-            logger.info("%s: a loss of %.2f on the prose", schedule, loss.nats)

@@ -6,11 +6,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from eval.reading import reread_stored
 from eval.report.page import render
 from eval.run_folder import RunFolder
 from eval.summary import Row
 from jaxloop.errors import InputError, quote
-from jaxloop.files import local_path
+from jaxloop.files import claimed, local_path
 
 # A kind of run -> its function from the folder to the summary's rows and the page.
 _KINDS = {
@@ -25,17 +26,23 @@ _KINDS = {
 class Report(NamedTuple):
     page: Path  # in the run folder
     title: str
-    verdict: list[str]  # a headline, and then paragraphs
+    verdict: list[str]  # a headline, and then a few short lines
     rows: list[Row]  # the summary of all the records in the folder
 
 
-def write_report(run_folder: str | os.PathLike[str]) -> Report:
+def write_report(run_folder: str | os.PathLike[str], *, reread: bool = False) -> Report:
+    """With `reread`, replies that an earlier release read are first read by today's rules."""
     folder = RunFolder(local_path(run_folder))
     kind = folder.run()["settings"].get("kind")
     if kind not in _KINDS:
         raise InputError(f"{folder.path} holds a run of the unknown kind {quote(kind)}.")
+    if reread:
+        with claimed(folder.path):
+            reread_stored(folder)
     rows, page = resolve_name(_KINDS[kind])(folder)
     if rows:
         folder.write_summary([field.name for field in fields(Row)], list(map(astuple, rows)))
+    if page.verdicts:
+        folder.write_verdicts([each.as_json() for each in page.verdicts])
     folder.write_report(*render(page))
     return Report(folder.page, page.title, page.verdict, rows)

@@ -1,6 +1,6 @@
 """The page of `jaxloop count` and `jaxloop eval`."""
 
-from eval.report import sections, verdict
+from eval.report import accounts, sections, verdict
 from eval.report.page import Page, Section
 from eval.results import Results
 from eval.run_folder import RunFolder
@@ -10,18 +10,21 @@ from eval.summary import Row
 def report(folder: RunFolder) -> tuple[list[Row], Page]:
     (results,) = Results.read(folder)
     rows, methods, lengths = results.rows, results.methods, list(results.outcomes)
-    opening = [verdict.headline(results), *verdict.unfinished(results)]
-    opening += [verdict.account(results, method) for method in methods[:-1]]
     ends = [row for row in rows if row.length in (lengths[0], lengths[-1])]
     replies = sections.samples(results, ends, 5 if len(lengths) == 1 else 2)
+    said = [accounts.account(results, method) for method in methods[:-1]]
+    paired = [*said, *accounts.caveat(results), *sections.comparisons(results)]
     return rows, Page(
         sections.title(results, "Looping"),
-        opening + verdict.caveat(results),
+        verdict.opening(results, verdict.first_step(results)),
         [
-            Section("Results", sections.quality(results, rows)),
-            Section("Paired comparisons", sections.comparisons(results)),
-            Section("Cost against quality", sections.cost(results, methods)),
-            Section("The first replies", replies),
+            Section("Results", sections.summary(rows)),
+            Section("Figures", sections.figures(results, rows), folded=True),
+            Section("Paired comparisons", paired, folded=True),
+            sections.changes(results, results.verdicts),
+            Section("Cost against quality", sections.cost(results, methods), folded=True),
+            Section("The first replies", replies, folded=True),
             sections.provenance(results),
         ],
+        results.verdicts,
     )

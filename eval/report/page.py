@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
+from eval.verdicts import Verdict
+
 
 class Table(NamedTuple):
     header: Sequence[str]
@@ -42,12 +44,14 @@ Block = str | Table | Figure | Quotes | Folded
 class Section(NamedTuple):
     title: str
     blocks: Sequence[Block]
+    folded: bool = False
 
 
 class Page(NamedTuple):
     title: str
-    verdict: list[str]  # a headline, and then paragraphs
+    verdict: list[str]  # a headline, and then a few short lines
     sections: Sequence[Section]
+    verdicts: Sequence[Verdict] = ()  # for verdict.json
 
 
 def render(page: Page) -> tuple[str, dict[str, bytes]]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from eval.methods import BASELINE, CONSTANT, COT
+from eval.methods import BASELINE, CONSTANT, COT, is_loop
 from eval.report import plots, tables
 from eval.report.page import Block, Figure, Folded, Quotes, Section, Table
 from eval.report.plots import Axis
@@ -12,11 +12,14 @@ from eval.results import Results
 from eval.run_folder import Record
 from eval.stats import Estimate
 from eval.summary import Row
+from eval.tasks import by_letter
+from eval.verdicts import Verdict
 
 ACCURACY, ERROR = Axis("Accuracy", "share"), Axis("Mean absolute error", "error")
 BARS = "Bars are 95% intervals, each for its own point."
 
 _MOST_CHARACTERS = 3_000  # of a quoted text
+_CHANGES = 10  # the items shown, of those that a loop fixed and of those that it broke
 
 
 def title(results: Results, what: str) -> str:
@@ -48,13 +51,13 @@ def by_length(
     return [Figure(name, f"{caption} {BARS}", png)]
 
 
-def quality(results: Results, rows: Sequence[Row]) -> list[Block]:
-    """The table of these rows, and their figures."""
-    if not rows:
-        return []
-    blocks: list[Block] = [tables.summary_table(rows, tables.QUALITY, tables.legend(rows))]
+def summary(rows: Sequence[Row]) -> list[Block]:
+    return [tables.summary_table(rows, tables.QUALITY, tables.legend(rows))] if rows else []
+
+
+def figures(results: Results, rows: Sequence[Row]) -> list[Block]:
     caption = "The share of right answers."
-    blocks += by_length("accuracy", series(rows, tables.accuracy_of), ACCURACY, caption)
+    blocks = by_length("accuracy", series(rows, tables.accuracy_of), ACCURACY, caption)
     caption = "The error of the valid replies, which may be to different items for each method."
     blocks += by_length("error", series(rows, tables.error_of), ERROR, caption)
     pairs: dict[str, list[tuple[float, float]]] = {}
@@ -123,13 +126,38 @@ def samples(results: Results, rows: Sequence[Row], count: int) -> list[Block]:
     return [_sample(results, records) for records in found.values() if records]
 
 
-def _sample(results: Results, records: Sequence[Record]) -> Quotes:
+def changes(results: Results, verdicts: Iterable[Verdict]) -> Section:
+    """The first of the items that each loop made right, and of those that it made wrong."""
+    groups = [
+        (each.accuracy.subject, what, ids)
+        for each in verdicts
+        for what, ids in (("fixed", each.fixed), ("broke", each.broken))
+        if ids and is_loop(each.method)
+    ]
+    shown = {id for _, _, ids in groups for id in ids[:_CHANGES]}
+    records = {(r.method, r.id): r for r in results.folder.records() if r.id in shown}
+    blocks: list[Block] = []
+    for (method, reference, *_), what, ids in groups:
+        pairs = ([records[reference, id], records[method, id]] for id in ids[:_CHANGES])
+        more = [f"These are the first {_CHANGES}. verdict.json has all their ids."]
+        quoted = [_sample(results, pair, whole=False) for pair in pairs]
+        title = f"{method} {what} {len(ids):,}"
+        blocks.append(Folded(title, [*quoted, *more * (len(ids) > _CHANGES)]))
+    return Section("The items that looping fixed and broke", blocks, folded=True)
+
+
+def _sample(results: Results, records: Sequence[Record], *, whole: bool = True) -> Quotes:
+    """With the `whole` prompt, or else only the item's own part of it."""
     first = records[0]
-    texts = [(f"The prompt of {first.method}", first.prompt), ("The answer", str(first.target))]
+    texts = [(f"The prompt of {first.method}", first.prompt) if whole else ("Input", first.input)]
+    if choices := by_letter(first.choices or ()):
+        texts.append(("Choices", "\n".join(f"{name}. {text}" for name, text in choices.items())))
+    texts.append(("The answer", str(first.target)))
     for record in records:
         outcome = results.outcomes[record.length][record.method][record.id]
         notes = ["right" if outcome.correct else "wrong" if outcome.valid else "invalid"]
-        notes += [f"read as {_cut(repr(record.prediction), 60)}"] * outcome.valid
+        how = "the likeliest is" if record.scores else "read as"
+        notes += [f"{how} {_cut(repr(record.prediction), 60)}"] * outcome.valid
         notes += ["cut off"] * (record.finish == "length")
         notes += [f"one of {outcome.chains} chains"] * (outcome.chains > 1)
         texts.append((f"{record.method}: {', '.join(notes)}", record.reply))
@@ -154,6 +182,7 @@ def provenance(results: Results) -> Section:
             Table(["", "at the first start"], [list(facts.items())], words=2, wraps=True),
             Folded("Every setting, with the prompts", [everything]),
         ],
+        folded=True,
     )
 
 

@@ -54,12 +54,14 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "n": lambda row: str(row.n),
     "accuracy": lambda row: percent(row.accuracy),
     "accuracy interval": lambda row: between(accuracy_of(row), percent),
+    "acc_norm": lambda row: UNDEFINED if row.acc_norm is None else percent(row.acc_norm),
     "valid": lambda row: percent(row.valid),
     "MAE": lambda row: number(row.mae),
     "MAE interval": lambda row: between(error_of(row) or Estimate(0), number),
     "bias": lambda row: number(row.bias, "+"),
     "corr": lambda row: UNDEFINED if row.correlation is None else f"{row.correlation:+.2f}",
     "cut off": _spent(lambda row: f"{row.cut_off}/{row.chains}"),
+    "prose loss": lambda row: number(row.prose_loss),
     "steps": _spent(lambda row: str(row.steps)),
     "tokens": _spent(lambda row: f"{row.new_tokens:.1f}"),
     "FLOPs": _spent(lambda row: with_prefix(row.flops, "").strip()),
@@ -93,10 +95,16 @@ def legend(rows: Sequence[Row]) -> str:
         "if the answer never varies. "
     )
     return (
-        f"An invalid reply counts as wrong. {errors * any(row.mae is not None for row in rows)}"
+        f"An invalid reply counts as wrong. {errors * _any(rows, 'mae')}"
         f"The row {CONSTANT} never reads the input. Cut off counts the replies that reached their "
         "token budget."
+        + " acc_norm divides each choice's score by its length." * _any(rows, "acc_norm")
+        + " Prose loss is in nats a token, on a page of English." * _any(rows, "prose_loss")
     )
+
+
+def _any(rows: Sequence[Row], field: str) -> bool:
+    return any(getattr(row, field) is not None for row in rows)
 
 
 def shown_as(comparison: Comparison) -> tuple[Callable[[float], str], Callable[[float], str]]:

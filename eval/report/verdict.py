@@ -1,159 +1,127 @@
-"""Comparisons -> plain words. Every claim here rests on a corrected test."""
+"""The five lines that a report opens with: outcome, accuracies, difference, cost and next step."""
 
-from collections.abc import Iterable, Sequence
-from enum import Enum
-
-from eval.comparisons import ACCURACY, ALL, ERROR, VALID, Comparison
 from eval.methods import BASELINE, CONSTANT, COT, is_loop
-from eval.report.tables import between, shown_as
-from eval.results import Results
-from eval.stats import ALPHA
+from eval.report.tables import between, number, percent, points
+from eval.results import Analysis, Results
+from eval.verdicts import Standing, Verdict, changes, standing
+
+_NEXT = {
+    Standing.BETTER: "check it on other items, and beside a free rescaling with jaxloop tune",
+    Standing.CLOSER: "add items, to see whether it is also right more often",
+    Standing.MIXED: "see in the paired comparisons where it gains and where it loses",
+    Standing.NO_EVIDENCE: "add items, or try other layers with jaxloop sweep",
+    Standing.WORSE: "keep the plain model, or look for a gentler loop with jaxloop sweep",
+}
 
 
-class Standing(Enum):
-    BETTER = "better than"
-    WORSE = "worse than"
-    MIXED = "in part better and in part worse than"
-    NO_EVIDENCE = "no evidence of a difference from"
+def opening(analysis: Analysis, first: str | None = None) -> list[str]:
+    """Of the leading loop. `first` is a step that must come before any other."""
+    loops = _loops(analysis)
+    leader = min(loops or analysis.verdicts, key=_rank, default=None)
+    lines, step = [headline(analysis)], "add baseline and loop to --methods"
+    if leader:
+        name = leader.method + f", the best of {len(loops)} loops" * (len(loops) > 1)
+        lines += figures(analysis, leader, name)
+        step = leader.remedy or _NEXT[leader.outcome] if loops else step
+    return [*lines, f"Next: {first or step}."]
 
 
-def against(results: Results, method: str, reference: str) -> list[Comparison]:
-    return [each for each in results.comparisons if each.subject[:2] == (method, reference)]
-
-
-def standing(comparisons: Iterable[Comparison]) -> Standing:
-    """Fewer valid replies count against a method, but more of them alone do not count for it."""
-    gains = {each.gain for each in comparisons if (each.subject.measure, each.gain) != (VALID, 1)}
-    if 1 in gains:
-        return Standing.MIXED if -1 in gains else Standing.BETTER
-    return Standing.WORSE if -1 in gains else Standing.NO_EVIDENCE
-
-
-def beats_constant(results: Results, method: str) -> bool:
-    return standing(against(results, method, CONSTANT)) is Standing.BETTER
-
-
-def headline(results: Results) -> str:
-    loops = [m for m in results.methods if is_loop(m) and against(results, m, BASELINE)]
-    if not loops:
-        held = "both the baseline and a loop" if results.rows else "any method"
+def headline(analysis: Analysis) -> str:
+    if not (loops := _loops(analysis)):
+        held = "both the baseline and a loop" if analysis.rows else "any method"
         return f"No verdict on looping: no item has a record under {held}."
-    found = {loop: standing(against(results, loop, BASELINE)) for loop in loops}
-    better, worse, mixed = (
-        [loop for loop in loops if found[loop] is each]
-        for each in (Standing.BETTER, Standing.WORSE, Standing.MIXED)
+    leader = min(loops, key=_rank)
+    alike, worse = (
+        [each.method for each in loops if each.outcome is outcome]
+        for outcome in (leader.outcome, Standing.WORSE)
     )
-    guess = "" if any(beats_constant(results, m) for m in better or loops) else "a constant guess"
 
     def some(which: list[str]) -> str:
-        return "looping" if which == loops else f"{len(which)} of the {len(loops)} loops"
+        return "looping" if len(which) == len(loops) else f"{len(which)} of the {len(loops)} loops"
 
-    if better:
-        text = f"Better: {some(better)} beat the baseline"
-        return f"{text}, but {guess} does as well." if guess else f"{text} and a constant guess."
-    if mixed:
-        text = (
-            f"Mixed: {some(mixed)} did better than the baseline in some ways, and worse in others."
-        )
-    elif worse == loops:
-        text = "Worse: looping did worse than the baseline."
-    else:
-        text = "No evidence that looping helps" + (f"; {some(worse)} did worse." if worse else ".")
-    return f"{text} {guess.capitalize()} does as well." if guess else text
-
-
-def account(results: Results, method: str) -> str:
-    """A paragraph on one method."""
-    sentences = []
-    if comparisons := against(results, method, BASELINE):
-        sentences += [contrast(comparisons, "the baseline"), *figures(comparisons)]
-        sentences += _invalid(comparisons)
-    if comparisons := against(results, method, COT):
-        sentences.append(contrast(comparisons, "chain of thought"))
-    sentences.append(_beside_constant(against(results, method, CONSTANT)))
-    rows = [row for row in results.rows if row.method == method]
-    if cut := sum(row.cut_off for row in rows):
-        total = sum(row.chains for row in rows)
-        sentences.append(f"The token budget cut off {cut:,} of its {total:,} replies.")
-    text = " ".join(sentences)
-    return f"{method}: {text[0].lower()}{text[1:]}"
-
-
-def contrast(comparisons: Sequence[Comparison], reference: str) -> str:
-    found = standing(comparisons)
-    where = "" if found is Standing.NO_EVIDENCE else f" ({_where(comparisons)})"
-    return f"{found.value.capitalize()} {reference}{where}."
-
-
-def figures(comparisons: Sequence[Comparison]) -> list[str]:
-    """Accuracy and error, at the widest scope."""
-    sentences = []
-    for measure, each in _widest(comparisons).items():
-        (value, change), (n, difference, _) = shown_as(each), each.test
-        items = f"the {n:,} that both answered validly" if measure == ERROR else f"{n:,} items"
-        name, unit = ("Mean error", "") if measure == ERROR else ("Accuracy", " points")
-        size = f"; the interval of the difference is {between(difference, change)}{unit}"
-        size = ", which are too few to compare" if difference.low is None else size
-        sentences.append(
-            f"{name} is {value(each.ours)} against {value(each.theirs)} on {items}{size}."
-        )
-    return sentences
-
-
-def caveat(*results: Results) -> list[str]:
-    family = sum(len(each.comparisons) for each in results)
-    text = (
-        f"Claims and their intervals are corrected for this report's {family:,} comparisons, so "
-        f"the chance that any claim is false is at most {ALPHA:.0%}. No evidence is not evidence "
-        "of no effect: an interval shows what is ruled out."
+    if leader.outcome is Standing.NOT_MEASURED:
+        return not_measured(leader)
+    if leader.outcome is Standing.BETTER:
+        text = f"Better: {some(alike)} beat the baseline"
+        if any(beats_constant(analysis, method) for method in alike):
+            return f"{text} and a constant guess."
+        return f"{text}, but a constant guess does as well."
+    # Accuracy is in the lines below, and the other measures are not.
+    why = (
+        ""
+        if leader.accuracy.gain
+        else f", with {changes(analysis.against(leader.method, BASELINE))}"
     )
-    return [text] if family else []
+    text = {
+        Standing.CLOSER: f"Closer: {some(alike)} lowered the error, but is not shown to be right "
+        "more often.",
+        Standing.MIXED: f"Mixed: {some(alike)} did better in some ways, and worse in others.",
+        Standing.NO_EVIDENCE: "No evidence that looping helps"
+        + (f"; {some(worse)} did worse." if worse else "."),
+        Standing.WORSE: f"Worse: looping did worse than the baseline{why}.",
+    }[leader.outcome]
+    found = {standing(analysis.against(each.method, CONSTANT)) for each in loops}
+    return text + " A constant guess does as well." * found.isdisjoint(
+        {Standing.BETTER, Standing.CLOSER}
+    )
 
 
-def unfinished(*results: Results) -> list[str]:
+def not_measured(verdict: Verdict) -> str:
+    return f"Not measured: {verdict.finding.lower()}."
+
+
+def beats_constant(analysis: Analysis, method: str) -> bool:
+    return standing(analysis.against(method, CONSTANT)) is Standing.BETTER
+
+
+def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain") -> list[str]:
+    """The lines on accuracy, the difference and the cost, with these names for the two sides."""
+    each, (n, difference, _) = verdict.accuracy, verdict.accuracy.test
+    accuracy = (
+        f"Accuracy: {percent(each.ours)} with {name}; {percent(each.theirs)} {other}. "
+        f"Of {n:,} items it fixed {len(verdict.fixed):,} and broke {len(verdict.broken):,}."
+    )
+    size = f"Difference: {points(difference.value)} points ({between(difference, points)})."
+    if verdict.detectable is not None:
+        size += f" The least that this run could show is {100 * verdict.detectable:.1f}."
+    elif verdict.fixed or verdict.broken:
+        size += " So few items can show none."
+    measured = verdict.outcome is not Standing.NOT_MEASURED
+    return [accuracy, *[size] * measured, _cost(analysis, verdict.method)]
+
+
+def first_step(*results: Results) -> str | None:
+    """What must be done before these results can be trusted, if anything."""
     done, asked = map(sum, zip(*(each.progress for each in results), strict=True))
-    text = (
-        f"This run is unfinished: it holds {done:,} of the {asked:,} records that were asked for. "
-        "Do not stop it because of what it shows now, which would make false claims likelier."
-    )
-    return [text] if done < asked else []
+    if done < asked:
+        return f"finish this run, whatever it shows now: it holds {done:,} of the {asked:,} records"
+    if any(each.is_outdated for each in results):
+        return "an earlier release read these replies, some wrongly. Run jaxloop report --reread"
+    return None
 
 
-def _invalid(comparisons: Sequence[Comparison]) -> list[str]:
-    """Without this, a right answer in the wrong form would pass for a wrong one."""
-    valid = [each for each in comparisons if each.subject.measure == VALID]
-    return [
-        f"No answer could be read from {1 - each.ours:.0%} of its replies and "
-        f"{1 - each.theirs:.0%} of the baseline's, which count as wrong."
-        for each in valid[-1:]
-        if min(each.ours, each.theirs) < 0.995
-    ]
+def _loops(analysis: Analysis) -> list[Verdict]:
+    return [each for each in analysis.verdicts if is_loop(each.method)]
 
 
-def _beside_constant(comparisons: Sequence[Comparison]) -> str:
-    found = standing(comparisons)
-    if found in (Standing.BETTER, Standing.MIXED):
-        return contrast(comparisons, "a constant guess")
-    scores = " and ".join(
-        f"{measure} {shown_as(each)[0](each.theirs)} against {shown_as(each)[0](each.ours)}"
-        for measure, each in _widest(comparisons).items()
-    )
-    return f"It is not shown to beat a constant guess, which has {scores}."
+def _rank(verdict: Verdict) -> tuple[int, float]:
+    return list(Standing).index(verdict.outcome), -verdict.accuracy.test.difference.value
 
 
-def _widest(comparisons: Sequence[Comparison]) -> dict[str, Comparison]:
-    """The lengths together come last, where there are several."""
-    return {c.subject.measure: c for c in comparisons if c.subject.measure in (ACCURACY, ERROR)}
+def _cost(analysis: Analysis, method: str) -> str:
+    plain, ours = analysis.overall([BASELINE, method])
+    if plain.flops:
+        parts = [f"Cost: {_times(ours.flops, plain.flops)} the FLOPs"]
+    else:
+        parts = [f"Cost: {_times(ours.steps, plain.steps)} the layers"]
+    if is_loop(method) and None not in (ours.prose_loss, plain.prose_loss):
+        parts[0] += f"; loss on prose {number(ours.prose_loss)} against {number(plain.prose_loss)}"
+    if method != COT and COT in analysis.methods and (both := analysis.overall([BASELINE, COT])):
+        spent = _times(both[1].flops, both[0].flops)
+        parts.append(f"Chain of thought: {percent(both[1].accuracy)} at {spent}")
+    return ". ".join(parts) + "."
 
 
-def _where(comparisons: Sequence[Comparison]) -> str:
-    claims: dict[str, list[object]] = {}
-    for each in (each for each in comparisons if each.test.sign):
-        direction = "higher" if each.test.sign > 0 else "lower"
-        claims.setdefault(f"{direction} {each.subject.measure}", []).append(each.subject.scope)
-    parts = []
-    for claim, scopes in claims.items():
-        lengths = ", ".join(str(scope) for scope in scopes if isinstance(scope, int))
-        places = ["overall"] * (ALL in scopes) + [f"at length {lengths}"] * bool(lengths)
-        parts.append(f"{claim} {' and '.join(places)}".strip())
-    return "; ".join(parts)
+def _times(ours: float, theirs: float) -> str:
+    ratio = ours / theirs
+    return f"{ratio:.{2 if ratio < 2 else 1 if ratio < 20 else 0}f} times"

@@ -1,20 +1,64 @@
 """The part of the page that a sweep and a tuning share: what the held-out items say."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
-from eval.comparisons import ACCURACY
 from eval.methods import BASELINE
-from eval.report import sections, verdict
+from eval.report import accounts, sections, verdict
 from eval.report.page import Block, Section, Table
 from eval.report.tables import between, number, percent
-from eval.results import Results
+from eval.results import Analysis, Results
 from eval.search.evidence import PLAIN, Evidence, Gain, ScoreTable
+from eval.verdicts import Standing, Verdict
+
+A = TypeVar("A", bound=Analysis)
 
 UNFINISHED = [
     "Unfinished: nothing is confirmed yet.",
-    "Run the same command to carry on. A score on the search items is never evidence of a gain.",
+    "Next: run the same command to carry on. A score on the search items is no evidence of a gain.",
 ]
+_UNCORRECTED = (
+    "The one test that may confirm, of accuracy over all held-out items, was fixed before they "
+    "were seen. It has its own 95% interval, with no correction."
+)
+
+
+def is_complete(results: Results, evidence: Evidence, names: Sequence[str]) -> bool:
+    """Whether these schedules and the plain model have scored and answered all held-out items."""
+    answered = (results.together.get(method, {}).keys() for method in (BASELINE, *names))
+    return evidence.covers(names) and all(ids >= set(evidence.heldout) for ids in answered)
+
+
+def confirm(results: A, name: str, reference: str = BASELINE) -> tuple[A, Verdict]:
+    """The results with the one test that may confirm a search, and its verdict."""
+    results = results.with_planned(name, reference)
+    found = results.verdict(name, reference)
+    assert found is not None
+    return results, found
+
+
+def is_confirmed(found: Verdict | None) -> bool:
+    return found is not None and found.accuracy.gain > 0
+
+
+def opening(
+    results: Results, found: Verdict, name: str, other: str, next_steps: tuple[str, str]
+) -> list[str]:
+    """`other` names the reference. The next steps are for a confirmed search, and for another."""
+    claim = f"right answers than {other} on held-out items"
+    if found.outcome is Standing.NOT_MEASURED:
+        headline = f"{verdict.not_measured(found)} Not confirmed: {name}."
+    elif is_confirmed(found):
+        headline = f"Confirmed: {name} gives more {claim}."
+        if not verdict.beats_constant(results, found.method):
+            headline += " A constant guess does as well."
+    else:
+        gives = "gives fewer" if found.accuracy.gain else "is not shown to give more"
+        headline = f"Not confirmed: {name} {gives} {claim}."
+    step = verdict.first_step(results) or found.remedy or next_steps[not is_confirmed(found)]
+    is_plain = found.accuracy.subject.reference == BASELINE
+    sides = "plain" if is_plain else f"with {other}; {percent(accuracies(results)[BASELINE])} plain"
+    return [headline, *verdict.figures(results, found, name, sides), f"Next: {step}."]
 
 
 def signed(nats: float) -> str:
@@ -49,25 +93,16 @@ def accuracies(results: Results) -> dict[str, float]:
     )
 
 
-def generated(results: Results, name: str) -> list[str]:
-    if name not in results.methods:
-        return verdict.unfinished(results)
-    return [f"Generated answers of {verdict.account(results, name)}", *verdict.unfinished(results)]
-
-
-def answers_improve(results: Results, name: str) -> bool:
-    found = verdict.against(results, name, BASELINE)
-    return any(each.gain > 0 and each.subject.measure == ACCURACY for each in found)
-
-
-def findings(results: Results, evidence: Evidence, name: str, over: str = PLAIN) -> dict[str, Any]:
-    return evidence.findings(name, over) | {"accuracy": accuracies(results)}
+def findings(results: Results, evidence: Evidence, found: Verdict) -> dict[str, Any]:
+    name, reference = found.accuracy.subject[:2]
+    scores = evidence.findings(name, PLAIN if reference == BASELINE else reference)
+    return scores | {"confirmed": is_confirmed(found), "accuracy": accuracies(results)}
 
 
 def heldout_sections(
-    results: Results, evidence: Evidence, arms: Mapping[str, str]
+    results: Results, evidence: Evidence, arms: Mapping[str, str], said: Sequence[str]
 ) -> list[Section]:
-    """`arms` gives a label for each schedule that was compared."""
+    """`arms` gives a label for each schedule that was compared, and `said` opens the scores."""
     right, lines = accuracies(results), []
     tempered = {ScoreTable.TEMPERED: f"plain, at temperature {evidence.table.temperature:.3g}"}
     for name, label in ({PLAIN: "plain"} | tempered | dict(arms)).items():
@@ -81,18 +116,23 @@ def heldout_sections(
                 "-" if share is None else percent(share),
             ]
         )
-    header = ["model", "log-probability", "gain", "95% interval", "generated accuracy"]
+    header = ["model", "log-probability", "gain", "95% interval", "accuracy"]
     caption = (
-        f"Means over the {len(evidence.heldout):,} held-out items, in nats for the right answer. "
-        "A temperature changes no greedy reply."
+        f"Means over the {len(evidence.heldout):,} held-out items, in nats for the right answer "
+        "or, among choices that are scored, for its share. This guides the search, and confirms "
+        "nothing. The row with a temperature has the plain model's accuracy."
     )
-    answers: list[Block] = [
-        *sections.quality(results, results.rows),
+    paired: list[Block] = [
+        *(accounts.account(results, name) for name in arms),
+        *accounts.caveat(results),
+        _UNCORRECTED,
         *sections.comparisons(results, folded=True),
-        *verdict.caveat(results),
     ]
     return [
-        Section("On the held-out items", [Table(header, [lines], caption)]),
-        Section("Generated answers", answers),
-        Section("The first replies", sections.samples(results, results.rows, 2)),
+        Section("On the held-out items", sections.summary(results.rows)),
+        Section("The right answer's probability", [*said, Table(header, [lines], caption)], True),
+        Section("Figures", sections.figures(results, results.rows), folded=True),
+        Section("Paired comparisons", paired, folded=True),
+        sections.changes(results, results.verdicts),
+        Section("The first replies", sections.samples(results, results.rows, 2), folded=True),
     ]

@@ -71,12 +71,12 @@ class Evidence:
         return Gain(fmean(gains), stats.paired(gains))
 
     def findings(self, name: str, over: str = PLAIN) -> dict[str, Any]:
-        """What sweep.json and tune.json share. This comparison alone may confirm."""
+        """What sweep.json and tune.json share of the log-probabilities."""
         gain = self.gain(name, over)
         return {
             "best": name,
             **gain.findings,
-            "confirmed": gain.test.sign > 0,
+            "likelier": gain.test.sign > 0,
             "temperature": self.table.temperature,
             "temperature_gain": self.gain(ScoreTable.TEMPERED).mean,
             "beyond_temperature": self.gain(name, ScoreTable.TEMPERED).findings,

@@ -1,5 +1,6 @@
 """The page of `jaxloop sweep`, and its sweep.json and schedule file."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ from eval.search.evidence import PLAIN, Evidence, ScoreTable
 from eval.summary import Row
 
 _SHOWN = 10
+_NEXT_STEPS = (
+    "give schedule.json to jaxloop tune, to see whether a free rescaling does as well",
+    "keep the plain model, or sweep gentler loops on new items, as with --damping @scale=0.25",
+)
 
 
 class _Scored(NamedTuple):
@@ -37,17 +42,22 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
     (results,) = Results.read(folder)
     evidence = Evidence(results.settings, ScoreTable(folder.read(Scores)))
     scored = _ranked(evidence)
-    winner = next((each for each in scored if evidence.covers([each.name])), None)
-    opening, heldout = confirmation.UNFINISHED, []
+    finished = (s for s in scored if confirmation.is_complete(results, evidence, [s.name]))
+    opening, heldout, winner = confirmation.UNFINISHED, [], next(finished, None)
     if winner is not None:
-        findings = confirmation.findings(results, evidence, winner.name)
+        name = winner.name
+        results, found = confirmation.confirm(results, name)
+        findings = confirmation.findings(results, evidence, found)
         every = [{"schedule": s.name, "items": s.items, "gain": s.gain} for s in scored]
-        folder.write_findings("sweep", findings | {"candidates": every}, winner.candidate.schedule)
-        opening = _verdict(results, evidence, winner, len(scored))
-        heldout = confirmation.heldout_sections(results, evidence, {winner.name: winner.name})
-    search = Section("The search", _search(evidence, scored, winner) if scored else [])
+        schedule = replace(winner.candidate.schedule, confirmed=findings["confirmed"])
+        folder.write_findings("sweep", findings | {"candidates": every}, schedule)
+        opening = confirmation.opening(results, found, name, "the plain model", _NEXT_STEPS)
+        said = [_gains(evidence, winner, len(scored)), confirmation.flattening(evidence, name)]
+        heldout = confirmation.heldout_sections(results, evidence, {name: name}, said)
+    search = Section("The search", _search(evidence, scored, winner) if scored else [], True)
     parts = [*heldout[:1], search, *heldout[1:], sections.provenance(results)]
-    return results.rows, Page(sections.title(results, "A sweep of"), opening, parts)
+    verdicts = results.verdicts if winner else ()
+    return results.rows, Page(sections.title(results, "A sweep of"), opening, parts, verdicts)
 
 
 def _ranked(evidence: Evidence) -> list[_Scored]:
@@ -62,28 +72,13 @@ def _ranked(evidence: Evidence) -> list[_Scored]:
     return sorted(scored, key=lambda each: (-each.items, -each.gain))
 
 
-def _verdict(results: Results, evidence: Evidence, winner: _Scored, tried: int) -> list[str]:
-    name, gain = winner.name, evidence.gain(winner.name)
-    if gain.test.sign > 0:
-        doubts = ["a temperature does as well"] * (
-            evidence.gain(name, ScoreTable.TEMPERED).test.sign < 1
-        )
-        doubts += ["its answers are not shown to be right more often"] * (
-            not confirmation.answers_improve(results, name)
-        )
-        headline = f"Confirmed: {name} makes the right answer likelier on held-out items"
-        headline += f", but {', and '.join(doubts)}." if doubts else ", and gives it more often."
-    else:
-        found = "is worse than" if gain.test.sign else "is not shown to beat"
-        headline = f"Not confirmed: the winner, {name}, {found} the plain model on held-out items."
-    return [
-        headline,
-        f"It was the best of {tried:,} candidates on {winner.items:,} search items, with a gain in "
-        f"log-probability of {signed(winner.gain)}, which the choosing flatters. On the "
-        f"{len(evidence.heldout):,} held-out items its gain is {described(gain)}.",
-        confirmation.flattening(evidence, name),
-        *confirmation.generated(results, name),
-    ]
+def _gains(evidence: Evidence, winner: _Scored, tried: int) -> str:
+    return (
+        f"{winner.name} was the best of {tried:,} candidates on {winner.items:,} search items, "
+        f"with a gain in log-probability of {signed(winner.gain)}, which the choosing flatters. On "
+        f"the {len(evidence.heldout):,} held-out items its gain is "
+        f"{described(evidence.gain(winner.name))}."
+    )
 
 
 def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -> list[Block]:

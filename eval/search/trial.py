@@ -9,17 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from eval.experiment import Experiment
-from eval.methods import BASELINE, Method, Style
+from eval.methods import BASELINE, Method
+from eval.prompts import Pair
 from eval.run_folder import Scores
 from eval.runner import Out, Run, Runner
 from eval.search.evidence import Id, ScoreTable
-from eval.tasks import Item, Task
+from eval.tasks import Task
 from eval.tasks.generated import Dice
 from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError, quote, require_integer
@@ -36,13 +38,14 @@ _SCORES_A_WRITE = 32
 
 @dataclass(frozen=True)
 class Trial:
-    """Items with the same input stay on one side, so that the search never sees a held-out one."""
+    """Items that ask the same stay on one side, so that the search never sees a held-out one."""
 
     experiment: Experiment  # the baseline, on the held-out items
-    texts: dict[Id, tuple[list[int], list[int]]]  # each prompt and its answer
+    texts: dict[Id, Pair]  # each prompt and its answer
     search: list[Id]  # in a random order
     heldout: list[list[Id]]  # by input
     seed: int
+    wrong: dict[Id, list[Pair]]  # the other choices, of items that are scored by choice
 
     @classmethod
     def prepare(
@@ -54,16 +57,19 @@ class Trial:
         seed: int = 0,
         **options: Any,
     ) -> Trial:
-        """`options` are `revision`, `raw`, `prompt` and `max_new_tokens`, as for an Experiment."""
+        """`options` are `revision`, `raw`, `prompt`, `stop` and `max_new_tokens`."""
         if not 0 < heldout < 1:
             raise InputError(f"The held-out share must be between 0 and 1, not {quote(heldout)}.")
         seed = require_integer("seed", seed, least=0)
         whole = Experiment.prepare(task, model, methods=[BASELINE], **options)
-        texts, groups = {}, defaultdict(list)
+        texts, wrong, groups = {}, {}, defaultdict(list)
         for item in (item for length in task.lengths for item in task.items(length)):
-            texts[item.id] = _text(whole, item)
-            whole.config.check_context(*map(len, texts[item.id]))
-            groups[item.input].append(item.id)
+            texts[item.id], *others = whole.answerer.pairs(item)
+            prompt, answer = texts[item.id]
+            whole.config.check_context(len(prompt), len(answer) - 1)  # the last is never fed in
+            if others:
+                wrong[item.id] = others
+            groups[item.input, *sorted(task.choices_of(item))].append(item.id)
         if len(groups) < 2:
             raise InputError("There is only one distinct prompt, so none can be held out.")
         drawn = Dice(f"split/{seed}").shuffled(groups.values())
@@ -73,21 +79,28 @@ class Trial:
         kept, search = drawn[:cut], [id for group in drawn[cut:] for id in group]
         unseen = replace(whole, among=frozenset(id for group in kept for id in group))
         experiment = unseen.of([whole.cells[0].method])
-        return cls(experiment, texts, Dice(f"order/{seed}").shuffled(search), kept, seed)
+        return cls(experiment, texts, Dice(f"order/{seed}").shuffled(search), kept, seed, wrong)
 
     @property
     def plain(self) -> Schedule:
         return Schedule.parse(None, self.experiment.config.num_layers)
 
     def pairs(self, ids: Sequence[Id]) -> tuple[list[list[int]], list[list[int]]]:
-        return [self.texts[id][0] for id in ids], [self.texts[id][1] for id in ids]
+        """The prompts and the answers of these items. Each right one leads its wrong choices."""
+        every = [pair for id in ids for pair in (self.texts[id], *self.wrong.get(id, ()))]
+        return [prompt for prompt, _ in every], [answer for _, answer in every]
+
+    def rows(self, ids: Sequence[Id]) -> list[range]:
+        """Where each of these items stands in their `pairs`."""
+        ends = accumulate((1 + len(self.wrong.get(id, ())) for id in ids), initial=0)
+        return [range(*bounds) for bounds in pairwise(ends)]
 
     @contextmanager
     def opened(
         self, kind: str, out: Out, batch_size: int | None, placing: dict[str, Any], **settings: Any
     ) -> Iterator[Scorer]:
         """No setting of a search may change, or its held-out items would be looked at twice."""
-        digest = hashlib.sha256(repr(self.texts).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{self.texts}{self.wrong or ''}".encode()).hexdigest()[:16]
         settings |= {"items": len(self.texts), "split_seed": self.seed}  # a refusal names the first
         settings |= {"heldout_prompts": len(self.heldout), "texts": digest}
         settings |= {"search_ids": self.search, "heldout_ids": self.heldout}
@@ -138,24 +151,29 @@ class Scorer:
     def _score(
         self, schedules: Sequence[Schedule], ids: Sequence[Id], temperatures: Sequence[float] = (1,)
     ) -> Iterator[Scored]:
-        if ids:
-            runner, pairs = self.run.runner, self.trial.pairs(ids)
-            yield from score_each(runner.model, *pairs, schedules, runner.batch_size, temperatures)
+        """Its `rows` are positions in `ids`. An item comes once all its choices are scored."""
+        if not ids:
+            return
+        runner, pairs, spans = self.run.runner, self.trial.pairs(ids), self.trial.rows(ids)
+        owners = [at for at, rows in enumerate(spans) for _ in rows]
+        waiting: defaultdict[Schedule, dict[int, np.ndarray]] = defaultdict(dict)
+        for each in score_each(runner.model, *pairs, schedules, runner.batch_size, temperatures):
+            found = waiting[each.schedule]
+            found.update(zip(each.rows, each.log_probabilities.T, strict=True))
+            touched = dict.fromkeys(owners[row] for row in each.rows)
+            if done := [at for at in touched if all(row in found for row in spans[at])]:
+                scores = [_item_score([found.pop(row) for row in spans[at]]) for at in done]
+                yield each._replace(rows=done, log_probabilities=np.stack(scores, axis=1))
 
     def _store(self, rows: list[Scores]) -> None:
         self.run.append(*rows)
         self.table.add(rows)
 
 
-def _text(experiment: Experiment, item: Item) -> tuple[list[int], list[int]]:
-    """In a chat the answer ends the turn, or 1 would earn the probability of 15."""
-    chat, prompt = experiment.chat, experiment.prompt(Style.ANSWER, item)
-    if chat.raw:
-        return chat.encode(prompt), chat.encode_after(prompt, str(item.target))
-    gap = "" if prompt[-1].isspace() else chat.gap
-    answer = chat.encode_after(prompt, gap + str(item.target).strip())
-    end = chat.end_of_turn(experiment.config.stop_ids) if chat.templated else []
-    return chat.encode(prompt), answer + end
+def _item_score(choices: list[np.ndarray]) -> np.ndarray:
+    """Among choices, the right one's share: a loop gains nothing by making all of them likelier."""
+    right, *wrong = choices
+    return right - logsumexp(choices, axis=0) if wrong else right
 
 
 def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None = None) -> Scores:

@@ -69,24 +69,28 @@ def train(
 ) -> Training:
     """From the schedule's own scales. An update too large for a batch is summed over several."""
     starts, ends = checked_pairs(model, *trial.pairs(trial.search))
-    steps, count = Steps.of(schedule), min(recipe.items, len(starts))
+    spans = trial.rows(trial.search)
+    steps, count, width = Steps.of(schedule), min(recipe.items, len(spans)), max(map(len, spans))
     size, shared = batching(model, starts, ends, Workload(steps.size, 0, trained=True), batch_size)
-    size = round_up(min(size, count), data_size(model.mesh))
+    size = round_up(min(max(1, size // width), count), data_size(model.mesh))  # in items
     texts = Texts.of(starts, ends, shared, len(starts) + 1)  # one shape, and a row of padding
+    table = np.array([[*rows, *[-1] * (width - len(rows))] for rows in (*spans, ())])
+
+    def gradient_of(items: np.ndarray) -> Any:
+        rows = table[items]
+        choices = (rows >= 0) & (rows[:, 1:2] >= 0) if trial.wrong else None
+        return to_host(loss_and_gradient(model, texts.rows(rows.ravel()), steps, scales, choices))
 
     rates = optax.cosine_decay_schedule(recipe.learning_rate, recipe.updates)
     optimiser = optax.chain(optax.clip_by_global_norm(_MOST_NORM), optax.adam(rates))
     scales = np.array([step.scales for step in schedule.steps], np.float32)
-    state, order, losses = optimiser.init(scales), _epochs(len(starts), trial.seed), []
+    state, order, losses = optimiser.init(scales), _epochs(len(spans), trial.seed), []
     with progress_bar(f"Tuning {schedule}", recipe.updates) as advance:
         for update in range(1, recipe.updates + 1):
-            rows = np.full(round_up(count, size), -1)
-            rows[:count] = list(itertools.islice(order, count))
+            items = np.full(round_up(count, size), -1)
+            items[:count] = list(itertools.islice(order, count))
             with on_mesh(model.mesh):
-                parts = [
-                    to_host(loss_and_gradient(model, texts.rows(chosen), steps, scales))
-                    for chosen in rows.reshape(-1, size)
-                ]
+                parts = list(map(gradient_of, items.reshape(-1, size)))
             loss, gradient = (np.sum(each, axis=0) / count for each in zip(*parts, strict=True))
             if not (math.isfinite(loss) and np.isfinite(gradient).all()):
                 raise InputError(

@@ -1,10 +1,10 @@
 """The page of `jaxloop tune`, and its tune.json and schedule files."""
 
-from eval.methods import BASELINE, CONSTANT
-from eval.report import plots, sections, verdict
+from dataclasses import replace
+
+from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Section
 from eval.report.plots import Axis
-from eval.report.tables import percent
 from eval.results import Results
 from eval.run_folder import RunFolder, Scores, Training
 from eval.search import confirmation
@@ -12,6 +12,10 @@ from eval.search.confirmation import described, signed
 from eval.search.evidence import PLAIN, Evidence, ScoreTable
 from eval.summary import Row
 from jaxloop.schedule import Schedule
+
+_REPEAT = "repeat it with another --seed, since one training may be lucky"
+_USE_CONTROL = "use control.json, which repeats no layer and beats the plain model"
+_KEEP_PLAIN = "keep the plain model: tuning with no repeats is not shown to beat it either"
 
 
 def report(folder: RunFolder) -> tuple[list[Row], Page]:
@@ -23,44 +27,41 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
         arm: Schedule.parse(each.schedule, depth).with_scales(each.scales)
         for arm, each in trained.items()
     }
+    names = list(map(str, learned.values()))
     opening, heldout = confirmation.UNFINISHED, []
-    if len(learned) == 2 and evidence.covers(list(map(str, learned.values()))):
+    if len(learned) == 2 and confirmation.is_complete(results, evidence, names):
         control, looped = str(learned["control"]), str(learned["looped"])
-        findings = confirmation.findings(results, evidence, looped, control)
+        results, found = confirmation.confirm(results, looped, control)
+        findings = confirmation.findings(results, evidence, found)
         findings |= {"control": control, "control_gain": evidence.gain(control).mean}
-        folder.write_findings("tune", findings, learned["looped"], learned["control"])
-        opening = _verdict(results, evidence, control, looped)
-        arms = {str(schedule): f"{arm}, {schedule}" for arm, schedule in learned.items()}
-        heldout = confirmation.heldout_sections(results, evidence, arms)
-    training = Section("The training", _training(trained) if trained else [])
-    parts = [*heldout[:1], training, *heldout[1:], sections.provenance(results)]
-    return results.rows, Page(sections.title(results, "Learned scales for"), opening, parts)
-
-
-def _verdict(results: Results, evidence: Evidence, control: str, looped: str) -> list[str]:
-    gain, right = evidence.gain(looped, control), confirmation.accuracies(results)
-    headline = (
-        "Not confirmed: the tuned loop is not shown to beat",
-        "Confirmed: the tuned loop beats",
-        "Not confirmed: the tuned loop is worse than",
-    )[gain.test.sign]
-    paragraphs = [
-        f"{headline} the same tuning with no repeats, on held-out items.",
-        f"In the log-probability of the right answer, the control gains "
-        f"{signed(evidence.gain(control).mean)} over the plain model, and the tuned loop "
-        f"{signed(evidence.gain(looped).mean)}. Only the difference is credited to looping: "
-        f"{described(gain)}, on {len(evidence.heldout):,} items. That interval covers the choice "
-        "of items, and not the luck of one training, so repeat it with other seeds.",
-        confirmation.flattening(evidence, looped),
-    ]
-    if set(arms := (BASELINE, control, looped, CONSTANT)) <= set(right):
-        plain, without, repeated, constant = (percent(right[m]) for m in arms)
-        paragraphs.append(
-            f"Generated answers are right for {plain} of those items with the plain model, "
-            f"{without} with the control and {repeated} with the tuned loop. A constant guess "
-            f"gets {constant}."
+        helps = confirmation.is_confirmed(results.verdict(control))
+        folder.write_findings(
+            "tune",
+            findings,
+            replace(learned["looped"], confirmed=findings["confirmed"]),
+            replace(learned["control"], confirmed=helps),
         )
-    return paragraphs + verdict.unfinished(results)
+        otherwise = _USE_CONTROL if helps else _KEEP_PLAIN
+        opening = confirmation.opening(
+            results, found, "the tuned loop", "its control", (_REPEAT, otherwise)
+        )
+        arms = {str(schedule): f"{arm}, {schedule}" for arm, schedule in learned.items()}
+        said = [_gains(evidence, control, looped), confirmation.flattening(evidence, looped)]
+        heldout = confirmation.heldout_sections(results, evidence, arms, said)
+    training = Section("The training", _training(trained) if trained else [], folded=True)
+    parts = [*heldout[:1], training, *heldout[1:], sections.provenance(results)]
+    title = sections.title(results, "Learned scales for")
+    return results.rows, Page(title, opening, parts, results.verdicts if heldout else ())
+
+
+def _gains(evidence: Evidence, control: str, looped: str) -> str:
+    return (
+        "The control is the same tuning with no repeats. In the log-probability of the right "
+        f"answer it gains {signed(evidence.gain(control).mean)} over the plain model, and the "
+        f"tuned loop {signed(evidence.gain(looped).mean)}. Only the difference is credited to "
+        f"looping: {described(evidence.gain(looped, control))}, on {len(evidence.heldout):,} "
+        "items. That interval covers the choice of items, and not the luck of one training."
+    )
 
 
 def _training(trained: dict[str, Training]) -> list[Block]:

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import islice
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from eval.methods import Style
 from eval.tasks.matching import Answer, Matcher, matcher
 
 PLACEHOLDER = "{input}"
+MAX_SHOTS = 1_000
 
 
 class Item(NamedTuple):
@@ -18,13 +21,29 @@ class Item(NamedTuple):
     target: Answer
 
 
+class Example(NamedTuple):
+    """One shot of a few-shot prompt."""
+
+    item: Item
+    solution: str | None = None  # the working, which a chain of thought is shown
+
+
+def letter(position: int) -> str:
+    """The name of a choice. Past Z it is the choice's number."""
+    return ascii_uppercase[position : position + 1] or str(position + 1)
+
+
+def by_letter(choices: Iterable[str]) -> dict[str, str]:
+    return {letter(position): choice for position, choice in enumerate(choices)}
+
+
 class Task(ABC):
     """Subclass this and write `items`. All else has a default."""
 
     question = PLACEHOLDER  # the user's turn, before its instruction
     result = "the result"  # what the instruction asks for
     running = "Work in small steps, and write down the current state after each"  # for cot-counter
-    match = "exact"  # or numeric, or choice
+    match = "exact"  # or numeric or choice; with `choices_of`, also letter or likelihood
     lengths: Sequence[int | None] = (None,)
 
     @abstractmethod
@@ -45,15 +64,34 @@ class Task(ABC):
         """The answers that `choice` matching looks for."""
         return (str(item.target) for length in self.lengths for item in self.items(length))
 
+    @property
+    def has_choices(self) -> bool:
+        return any(self.choices_of(item) for item in islice(self.items(self.lengths[0]), 1))
+
+    def choices_of(self, item: Item) -> Sequence[str]:
+        """The texts of a multiple-choice item, whose target is then a letter."""
+        return ()
+
+    def choices_listed_in(self, prompt: str) -> dict[str, str]:
+        """The letters and texts of the choices that an item's input lists by itself."""
+        return {}
+
+    def worked_examples(self) -> Sequence[Example]:
+        """The shots that stand before every item."""
+        return ()
+
     def shown(self, item: Item) -> str:
         """What takes the placeholder's place."""
         return item.input
 
     def template(self, style: Style) -> str:
+        if style == Style.ANSWER and self.match == "likelihood":
+            return self.question
+        result = "the letter" if self.has_choices else self.result
         digits = ", in digits" if self.match == "numeric" else ""
-        last_line = f"then write {self.result} alone on the last line."
+        last_line = f"then write {result} alone on the last line."
         instructions = {
-            Style.ANSWER: f"Answer with {self.result} only{digits}.",
+            Style.ANSWER: f"Answer with {result} only{digits}.",
             Style.REASON: f"Reason step by step, {last_line}",
             Style.COUNTER: f"{self.running}, {last_line}",
         }
@@ -61,9 +99,7 @@ class Task(ABC):
 
     def read(self, reply: str, *, reasoning: bool, cut_off: bool) -> Answer | None:
         """The reply's answer, or None if it is invalid. It never sees the target."""
-        if not reasoning:
-            return self._matcher.read(reply)
-        return None if cut_off else self._matcher.read(self._matcher.conclusion(reply))
+        return self._matcher.read(reply, reasoning=reasoning, cut_off=cut_off)
 
     @cached_property
     def _matcher(self) -> Matcher:

@@ -1,14 +1,24 @@
-"""The built-in tasks, by name."""
+"""The built-in tasks and the harness's, by name."""
 
 from collections.abc import Callable
+from functools import partial
 
 from eval.tasks import Task
 from eval.tasks.addition import Addition
 from eval.tasks.counting import Counting
+from eval.tasks.harness import PREFIX, HarnessTask
 from eval.tasks.parity import Parity
 from eval.tasks.pointers import Pointers
 from eval.tasks.recall import Recall
+from jaxloop.options import require_choice
 
 TASKS: dict[str, Callable[..., Task]] = {
     task.__name__.lower(): task for task in (Counting, Parity, Addition, Pointers, Recall)
 }
+
+
+def task_named(name: str) -> Callable[..., Task]:
+    """What makes the task of this name from its flags."""
+    if name.lower().startswith(PREFIX):
+        return partial(HarnessTask, name[len(PREFIX) :])
+    return TASKS[require_choice("task", name.lower(), (*TASKS, f"{PREFIX}NAME"))]

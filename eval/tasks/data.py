@@ -2,48 +2,205 @@
 
 import hashlib
 import json
+import logging
 import os
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, NamedTuple
 
-from eval.tasks import Item, Task
-from eval.tasks.matching import matcher
-from eval.tasks.rows import read_rows
-from jaxloop.errors import InputError, require_integer
+from eval.tasks import MAX_SHOTS, Example, Item, Task, answers
+from eval.tasks.columns import Cells, Columns, usual_choices
+from eval.tasks.matching import BY_PROBABILITY, MATCHERS, is_letter, listed_in
+from eval.tasks.rows import Row, read_rows
+from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.files import local_path
+from jaxloop.options import require_choice
+
+logger = logging.getLogger(__name__)
 
 
-class Data(Task):
-    """The rows of a JSONL, CSV or TSV file, or the first `samples`. Their ids count from 0."""
+class _File(NamedTuple):
+    rows: list[Cells]
+    is_guessed: bool  # whether a column was taken by its usual name
+
+
+class ReadAsFile(Task):
+    """Where all answers are letters, a reply may also name the text that its prompt lists."""
+
+    def choices_listed_in(self, prompt: str) -> dict[str, str]:
+        listed = listed_in(prompt) if self._has_letters else {}
+        return listed if len(listed) > 1 else {}
+
+    @cached_property
+    def _has_letters(self) -> bool:
+        return self.match == "choice" and all(map(is_letter, self.choices))
+
+
+class Data(ReadAsFile):
+    """The rows of a file, or the first `samples`. Their ids count from 0.
+
+    The arguments are the flags of `jaxloop eval`. Shots that come from the file itself are its
+    first rows, and the items start after them.
+    """
 
     def __init__(
         self,
         data: str | os.PathLike[str],
         *,
-        prompt_column: str = "prompt",
-        answer_column: str = "answer",
-        match: str = "exact",
+        prompt_column: str | None = None,
+        answer_column: str | None = None,
+        choices_column: str | None = None,
+        columns: str | Sequence[str] | None = None,
+        match: str | None = None,
         samples: int | None = None,
+        shots: int = 0,
+        shots_from: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._path, self.match, key = local_path(data), match, matcher(match).key
-        self._samples = None if samples is None else require_integer("samples", samples)
-        self._rows = []
-        for place, prompt, answer in read_rows(self._path, (prompt_column, answer_column)):
-            try:
-                key(answer)
-            except InputError as problem:
-                raise InputError(f"{place}: {problem}") from None
-            self._rows.append((prompt, answer))
+        self._path, shots = local_path(data), require_integer("shots", shots, 0, MAX_SHOTS)
+        samples = None if samples is None else require_integer("samples", samples)
+        if match is not None:
+            require_choice("matching", match, (*MATCHERS,))
+        if shots_from is not None and not shots:
+            raise InputError("--shots-from needs --shots, the number of its rows to show.")
+        given, names = Columns(prompt_column, answer_column, choices_column), _names(columns)
+        file = _read(self._path, given, names, match, is_main=True)
+        self.match = match or _default_match(file)
+        self._reading: str | None = None  # how the answers name their choices
+        self._choices: dict[str | int, tuple[str, ...]] = {}
+        self._all = self._as_items(file.rows, range(len(file.rows)))
+
+        first = shots if shots_from is None else 0
+        self._items = self._all[first:][:samples]
+        if not self._items:
+            raise InputError(f"--shots {shots} leaves none of the {len(self._all)} rows as items.")
+        rows, examples = file.rows[:shots], self._all[:shots]
+        if shots_from is not None:
+            rows = _shots_file(local_path(shots_from), shots, given, names, file)
+            examples = self._as_items(rows, [f"shot-{at}" for at in range(len(rows))])[:shots]
+        self._examples = list(map(_example, examples, rows))
+        self._note_repeated_examples()
 
     @property
     def settings(self) -> dict[str, Any]:
-        digest = hashlib.sha256(json.dumps(self._rows[: self._samples]).encode()).hexdigest()
+        rows = [(item.input, item.target, *self.choices_of(item)) for item in self._items]
+        digest = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+        settings = {"data": str(self._path), "data_digest": digest[:16]}
+        if self._choices:
+            return settings
         reading = "choices" if self.match == "choice" else "answer_lines"  # new rows may change it
-        return {"data": str(self._path), "data_digest": digest[:16], reading: self._matcher.basis}
+        return settings | {reading: self._matcher.basis}
 
     @property
     def choices(self) -> Iterator[str]:
-        return (answer for _, answer in self._rows)
+        return (str(item.target) for item in self._all)
 
     def items(self, length: None) -> Iterator[Item]:
-        return (Item(index, None, *row) for index, row in enumerate(self._rows[: self._samples]))
+        return iter(self._items)
+
+    def choices_of(self, item: Item) -> Sequence[str]:
+        return self._choices.get(item.id, ())
+
+    def worked_examples(self) -> Sequence[Example]:
+        return self._examples
+
+    def _as_items(self, rows: list[Cells], ids: Sequence[str | int]) -> list[Item]:
+        if not rows[0].choices:
+            if self.match in BY_PROBABILITY:
+                raise InputError(
+                    f"--match {self.match} needs choices. Name them with --choices-column or, if "
+                    "the prompts list them, use --match choice."
+                )
+            targets = [answers.target(row, self.match) for row in rows]
+        elif self.match in (*BY_PROBABILITY, "choice"):
+            if len((widest := max(rows, key=lambda row: len(row.choices))).choices) > 26:
+                raise InputError(f"{widest.place}: the limit is {len(ascii_uppercase)} choices.")
+            targets, self._reading = answers.right_letters(rows, self._reading)
+            self._choices |= {id: row.choices for id, row in zip(ids, rows, strict=True)}
+        else:
+            raise InputError(
+                f"--match {self.match} has no use for choices. Use letter, likelihood or choice."
+            )
+        return [Item(id, None, r.prompt, t) for id, r, t in zip(ids, rows, targets, strict=True)]
+
+    def _note_repeated_examples(self) -> None:
+        shown = {(each.item.input, self.choices_of(each.item)) for each in self._examples}
+        if seen := sum((item.input, self.choices_of(item)) in shown for item in self._items):
+            logger.warning("The shots give away the answers of %d of the items.", seen)
+
+
+def _names(columns: str | Sequence[str] | None) -> list[str] | None:
+    if columns is None:
+        return None
+    listed = columns.split(",") if isinstance(columns, str) else require_list("columns", columns)
+    names = [str(name).strip() for name in listed]
+    if len(names) < 2 or not all(names):
+        raise InputError(f"Bad --columns {quote(columns)}: name each, as in prompt,A,B,C,D,answer.")
+    return names
+
+
+def _read(
+    path: Path, given: Columns, names: list[str] | None, match: str | None, *, is_main: bool
+) -> _File:
+    rows = read_rows(path, given.header(names))
+    first = next(rows)
+    if names and is_main and not first.in_table:
+        raise InputError(f"--columns is for a table with no header, and {path} has its own names.")
+    found = given.found_in(first)
+    is_guessed = found[:2] != (given.prompt or "prompt", given.answer or "answer")
+    if found.choices is None and match not in ("exact", "numeric"):
+        # What could be read before files had choices is still read without them.
+        is_new = names or (any(given) and first.form in ("json", "parquet"))
+        if is_guessed or is_new or match in BY_PROBABILITY:
+            found = found.with_usual_choices(first)
+        elif unused := usual_choices(first):
+            logger.warning(
+                "The choices are not shown, unless you add --choices-column %s.", unused[0]
+            )
+    if is_guessed or found.choices != given.choices:
+        taken = (f"--{role}-column {name}" for role, name in found._asdict().items() if name)
+        logger.warning("Reading %s with %s.", path.name, " ".join(taken))
+    cells = [_checked(row, found.cells(row), match) for row in chain([first], rows)]
+    return _File(cells, is_guessed or first.form in ("json", "parquet") or bool(names))
+
+
+def _checked(row: Row, cells: Cells, match: str | None) -> Cells:
+    """Spreadsheets put semicolons between cells where a comma stands for the decimal point."""
+    if row.form == ";" and match == "numeric" and re.fullmatch(r"\s*-?\d+,\d{3}\s*", cells.answer):
+        raise InputError(
+            f"{row.place}: the comma in {quote(cells.answer)} could mark decimals or thousands. "
+            "Write a decimal point, or leave the comma out."
+        )
+    return cells
+
+
+def _default_match(file: _File) -> str:
+    if file.rows[0].choices:
+        return "letter"
+    written = [row.answer for row in file.rows]
+    if not file.is_guessed and not all("####" in answer for answer in written):
+        return "exact"
+    if (match := answers.usual_match(written)) != "exact":
+        logger.warning("Its answers suit --match %s, which is used.", match)
+    return match
+
+
+def _shots_file(
+    path: Path, shots: int, given: Columns, names: list[str] | None, data: _File
+) -> list[Cells]:
+    match = "letter" if data.rows[0].choices else "exact"  # so it has choices if the data has
+    rows = _read(path, given, names, match, is_main=False).rows
+    if len(rows) < shots:
+        raise InputError(f"--shots {shots} needs as many rows, and {path} has {len(rows)}.")
+    return rows
+
+
+def _example(item: Item, row: Cells) -> Example:
+    """An answer is a worked solution if it says more than its target, and is not just a choice."""
+    is_worked = answers.final(row.answer) != row.answer or (
+        not row.choices and item.target != row.answer and len(row.answer.split()) > 2
+    )
+    return Example(item, row.answer.strip() if is_worked else None)

@@ -4,10 +4,10 @@ import hashlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, TypeVar
 
-from eval.tasks import Item, Task
+from eval.tasks import MAX_SHOTS, Example, Item, Task
 from eval.tasks.matching import Answer
 from jaxloop.errors import InputError, require_integer, require_list
 
@@ -33,13 +33,22 @@ class Dice:
         return sorted(things, key=lambda _: self.below(2**64))
 
 
+def drawn_from(task: Any) -> dict[str, Any]:
+    """A task's fields as its settings. The shots are among the prompts' settings."""
+    return {name: value for name, value in asdict(task).items() if name != "shots"}
+
+
 @dataclass(frozen=True)
 class Generated(Task):
-    """No input repeats within a length, and more samples extend the same list."""
+    """No input repeats within a length, and more samples extend the same list.
+
+    The first `shots` inputs of the shortest length are the examples, and its items follow them.
+    """
 
     lengths: Sequence[int] = ()
     samples: int = 100
     seed: int = 0
+    shots: int = field(default=0, kw_only=True)
 
     max_length: ClassVar[int] = 1_000_000
 
@@ -59,23 +68,29 @@ class Generated(Task):
         object.__setattr__(self, "lengths", tuple(sorted(lengths)))
         object.__setattr__(self, "samples", require_integer("samples", self.samples))
         object.__setattr__(self, "seed", require_integer("seed", self.seed, least=0))
-        if self.samples > (distinct := self.distinct(self.lengths[0])):
+        object.__setattr__(self, "shots", require_integer("shots", self.shots, 0, MAX_SHOTS))
+        if (drawn := self.samples + self.shots) > (distinct := self.distinct(self.lengths[0])):
             raise InputError(
-                f"Cannot draw {self.samples} samples: there are only {distinct} distinct inputs "
+                f"Cannot draw {drawn} samples: there are only {distinct} distinct inputs "
                 f"of length {self.lengths[0]}. Use fewer samples or greater lengths."
             )
         require_integer("samples", self.samples, most=MAX_SAMPLES)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"lengths": list(self.lengths)}
+        return drawn_from(self) | {"lengths": list(self.lengths)}
 
     def items(self, length: int) -> Iterator[Item]:
+        first = self.shots if length == self.lengths[0] else 0
+        return itertools.islice(self._drawn(length), first, first + self.samples)
+
+    def worked_examples(self) -> Sequence[Example]:
+        return list(map(Example, itertools.islice(self._drawn(self.lengths[0]), self.shots)))
+
+    def _drawn(self, length: int) -> Iterator[Item]:
         seen: set[bytes] = set()
         for draw in itertools.count():
             text, target = self.draw(Dice(f"{self.name}/{self.seed}/{length}/{draw}"), length)
             if (digest := hashlib.sha256(text.encode()).digest()) not in seen:
                 yield Item(f"{length}-{len(seen)}", length, text, target)
                 seen.add(digest)
-            if len(seen) == self.samples:
-                return

@@ -1,11 +1,11 @@
 """Facts that take one look-up and no reasoning: the control, which depth should not help."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from eval.tasks import Item, Task
-from eval.tasks.generated import Dice
+from eval.tasks import Example, Item, Task
+from eval.tasks.generated import Dice, drawn_from
 from jaxloop.errors import require_integer
 
 # Model-written. No answer is a word of any question.
@@ -46,6 +46,7 @@ FACTS = [
 class Recall(Task):
     samples: int = len(FACTS)
     seed: int = 0
+    shots: int = 0  # the first facts, which then are no items
 
     result = "the name"
     match = "choice"
@@ -55,11 +56,18 @@ class Recall(Task):
         samples = require_integer("samples", self.samples, most=len(FACTS))
         object.__setattr__(self, "samples", samples)
         object.__setattr__(self, "seed", require_integer("seed", self.seed, least=0))
+        object.__setattr__(self, "shots", require_integer("shots", self.shots, 0, len(FACTS) - 1))
 
     @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self)
+        return drawn_from(self)
 
     def items(self, length: None) -> Iterator[Item]:
-        for index in Dice(f"recall/{self.seed}").shuffled(range(len(FACTS)))[: self.samples]:
-            yield Item(f"fact-{index}", None, *FACTS[index])
+        return iter(self._shuffled()[self.shots :][: self.samples])
+
+    def worked_examples(self) -> Sequence[Example]:
+        return list(map(Example, self._shuffled()[: self.shots]))
+
+    def _shuffled(self) -> list[Item]:
+        order = Dice(f"recall/{self.seed}").shuffled(range(len(FACTS)))
+        return [Item(f"fact-{index}", None, *FACTS[index]) for index in order]

@@ -1,50 +1,81 @@
-"""A JSONL, CSV or TSV file -> the cells of two named columns, as text and exactly as written."""
+"""A CSV, TSV, JSON, JSONL or Parquet file -> its rows, with text exactly as written."""
 
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, product
+from itertools import dropwhile, islice, product
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from jaxloop.errors import InputError, quote
+from jaxloop.files import refuse_lfs_pointer
 
 MAX_BYTES = 200_000_000
 MAX_ROWS = 100_000
 _HEADER_LINES = 100  # within which the header stands
-_REMEDY = "Name yours with --prompt-column and --answer-column."
+_SEPARATORS = ",;\t|"
+_JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
 
-Columns = tuple[str, str]
-_Rows = Iterator[tuple[str, list[object]]]  # each with its place in the file
+Fields = tuple[tuple[str, Any], ...]  # an object; unlike a dict, it shows a name that stands twice
 
 
-def read_rows(path: Path, columns: Columns) -> list[tuple[str, str, str]]:
-    """Each row's place in the file, its prompt and its answer. Empty rows are passed over."""
-    if _name(columns[0]) == _name(columns[1]):
-        raise InputError(f"The prompts and the answers cannot both be in {quote(columns[0])}.")
-    lines = io.StringIO(_text(path), newline=None).readlines()
-    read = _json_rows if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _table_rows
-    rows = [
-        (place, _cell(place, columns[0], prompt), _cell(place, columns[1], answer))
-        for place, (prompt, answer) in islice(read(path, lines, columns), MAX_ROWS + 1)
-    ]
-    if len(rows) > MAX_ROWS:
-        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Take a sample of it.")
-    if not rows:
+class Row(NamedTuple):
+    place: str  # in its file, for messages
+    fields: Fields
+    form: str  # json, jsonl, parquet, or a table's separator
+
+    @property
+    def in_table(self) -> bool:
+        return self.form in _SEPARATORS
+
+
+class Header(NamedTuple):
+    """How the names of the columns are found."""
+
+    tests: Sequence[Callable[[Fields], bool]]  # whether a row has the names wanted; the best first
+    wanted: str  # those names and the remedy, for a message
+    names: Sequence[str] | None = None  # for a table with no header
+
+
+def read_rows(path: Path, header: Header) -> Iterator[Row]:
+    """Empty rows are passed over."""
+    suffix, count = path.suffix.lower(), 0
+    try:
+        if suffix == ".parquet":
+            rows = _parquet_rows(path)
+        elif suffix in (".jsonl", ".ndjson", ".json"):
+            rows = _json_rows(path, _text(path), header)
+        else:
+            rows = _table_rows(path, _text(path), header)
+        for count, row in enumerate(rows, 1):
+            _require_size(path, rows=count)
+            yield row
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    if not count:
         raise InputError(f"{path} has no rows of data.")
-    return rows
+
+
+def plain_name(text: str) -> str:
+    """A column's name, as it is compared."""
+    return text.strip().strip('"\N{BYTE ORDER MARK}').strip().casefold()
+
+
+def _require_size(path: Path, *, rows: int = 0, size: int = 0) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Take a sample of it.")
+    if size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB.")
 
 
 def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    _require_size(path, size=len(content))
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB.")
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        return io.StringIO(content.decode(json.detect_encoding(content)), newline=None).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -53,27 +84,100 @@ def _text(path: Path) -> str:
         ) from error
 
 
-def _json_rows(path: Path, lines: list[str], columns: Columns) -> _Rows:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            pairs = json.loads(line, object_pairs_hook=tuple, parse_int=str, parse_float=str)
-        except (json.JSONDecodeError, RecursionError) as error:
-            problem = getattr(error, "msg", "it is nested too deeply")
-            raise InputError(f"{place}: {problem}. JSONL has one object on each line.") from error
-        if not isinstance(pairs, tuple):
-            raise InputError(f"{place}: this is no object. JSONL has one object on each line.")
-        yield place, [pairs[at][1] for at in _find(place, [key for key, _ in pairs], columns)]
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow  # slow to import
+    from pyarrow.parquet import ParquetFile
+
+    def as_json(value: Any) -> Any:
+        if isinstance(value, dict):
+            return tuple((name, as_json(each)) for name, each in value.items())
+        return list(map(as_json, value)) if isinstance(value, list) else value
+
+    number = size = 0
+    try:
+        with path.open("rb") as file:
+            table = ParquetFile(file)
+            _require_size(path, rows=table.metadata.num_rows)
+            for batch in table.iter_batches(256):
+                _require_size(path, size=(size := size + batch.nbytes))
+                for number, row in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
+                    if any(value is not None for value in row.values()):
+                        yield Row(f"{path}, row {number}", as_json(row), "parquet")
+    except pyarrow.ArrowException as error:
+        refuse_lfs_pointer(path)
+        raise InputError(f"{path} is not a Parquet file that can be read: {error}") from error
 
 
-def _table_rows(path: Path, lines: list[str], columns: Columns) -> _Rows:
-    start, separator, header = _header(path, lines, columns)
-    wanted = _find(f"{path}, line {start}", header, columns)
-    width = max(at for at, name in enumerate(header, 1) if name.strip())
-    names, spaced = list(map(_name, header)), header[1].startswith(" ")
+def _json_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
+    """One document that holds the rows, or an object on each line."""
+    if not text.strip():
+        return
+    first, end = _json_value(path, text, 1)
+    is_row = isinstance(first, tuple) and any(test(first) for test in header.tests)
+    values: Iterator[tuple[str, Any, str]]
+    if not text[end:].strip() and not is_row and (rows := _listed_rows(path, first)) is not None:
+        values = ((f"{path}, row {number}", row, "json") for number, row in enumerate(rows, 1))
+    else:
+        values = _json_lines(path, text)
+    for place, value, form in values:
+        if not isinstance(value, tuple):
+            raise InputError(
+                f"{place}: this is no object. Each row must be one, with named fields."
+            )
+        yield Row(place, value, form)
+
+
+def _json_lines(path: Path, text: str) -> Iterator[tuple[str, Any, str]]:
+    for number, line in enumerate(io.StringIO(text), 1):
+        if line.strip():
+            value, end = _json_value(path, line.rstrip(), number)
+            if line[end:].strip():
+                raise InputError(f"{path}, line {number}: JSONL has one object on each line.")
+            yield f"{path}, line {number}", value, "jsonl"
+
+
+def _json_value(path: Path, text: str, line: int) -> tuple[Any, int]:
+    """The first value in a text that starts on this line, and where it ends."""
+    try:
+        return _JSON.raw_decode(text, len(text) - len(text.lstrip()))
+    except (json.JSONDecodeError, RecursionError) as error:
+        line += getattr(error, "lineno", 1) - 1
+        raise InputError(
+            f"{path}, line {line}: {getattr(error, 'msg', 'it is nested too deeply')}. JSON holds "
+            "a list of rows, and JSONL has one object on each line."
+        ) from error
+
+
+def _listed_rows(path: Path, document: Any) -> list[Any] | None:
+    if not isinstance(document, tuple):
+        return document if isinstance(document, list) else None
+    lists = {k: v for k, v in document if isinstance(v, list) and v and isinstance(v[0], tuple)}
+    if len(lists) > 1:
+        raise InputError(f"{path} has lists of rows in {quote(list(lists))}. Save one on its own.")
+    return next(iter(lists.values()), None)
+
+
+def _table_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
+    lines = io.StringIO(text).readlines()
     csv.field_size_limit(MAX_BYTES)
+    if header.names is None:
+        start, separator, names = _header_line(path, lines, header)
+        yield from _rows(path, lines, start, separator, names)
+        return
+
+    def is_title_or_header(row: Row) -> bool:
+        cells = tuple((cell, "") for _, cell in row.fields if cell.strip())
+        return len(cells) == 1 or any(test(cells) for test in header.tests)
+
+    separator = _separator(path, lines, len(header.names))
+    yield from dropwhile(is_title_or_header, _rows(path, lines, 0, separator, header.names))
+
+
+def _rows(
+    path: Path, lines: list[str], start: int, separator: str, header: Sequence[str]
+) -> Iterator[Row]:
+    width = max(at for at, name in enumerate(header, 1) if name.strip())
+    names, spaced = list(map(plain_name, header)), header[1].startswith(" ")
     reader = csv.reader(lines[start:], delimiter=separator, strict=True)
     while True:
         place = f"{path}, line {start + reader.line_num + 1}"
@@ -93,44 +197,36 @@ def _table_rows(path: Path, lines: list[str], columns: Columns) -> _Rows:
                 f"{place}: the row has {len(row)} cells, and the header has {width}. A cell that "
                 f"holds {separator!r} must be in double quotes."
             )
-        if any(map(str.strip, row)) and list(map(_name, row)) != names:  # joined files repeat it
-            yield place, [row[at] if at < len(row) else "" for at in wanted]
+        if any(map(str.strip, row)) and list(map(plain_name, row)) != names:  # a repeated header
+            yield Row(place, tuple(zip(header, [*row, *[""] * width], strict=False)), separator)
 
 
-def _header(path: Path, lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The number, separator and cells of the first line that names both columns."""
-    for (number, line), separator in product(enumerate(lines[:_HEADER_LINES], 1), ",;\t|"):
+def _header_line(path: Path, lines: list[str], header: Header) -> tuple[int, str, list[str]]:
+    """The number, separator and cells of the first line that names the columns."""
+    numbered = enumerate(lines[:_HEADER_LINES], 1)
+    for test, (number, line), separator in product(header.tests, numbered, _SEPARATORS):
         with suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=separator))
-            if set(map(_name, columns)) <= set(map(_name, cells)):
+            if test(fields := tuple((cell, "") for cell in cells)) and len(fields) > 1:
                 return number, separator, cells
     first = next((line.strip() for line in lines if line.strip()), "")
+    if not first:
+        raise InputError(f"{path} is empty.")
     raise InputError(
-        f"{path} has no header with the columns {quote(columns[0])} and {quote(columns[1])}; it "
-        + (f"begins {quote(first)}. {_REMEDY}" if first else "is empty.")
-        + (" A JSONL file's name must end in .jsonl." if first.startswith("{") else "")
+        f"{path} has no header with {header.wanted}; it begins {quote(first)}. Name yours with "
+        "--prompt-column and --answer-column or, if it has no header, as in "
+        "--columns prompt,A,B,C,D,answer."
+        + (" A JSON file's name must end in .jsonl or .json." if first[0] in "{[" else "")
     )
 
 
-def _find(place: str, names: Sequence[str], columns: Columns) -> list[int]:
-    found = list(map(_name, names))
-    for column in columns:
-        if (count := found.count(_name(column))) != 1:
-            problem = "stands more than once in" if count else "is not among"
-            raise InputError(f"{place}: {quote(column)} {problem} {quote(names)}. {_REMEDY}")
-    return [found.index(_name(column)) for column in columns]
+def _separator(path: Path, lines: list[str], width: int) -> str:
+    """The one that gives the most of the first rows this many cells."""
 
+    def fitting(separator: str) -> int:
+        rows = islice(csv.reader(lines, delimiter=separator), _HEADER_LINES)
+        return sum(len(row) >= width and not any(map(str.strip, row[width:])) for row in rows)
 
-def _name(text: str) -> str:
-    return text.strip().strip('"\N{BYTE ORDER MARK}').strip().casefold()
-
-
-def _cell(place: str, column: str, value: object) -> str:
-    text = json.dumps(value) if isinstance(value, bool | float) else value  # true, or NaN
-    if text is None or (isinstance(text, str) and not text.strip()):
-        raise InputError(f"{place}: {quote(column)} is empty. Fill it in, or remove the row.")
-    if not isinstance(text, str):
-        raise InputError(f"{place}: {quote(column)} must be text or a number.")
-    if text.encode(errors="replace").decode() != text:
-        raise InputError(f"{place}: {quote(column)} has half of a surrogate pair.")
-    return text
+    if not fitting(best := max(_SEPARATORS, key=fitting)):
+        raise InputError(f"--columns names {width} columns, and no row of {path} has as many.")
+    return best

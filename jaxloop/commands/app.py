@@ -29,9 +29,17 @@ _RUNTIME = {  # a sign in the text of one of JAX's errors -> what it means here
 class _Notices(logging.Handler):
     """Looks up standard error for each line, so that a progress bar can redirect it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.noted: set[str] = set()  # a command gives each warning once
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Note: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        text = record.getMessage()
+        if record.levelno < logging.WARNING:
+            print(text, file=sys.stderr, flush=True)
+        elif text not in self.noted:
+            self.noted.add(text)
+            print(f"Note: {text}", file=sys.stderr, flush=True)
 
 
 _NOTICES = _Notices()
@@ -50,7 +58,11 @@ def new_app(**settings: Any) -> typer.Typer:
 
 
 def add_command(
-    app: typer.Typer, name: str, command: Callable[..., None], epilog: str, parsing: dict[str, Any]
+    app: typer.Typer,
+    name: str,
+    command: Callable[..., object],
+    epilog: str,
+    parsing: dict[str, Any],
 ) -> None:
     """A parameter whose type is a dataclass becomes a flag for each of its fields."""
     own = signature(command).parameters.values()
@@ -75,6 +87,7 @@ def add_command(
 def run_app(app: typer.Typer, name: str) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns that torch is absent
     _keep_compiled_programs()
+    _NOTICES.noted.clear()
     for package in ("jaxloop", "convert", "eval"):
         logger = logging.getLogger(package)
         logger.addHandler(_NOTICES)
@@ -126,7 +139,7 @@ def _stop_at_once(*_: object) -> None:
     os._exit(130)
 
 
-def run_alone(command: Callable[..., None], name: str, epilog: str) -> None:
+def run_alone(command: Callable[..., object], name: str, epilog: str) -> None:
     """Run one command as a program of its own, as `python -m` does."""
     app = new_app()
     add_command(app, name, command, epilog, {})

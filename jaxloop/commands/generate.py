@@ -76,6 +76,7 @@ def command(
                     [ids],
                     schedule=schedule,
                     max_new_tokens=budget,
+                    stop_ids=chat.stop_ids(config.stop_ids),
                     temperature=temperature,
                     top_k=top_k,
                     top_p=top_p,

@@ -84,16 +84,26 @@ def read(
 
 @jax.jit
 @partial(jax.value_and_grad, argnums=3)
-def loss_and_gradient(model: Model, texts: Texts, steps: Steps, scales: jax.Array) -> jax.Array:
-    """Minus the batch's log-probability. Each step is computed again for the gradient, not kept."""
+def loss_and_gradient(
+    model: Model, texts: Texts, steps: Steps, scales: jax.Array, choices: np.ndarray | None = None
+) -> jax.Array:
+    """Minus the batch's log-probability. Each step is computed again for the gradient, not kept.
+
+    With `choices`, bool [items, rows an item], an item's first row is its right answer, and its
+    probability is that row's share among the marked ones. An item may mark none.
+    """
     visit = jax.checkpoint(_visitor(model, texts), prevent_cse=False)
     streams, _ = jax.lax.scan(
         lambda streams, row: (visit(streams, row), None),
         embedded(model, texts, steps),
         steps._replace(scales=scales),
     )
-    loss: jax.Array = -read(model, texts, streams, jnp.ones(1))[0].sum()
-    return loss
+    totals: jax.Array = read(model, texts, streams, jnp.ones(1))[0]
+    if choices is None:
+        return -totals.sum()
+    totals, has_choices = totals.reshape(choices.shape), choices.any(axis=1, keepdims=True)
+    marked = jnp.hstack([jnp.where(choices, totals, -jnp.inf), jnp.where(has_choices, -jnp.inf, 0)])
+    return (jax.nn.logsumexp(marked, axis=1) - totals[:, 0]).sum()
 
 
 def _visitor(model: Model, texts: Texts) -> Callable[[Streams, Steps], Streams]:

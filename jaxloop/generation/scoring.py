@@ -1,5 +1,6 @@
 """`score`: the log-probability of given continuations, under one schedule or many."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from jaxloop.errors import InputError
 from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
 from jaxloop.generation.likelihood import Texts, advance, embedded, read
+from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.hosts import require_same_call, to_host
 from jaxloop.model.decoder import Model
 from jaxloop.model.recurrence import Steps
@@ -57,6 +59,7 @@ def score_each(
     schedules: Sequence[Schedule],
     batch_size: int | None = None,
     temperatures: Sequence[float] = (1.0,),
+    stopwatch: Stopwatch | None = None,
 ) -> Iterator[Scored]:
     """Every schedule on every batch, all through one program.
 
@@ -73,18 +76,18 @@ def score_each(
     forks = [_steps_in_common(plain, schedule) for schedule in schedules]
     order, heats = np.argsort(forks, kind="stable"), np.asarray(temperatures, np.float32)
     size, shared = batching(model, starts, ends, Workload(trunk.size, 0), batch_size)
-    data = data_size(model.mesh)
+    data, run = data_size(model.mesh), stopwatch.run if stopwatch else operator.call
     for rows in by_length([len(a) + len(b) for a, b in zip(starts, ends, strict=True)], size):
         padded = data * rows_a_device(len(rows), size, data)
         texts = Texts.of([starts[row] for row in rows], [ends[row] for row in rows], shared, padded)
         with on_mesh(model.mesh):
-            streams, reached = embedded(model, texts, trunk), 0
+            streams, reached = run(embedded, model, texts, trunk), 0
         for at in order:
             with on_mesh(model.mesh):
-                streams = advance(model, texts, trunk, reached, forks[at], streams)
-                reached = forks[at]
-                final = advance(model, texts, tables[at], reached, len(schedules[at].path), streams)
-                totals, greedy = to_host(read(model, texts, final, heats))
+                streams = run(advance, model, texts, trunk, reached, forks[at], streams)
+                reached, end = forks[at], len(schedules[at].path)
+                final = run(advance, model, texts, tables[at], reached, end, streams)
+                totals, greedy = to_host(run(read, model, texts, final, heats))
             yield Scored(schedules[at], rows, totals[:, : len(rows)], greedy[: len(rows)])
 
 

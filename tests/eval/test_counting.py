@@ -63,10 +63,11 @@ def test_the_run_folder_says_how_it_was_made(count, folder, tmp_path):
     (out,) = (tmp_path / "runs").iterdir()
     assert out.name.startswith("counting-checkpoint-")
     assert out.name in result.out
-    names = {"run.json", "records.jsonl", "timings.jsonl", "summary.csv", "report.html"}
+    names = {"run.json", "records.jsonl", "timings.jsonl", "losses.jsonl", "summary.csv"}
+    names |= {"report.html"}
     assert {path.name for path in out.iterdir() if path.suffix != ".png"} == names
     run = json.loads((out / "run.json").read_text())
-    assert (run["format_version"], run["batch_size"], run["mesh"]) == (1, 2, "data=1,model=1")
+    assert (run["format_version"], run["batch_size"], run["mesh"]) == (2, 2, "data=1,model=1")
     expected = {"model": str(folder), "seed": 7, "methods": ["layer:2:4x2"], "separator": " "}
     assert {name: run["settings"][name] for name in expected} == expected
     assert {"jax", "flax", "transformers"} < set(run["versions"])
@@ -115,6 +116,7 @@ def test_the_tour_runs_all_three_methods_and_ends_with_the_next_step(cli, folder
         "cot",
         "constant",
     ]
+    assert "Strings counted right: 0 of 1 for baseline, 0 of 1 for layer:2:4x2" in result.out
     assert "cannot show whether looping helps" in result.out
     assert result.out.endswith("-m eval.counting --model Qwen/Qwen2.5-72B-Instruct\n")
     assert json.loads(Path("tour/run.json").read_text())["settings"]["cot_tokens"] == 128

@@ -7,6 +7,8 @@ import pytest
 import yaml
 
 from convert.to_safetensors import to_safetensors
+from eval.search.trial import Trial
+from eval.tasks.harness import HarnessTask
 from jaxloop import InputError
 from tests.checkpoints import edit_json, save_random
 from tests.eval.folders import lines
@@ -18,6 +20,7 @@ ROWS = [
     {"q": "Cut on the left. " * 8, "options": ["1", "22", "3"], "gold": 2, "text": "é有"},
 ]
 ASKED = {"doc_to_text": "{{q}}", "doc_to_target": "gold"}
+FIRST = {"function": "take_first"}
 TASKS = {
     "choices": ASKED | {"output_type": "multiple_choice", "doc_to_choice": "options"},
     "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
@@ -26,6 +29,13 @@ TASKS = {
         "doc_to_text": "Q: {{q}}",
         "doc_to_target": "text",
         "generation_kwargs": {"until": list("aeiou0123"), "max_gen_toks": 24, "do_sample": False},
+        "filter_list": [
+            {
+                "name": "letter",
+                "filter": [{"function": "regex", "regex_pattern": "([A-Za-z])"}, FIRST],
+            },
+            {"name": "whole", "filter": [FIRST]},
+        ],
     },
 }
 
@@ -40,6 +50,9 @@ def tasks(tmp_path, monkeypatch):
     for name, task in TASKS.items():
         local = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(local | task))
+    (folder / "both.yaml").write_text(
+        yaml.safe_dump({"group": "both", "task": ["choices", "replies"]})
+    )
     return folder
 
 
@@ -81,6 +94,77 @@ def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
     replies = [sample["filtered_resps"][0] for sample in samples["replies"]]
     assert replies == [sample["filtered_resps"][0] for sample in theirs["samples"]["replies"]]
     assert any(replies)
+
+    flags = ["--task", "lm-eval:both", "--include-path", tasks, "--methods", "loop", "--loop", LOOP]
+    flags += ["--apply-chat-template"] * chat
+    assert (
+        cli("eval", "--model", model, *flags, "--mesh", "data=2,model=2", "--out", "run").code == 0
+    )
+    records = {record["id"]: record for record in lines(tmp_path / "run/records.jsonl")}
+    assert len(records) == 6
+    for their in theirs["samples"]["choices"]:
+        our = records[f"choices/{their['doc_id']}"]
+        assert our["scores"] == pytest.approx([s for s, _ in their["filtered_resps"]], rel=1e-4)
+        assert (our["correct"], our["correct_norm"]) == (their["acc"], their["acc_norm"])
+        assert (our["prompt"], our["target"]) == (their["arguments"][0][0], "ABC"[their["target"]])
+    for their in theirs["samples"]["replies"][:3]:  # those of the first filter
+        our = records[f"replies/{their['doc_id']}"]
+        assert (our["reply"], our["correct"]) == (their["resps"][0][0], their["exact_match"])
+        assert (our["prediction"] or "[invalid]") == their["filtered_resps"][0]
+
+
+def test_several_loops_end_with_the_verdict_that_eval_gives(cli, saved, tasks, tmp_path):
+    shared = ["--model", saved(), "--include-path", tasks, "--mesh", "data=1", "--loop", LOOP]
+    flags = ["--loop", "none", "--tasks", "choices,rolling", "--num_fewshot", 0, "--out", "theirs"]
+    theirs = cli("lm-eval", *shared, *flags)
+    assert theirs.out.splitlines()[-5].startswith("No evidence")
+    assert "leaves out rolling" in theirs.err
+    assert not list((tmp_path / "theirs").rglob("samples_*"))
+    assert cli("eval", *shared, "--task", "lm-eval:choices", "--out", "ours").code == 0
+    first, second = (
+        json.loads((tmp_path / n / "verdict.json").read_text()) for n in ("theirs", "ours")
+    )
+    assert (first, first[0]["n"]) == (second, 3)
+
+
+def test_a_harness_task_gives_its_own_shots_and_a_search_its_choices(saved, tasks):
+    trial = Trial.prepare(HarnessTask("choices", include_path=tasks, shots=1, samples=2), saved())
+    prompts, answers = trial.pairs([1])
+    assert list(map(trial.experiment.chat.decode, answers)) == [
+        f"\n\n {c}" for c in ("yy", "x", "z")
+    ]
+    shots = [f"{row['q']} {row['options'][row['gold']]}" for row in ROWS[::2]]
+    assert trial.experiment.chat.decode(prompts[0]) in shots
+    assert trial.texts.keys() == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("rolling", "The task rolling has no score of 0 or 1"),
+        ("fractions", "its first metric is brier_score"),
+        ("choices --methods cot", "no cot method"),
+        ("choices --match exact", "--match does not apply"),
+    ],
+)
+def test_a_task_that_cannot_be_judged_is_refused_by_name(cli, saved, tasks, flags, message):
+    text = (tasks / "choices.yaml").read_text().replace("task: choices", "task: fractions")
+    (tasks / "fractions.yaml").write_text(text + "metric_list: [{metric: brier_score}]")
+    result = cli(
+        "eval", "--model", saved(), "--include-path", tasks, *f"--task lm-eval:{flags}".split()
+    )
+    assert (result.code, message in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("end", ["</think>", 257])
+def test_a_reply_is_what_follows_the_end_of_thinking(saved, monkeypatch, end):
+    from eval import harness
+
+    back_end = harness.LoopedLM(saved(), think_end_token=end)
+    ids = back_end.tok_encode("3. Or 4</think><|im_start|> 7. And on")
+    monkeypatch.setattr(harness, "generate", lambda *_, **__: [ids, ids[:7]])
+    replies = back_end.replies(None, [], back_end.decoding({"until": ["."]}))
+    assert [reply.text for reply in replies] == ["7", "3"]
 
 
 def test_a_cache_serves_one_schedule(saved, tmp_path):

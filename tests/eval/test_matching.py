@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eval.answering import majority
+from eval import read_answer
+from eval.reading import majority
 from eval.tasks.counting import Counting
 from eval.tasks.matching import Choice, Exact, Numeric
 from jaxloop import InputError
 
-WORDS = st.text("abcXYZ '*`$\\{}[]():=!?的个", max_size=20)
+WORDS = st.text("abcXYZ '*`$\\{}[]():!的个", max_size=20)
 COUNTS = st.integers(0, 10**6)
 
 read_answer_only = partial(Counting().read, reasoning=False, cut_off=False)
@@ -56,13 +57,84 @@ def test_an_answer_only_reply_holds_exactly_one_number(reply, answer):
         ("7 + 8\r\nAnswer: 15\r\n\r\n", 15),
         ("7 + 8\n\\[\n\\boxed{15}\n\\]", 15),
         ("```\n15\n```", 15),
-        ("15\nI hope that helps.", None),
-        ("7 + 8 = 15", None),
+        ("15\nI hope that helps.", 15),
+        ("7 + 8 = 15", 15),
+        ("7 + 8 = 15\nSo 14 or 15.", None),
         ("\n\n", None),
     ],
 )
-def test_a_chain_of_thought_is_read_on_its_last_line(reply, answer):
+def test_a_chain_of_thought_is_read_on_its_last_line_with_a_number(reply, answer):
     assert read_chain_of_thought(reply, cut_off=False) == answer
+
+
+@pytest.mark.parametrize("reasoning", [False, True])
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("66 + 96 = 162", 162),
+        ("66 + 96 = 162 apples.", 162),
+        ("66 + 96 =", None),
+        ("98 + 18 = 98 + 18", None),
+        ("She has 18 left.\n#### 18\n\nQuestion: A bat costs 5", 18),
+        ("#### 18\n\nQ: And a ball?\nA: It costs 5.\n#### 5", 18),
+        ("9 * 120 = <<9*120=1080>>1,080\n#### 1,080", 1080),
+        ("The balance is -$40.", -40),
+        ("The balance is $-40.", -40),
+        ("\\boxed{7{,}250}", 7250),
+        ("\\boxed{\\frac{1}{2}}", None),
+        ("3 + 4 = 7. So the answer is 7.", 7),
+        ("The answer is 6. No, the answer is 7.", 7),
+        ("**Answer:** 7, from 3 and 4", 7),
+        ("The answer is 6 or 7.", None),
+        ("The answer is 3 + 4 = 7.", 7),
+        ("<think>The answer is 6.</think>\n7", 7),
+        ("The answer is 6.</think>7", 7),
+        ("<think>The answer is 6.", None),
+        (" 12\n\nQuestion: What is 5 + 5?\nAnswer: 10", 12),
+    ],
+)
+def test_markers_results_thinking_and_invented_questions(reply, reasoning, answer):
+    assert read_answer(reply, "numeric", reasoning=reasoning) == answer
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("3 + 4 = 7", None),
+        ("The answer is 1", None),
+        ("\\boxed{12", None),
+        ("\\boxed{12} and so", 12),
+        ("#### 12\nNow, 3 and", 12),
+        ("So 12.\n\nQuestion: A bat costs 5", 12),
+    ],
+)
+def test_a_chain_that_was_cut_off_needs_a_finished_marker(reply, answer):
+    assert read_answer(reply, "numeric", reasoning=True, cut_off=True) == answer
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("I cannot tell.", None),
+        ("A good guess is hard.", None),
+        ("I think it is B.", "B"),
+        ("The answer is I.", "I"),
+        ("A is wrong, so the answer is (C).", "C"),
+        ("A or B", None),
+        ("A. one\nB. two\nC. three", None),
+        ("D\n\nQuestion: Which?\nAnswer: E", "D"),
+    ],
+)
+def test_letters_that_are_also_words(reply, answer):
+    assert read_answer(reply, "choice", choices=list("ABCDEFGHIJ")) == answer
+
+
+def test_a_choice_comes_back_as_it_is_spelled_and_may_be_named_by_its_text():
+    assert read_answer("b", "choice", choices=["(A)", "(B)"]) == "(B)"
+    assert read_answer("It is Rome.", "letter", choices={"A": "Paris", "B": "Rome"}) == "B"
+    assert read_answer("<think>a</think>\nRome\nQ: next", "exact", choices=["x"]) == "Rome"
+    with pytest.raises(InputError, match="choices must be a list"):
+        read_answer("A", "choice")
 
 
 # Replies of SmolLM2-135M-Instruct to the default prompts: plain, looped, and reasoning.
@@ -114,8 +186,8 @@ def test_several_numbers_are_never_read(counts, between):
     assert read_chain_of_thought(reply, cut_off=False) is None
 
 
-@given(st.text(), WORDS, COUNTS, st.text(" \n*`", max_size=5))
-def test_nothing_above_the_last_line_matters_unless_the_budget_ran_out(work, words, count, end):
+@given(st.text("ab 19+=.\n"), WORDS, COUNTS, st.text(" \n*`", max_size=5))
+def test_no_unmarked_line_above_the_last_matters_unless_the_budget_ran_out(work, words, count, end):
     reply = f"{work}\n{words}{count}{end}"
     assert read_chain_of_thought(reply, cut_off=False) == count
     assert read_chain_of_thought(reply, cut_off=True) is None

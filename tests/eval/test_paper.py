@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from eval import runner
 from eval.paper.grid import PARTS, Grid, Size
-from eval.paper.study import PROSE
+from eval.prose import PROSE
 from tests import reference
 from tests.checkpoints import contents, edit_json, save_random
 from tests.eval.folders import lines

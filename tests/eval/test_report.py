@@ -1,12 +1,14 @@
 """The verdict, the page in a real browser, and `jaxloop report`."""
 
+import json
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from eval.report import plots, verdict, write_report
+from eval.report import accounts, plots, verdict, write_report
 from eval.results import Results
+from eval.run_folder import Loss
 from eval.stats import Estimate
 from tests.eval.folders import planted, records, summary
 from tests.processes import python
@@ -27,30 +29,62 @@ def results_of(path, baseline, loop, **fields):
 
 
 @pytest.mark.parametrize(
-    ("baseline", "loop", "headline"),
+    ("baseline", "loop", "outcome", "headline"),
     [
-        (OFF[5], OFF[0], "Better: looping beat the baseline and a constant guess."),
-        (
-            OFF[9],
-            [13] * 60,
-            "Better: looping beat the baseline, but a constant guess does as well.",
-        ),
-        (OFF[0], OFF[5], "Worse: looping did worse than the baseline. A constant guess does as"),
-        (OFF[5], [None] * 60, "Worse: "),
-        (OFF[9], OFF[5][:30] + [None] * 30, "Mixed: "),
-        (OFF[5], OFF[0][:3] + OFF[5][3:], "No evidence that looping helps. A constant guess"),
-        ([None] * 60, OFF[9], "No evidence that looping helps."),
+        (OFF[5], OFF[0], "better", "Better: looping beat the baseline and a constant guess."),
+        (OFF[9], OFF[5], "closer", "Closer: looping lowered the error, but is not shown to be"),
+        (OFF[0], OFF[5], "worse", "Worse: looping did worse than the baseline. A constant guess"),
+        (OFF[5], [None] * 60, "worse", "Worse: looping did worse than the baseline, with fewer r"),
+        (OFF[9], OFF[5][:30] + [None] * 30, "mixed", "Mixed: "),
+        (OFF[5], OFF[0][:3] + OFF[5][3:], "no evidence", "No evidence that looping helps. A const"),
+        ([None] * 60, OFF[9], "not measured", "Not measured: neither side is ever right."),
+        ([None] * 60, OFF[0][:2] + [None] * 58, "not measured", "Not measured: most replies"),
     ],
 )
-def test_the_headline_follows_the_statistics(tmp_path, baseline, loop, headline):
-    assert verdict.headline(results_of(tmp_path, baseline, loop)).startswith(headline)
+def test_the_verdict_follows_the_statistics(tmp_path, baseline, loop, outcome, headline):
+    results = results_of(tmp_path, baseline, loop)
+    opening, (found,) = verdict.opening(results), results.verdicts
+    assert (opening[0].startswith(headline), found.as_json()["outcome"]) == (True, outcome)
+    assert len(opening) <= 5
+    assert max(map(len, opening)) < 125
+    assert ("--max-new-tokens" in found.as_json()["reason"]) == (outcome == "not measured")
+
+
+def test_a_loop_that_only_guesses_the_commonest_answer_is_called_that(tmp_path):
+    truth = [7] * 40 + [8] * 20
+    both = records("baseline", [0] * 60, truth), records("model:x2", [7] * 60, truth)
+    (results,) = Results.read(planted(tmp_path, *both))
+    assert verdict.headline(results).endswith("baseline, but a constant guess does as well.")
+
+
+def test_the_five_lines_and_verdict_json(tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    baseline = records("baseline", OFF[0][:20] + OFF[5][20:], TRUTH)
+    loop = records("model:x2", OFF[5][:2] + OFF[0][2:50] + OFF[5][50:], TRUTH, flops=2000)
+    folder = planted(tmp_path, baseline, loop, records("cot", OFF[0], TRUTH, flops=9000))
+    folder.append(Loss("none", 9, 2.5), Loss("model:x2", 9, 3.25))
+    report = write_report(tmp_path)
+    found, chain = json.loads((tmp_path / "verdict.json").read_text())
+    assert [found[key] for key in ("method", "n", "fixed", "broken")] == ["model:x2", 60, 30, 2]
+    assert (found["broken_ids"], chain["method"]) == (["9-0", "9-1"], "cot")
+    assert 0 < found["interval"][0] < found["difference"] == pytest.approx(28 / 60)
+    assert report.verdict[1] == (
+        "Accuracy: 80% with model:x2; 33% plain. Of 60 items it fixed 30 and broke 2."
+    )
+    assert report.verdict[2].startswith("Difference: +46.7 points (+")
+    assert report.verdict[3] == (
+        "Cost: 2.0 times the FLOPs; loss on prose 3.25 against 2.50. "
+        "Chain of thought: 100% at 9.0 times."
+    )
+    assert [row["prose_loss"] for row in summary(tmp_path)] == ["2.5", "3.25", "2.5", ""]
+    assert "model:x2 broke 2" in report.page.read_text()
 
 
 def test_errors_are_compared_on_the_items_that_both_answered(tmp_path):
     results = results_of(
         tmp_path, [None] * 20 + OFF[5][20:], OFF[0][:20] + OFF[5][20:50] + [None] * 10
     )
-    text = verdict.account(results, "model:x2")
+    text = accounts.account(results, "model:x2")
     assert "Mean error is 5.00 against 5.00 on the 30 that both answered validly" in text
     assert "read from 17% of its replies and 33% of the baseline's" in text
     assert "cut off 10 of its 60 replies" in text
@@ -59,6 +93,7 @@ def test_errors_are_compared_on_the_items_that_both_answered(tmp_path):
 def test_a_question_asked_many_times_counts_once(tmp_path):
     results = results_of(tmp_path, OFF[5], OFF[0], input="the same")
     assert {each.test.n for each in results.comparisons} == {7}
+    assert [row.accuracy_low for row in results.rows[1:2]] == [pytest.approx(0.025 ** (1 / 7))]
 
 
 def test_a_partial_run_is_rebuilt_with_no_jax_and_its_records_are_left_alone(tmp_path):
@@ -78,9 +113,9 @@ def test_a_partial_run_is_rebuilt_with_no_jax_and_its_records_are_left_alone(tmp
 
 def test_a_folder_that_is_no_run_or_a_newer_one_is_refused(cli, tmp_path):
     assert "has no run.json" in cli("report", tmp_path).err
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    (tmp_path / "run.json").write_text('{"format_version": 3}')
     result = cli("report", tmp_path)
-    assert (result.code, "format version 2" in result.err) == (2, True)
+    assert (result.code, "format version 3" in result.err) == (2, True)
 
 
 def test_a_label_is_never_read_as_mathematics():

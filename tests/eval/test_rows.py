@@ -13,6 +13,7 @@ from eval.tasks.data import Data
 from jaxloop import InputError
 
 ROWS = [("Bond; James?", "007"), ('Say "na",\n\nplease', "NA"), (" é 有", " =1+1"), ("x", "1.50")]
+OBJECTS = [{"prompt": prompt, "answer": answer} for prompt, answer in ROWS]
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(
     str.strip
 )
@@ -49,6 +50,8 @@ SAVED = {
     "commas.csv": table(header=("prompt", "answer", "notes, if any"), delimiter=";"),
     "columns.csv": table([(1, a, p, "") for p, a in ROWS], ("", "answer", "prompt", "notes")),
     "clean.jsonl": jsonl(),
+    "list.json": json.dumps(OBJECTS, indent=1),
+    "within.json": json.dumps({"canary": "text", "tags": ["a"], "examples": OBJECTS}),
     "typed.JSONL": ("\n" + jsonl(header=("Prompt", "answer ")) + " \n").replace('"1.50"', "1.50"),
     "wide.jsonl": jsonl().replace("\n", "\r\n").encode("utf-16"),
 }
@@ -87,7 +90,7 @@ def test_other_columns_and_the_first_rows(tmp_path):
         ("a.csv", "", "is empty"),
         ("a.csv", "prompt,answer\n", "no rows"),
         ("a.csv", "q,a\n1,2\n", "begins 'q,a'. Name yours with --prompt-column"),
-        ("a.csv", "prompt,answer,Answer\n1,2,3\n", "line 1: 'answer' stands more than once"),
+        ("a.csv", "prompt,answer,Answer\n1,2,3\n", "line 2: 'answer' stands more than once"),
         ("a.csv", 'prompt,answer\n"1\n1",2\nHi, you,3\n', "line 4: the row has 3 cells"),
         ("a.csv", "prompt,answer,\nHi, you,3\n", "line 2: the row has 3 cells"),
         ("a.csv", "title\nprompt,answer\n1,2\n3\n", "line 4: 'answer' is empty"),
@@ -96,7 +99,10 @@ def test_other_columns_and_the_first_rows(tmp_path):
         ("a.tsv", 'prompt\tanswer\n"Hi" he said\t3\n', "line 2: .* doubled"),
         ("a.csv", "prompt,answer\n1,2\ncafé,3\n".encode("cp1252"), "line 3: .* CSV UTF-8"),
         ("a.txt", jsonl(), "must end in .jsonl"),
-        ("a.json", '[{"prompt": "1", "answer": "2"}]', "line 1: this is no object"),
+        ("a.json", '[["1", "2"]]', "row 1: this is no object"),
+        ("a.json", '{"dev": [{"q": 1}], "test": [{"q": 1}]}', "lists of rows in .*dev.*test"),
+        ("a.csv", "question,input,answer\n1,2,3\n", "could be in 'question' or 'input'"),
+        ("a.parquet", "prompt,answer", "not a Parquet file"),
         ("a.jsonl", jsonl() + '{"prompt": "1", "ans', "line 5: Unterminated"),
         ("a.jsonl", '{"prompt": "1"}', "line 1: 'answer' is not among"),
         ("a.jsonl", '{"prompt": "1", "answer": null}', "'answer' is empty"),

@@ -1,6 +1,8 @@
 """`jaxloop sweep`, `tune` and `trace`, on a teacher's answers."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,20 +10,25 @@ import torch
 from tokenizers import Tokenizer
 
 from eval import runner
+from eval.outcomes import tally
+from eval.report import write_report
 from eval.report.traces import account
+from eval.results import Analysis
 from eval.run_folder import Scores, Trace
+from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
 from eval.search.sweep import rounds, search
 from eval.search.trial import Scorer, Trial
 from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
+from jaxloop.generation.scoring import Scored
 from tests import reference
 from tests.checkpoints import contents
-from tests.eval.folders import lines, write_rows
+from tests.eval.folders import lines, planted, records, write_rows
 
 PLANTED = "block:2:5x2"
-FLAGS = "--raw --max-new-tokens 1 --out run".split()
+FLAGS = "--raw --max-new-tokens 3 --out run".split()
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +36,20 @@ def tokenizer(saved):
     return Tokenizer.from_file(f"{saved()}/tokenizer.json")
 
 
+def prompts(rng, count=60):
+    """Each ends in punctuation, so that no space is put before its answer."""
+    return np.hstack([rng.integers(0, 94, (count, 5)), rng.integers(0, 15, (count, 1))])
+
+
 @pytest.fixture(scope="module")
 def taught(saved, tokenizer, tmp_path_factory):
-    """60 rows, each answered with the looped teacher's likeliest three printable tokens."""
+    """60 rows, each answered with the looped teacher's three greedy tokens, which are printable."""
     teacher = reference.load(saved(), reference.PATHS[PLANTED])
-    ids = np.random.default_rng(0).integers(0, 94, (60, 6))
+    ids = prompts(np.random.default_rng(0), 2000)
     for _ in range(3):
-        ids = np.hstack([ids, reference.logits(teacher, ids)[:, -1:, :94].argmax(-1)])
+        ids = np.hstack([ids, reference.logits(teacher, ids)[:, -1:].argmax(-1)])
+        ids = ids[ids[:, -1] < 94]
+    ids = ids[:60]
     rows = [(tokenizer.decode(row[:6]), tokenizer.decode(row[6:])) for row in ids.tolist()]
     return write_rows(tmp_path_factory.mktemp("taught") / "rows.jsonl", rows), ids.tolist()
 
@@ -53,7 +67,9 @@ def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_pa
     search_ids, heldout = found["search_ids"], found["heldout_ids"]
     assert (found["best"], found["confirmed"], len(heldout)) == (PLANTED, True, 30)
     assert sorted(search_ids + heldout) == list(range(60))
-    assert str(Schedule.parse(out / "schedule.json", 8)) == PLANTED
+    winner = Schedule.parse(out / "schedule.json", 8)
+    assert (str(winner), winner.confirmed) == (PLANTED, True)
+    assert json.loads((out / "verdict.json").read_text())[0]["outcome"] == "better"
     assert [each["items"] for each in found["candidates"]] == [30] * 8 + [8] * 4 + [4] * 24
     looked = {s["schedule"] for s in lines(out / "scores.jsonl") if set(s["ids"]) & set(heldout)}
     assert looked == {"none", PLANTED}
@@ -85,34 +101,81 @@ def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_pa
     assert contents(out) == before
 
 
-class Noise(Scorer):
-    """Scores for which no schedule is better than another."""
+class Luck:
+    """Stands in for the model. No schedule is better, but each has its own luck on each item.
 
-    def fill(self, schedules, ids, advance=None):
-        for name in map(str, schedules):
-            self.table.add([Scores(name, ids, self.run.gumbel(size=len(ids)).tolist())])
+    That luck is fixed, and sets both the score and whether the answer is right. So a winner that
+    was chosen with any help from the held-out items would be confirmed too often.
+    """
+
+    def __init__(self, trial, seed, monkeypatch):
+        self.trial, self.luck, self.records = trial, {}, []
+        self.rng, self.runner = np.random.default_rng(seed), SimpleNamespace(model=0, batch_size=0)
+        self.items = {tuple(prompt): id for id, (prompt, _) in trial.texts.items()}
+        monkeypatch.setattr("eval.search.trial.score_each", self.score_each)
+
+    def of(self, schedule):
+        if schedule not in self.luck:
+            self.luck[schedule] = self.rng.normal(size=len(self.items))
+        return self.luck[schedule]
+
+    def score_each(self, _model, prompts, _answers, schedules, _size, temperatures):
+        ids = [self.items[tuple(prompt)] for prompt in prompts]
+        for each in schedules:
+            scores = np.tile(self.of(each)[ids], (len(temperatures), 1))
+            yield Scored(each, list(range(len(ids))), scores, None)
+
+    def append(self, *rows):
+        pass
+
+    def fill(self, experiment):
+        ids = [item.id for item in experiment.items(None)]
+        for name, schedule in (cell.method for cell in experiment.cells):
+            self.records += records(name, 1 * (self.of(schedule)[ids] > 0), [1] * len(ids))
+
+    def confirms(self, candidates, exact):
+        scorer = Scorer(self.trial, self, ScoreTable([]))
+        winner = search(scorer, candidates, exact=exact)
+        scorer.confirm([winner])
+        analysis = Analysis(tally(self.records, {"match": "exact"}), [], [], {}, "")
+        return confirmation.is_confirmed(confirmation.confirm(analysis, str(winner))[1])
 
 
-def test_with_nothing_to_find_the_winner_looks_good_but_is_seldom_confirmed(saved, taught):
-    trial, rng = Trial.prepare(Data(taught[0]), saved(), raw=True), np.random.default_rng(0)
-    candidates, confirmed, flattered = [c.schedule for c in Space().candidates(8)], [], []
-    for _ in range(200):
-        scorer = Noise(trial, rng, ScoreTable([]))
-        winner = search(scorer, candidates, exact=False)
-        evidence = Evidence({"heldout_ids": trial.heldout}, scorer.table)
-        scorer.fill([trial.plain, winner], evidence.heldout)
-        confirmed.append(evidence.gain(str(winner)).test.sign > 0)
-        flattered.append(
-            np.subtract(*(scorer.table.mean(str(s), trial.search) for s in (winner, trial.plain)))
-        )
-    assert np.mean(confirmed) <= 0.05
-    assert np.mean(flattered) > 0.3
+def test_with_nothing_to_find_a_winner_is_seldom_confirmed_unless_items_leak(
+    saved, taught, monkeypatch
+):
+    trials = [Trial.prepare(Data(taught[0]), saved(), raw=True, seed=seed) for seed in range(3)]
+    candidates = [each.schedule for each in Space().candidates(8)]
+
+    def rate(trials, exact):
+        runs = (Luck(trial, seed, monkeypatch) for seed, trial in enumerate(trials))
+        return np.mean([run.confirms(candidates, exact) for run in runs])
+
+    assert rate(trials * 60, exact=False) <= 0.025  # one side of the 95% interval
+    assert rate(trials * 30, exact=True) <= 0.025
+    leaky = [replace(trial, search=list(trial.texts)) for trial in trials]
+    assert rate(leaky * 30, exact=True) > 0.05
+
+
+def test_a_likelier_answer_that_is_right_less_often_is_not_confirmed(tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    ids, loop = [f"9-{at}" for at in range(40)], "block:0:1x2"
+    settings = {"kind": "sweep", "config": {"num_layers": 1}, "space": Space().settings}
+    settings |= {"search_ids": ["seen"], "heldout_ids": [[id] for id in ids]}
+    answers = {"baseline": [1] * 21 + [0] * 19, loop: [1] * 2 + [0] * 38}
+    folder = planted(tmp_path, *(records(m, a, [1] * 40) for m, a in answers.items()), **settings)
+    for name, score, heat in [("none", -3, None), ("none", -3, 1), (loop, -2, None)]:
+        folder.append(Scores(name, [*ids, "seen"], [score] * 41, heat))
+    assert write_report(tmp_path).verdict[0].startswith(f"Not confirmed: {loop} gives fewer right")
+    found = json.loads((tmp_path / "sweep.json").read_text())
+    assert (found["gain"], found["likelier"], found["confirmed"]) == (1, True, False)
+    assert Schedule.parse(tmp_path / "schedule.json", 1).confirmed is False
 
 
 @pytest.mark.figures
 def test_the_plain_models_own_samples_confirm_nothing(cli, saved, tokenizer, tmp_path):
     rng, plain = np.random.default_rng(0), reference.load(saved())
-    ids = rng.integers(0, 94, (60, 6))
+    ids = prompts(rng)
     answers = (reference.logits(plain, ids)[:, -1, :94] + rng.gumbel(size=(60, 94))).argmax(-1)
     rows = [
         (tokenizer.decode(p), tokenizer.decode([a]))
@@ -185,7 +248,9 @@ def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_pat
     (data, ids), out = taught, tmp_path / "run"
     command = ["tune", "--model", saved(), "--data", data, *FLAGS, "--loop", f"{PLANTED}@scale=0"]
     command += ["--updates", 20, "--learning-rate", 0.1, "--mesh", "data=2"]
-    assert "Confirmed: the tuned loop beats" in cli(*command).out
+    assert (
+        "Confirmed: the tuned loop gives more right answers than its control" in cli(*command).out
+    )
     found, scores = json.loads((out / "tune.json").read_text()), {}
     for name, path in {"control": range(8), "schedule": reference.PATHS[PLANTED]}.items():
         theirs, stored = (
@@ -196,6 +261,7 @@ def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_pat
         scores[name] = mean_score(theirs, ids, found["heldout_ids"])
     plain = mean_score(reference.load(saved()), ids, found["heldout_ids"])
     assert found["gain"] == pytest.approx(scores["schedule"] - scores["control"], rel=1e-3)
+    assert found["likelier"]
     assert 0 < found["control_gain"] == pytest.approx(scores["control"] - plain, rel=1e-3)
     assert (
         json.loads((out / "run.json").read_text())["settings"]["scales"][found["best"]]

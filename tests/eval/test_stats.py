@@ -81,3 +81,17 @@ def test_a_whole_report_makes_any_false_claim_at_most_at_the_stated_rate(name):
 def test_a_planted_gain_is_found_and_credited_to_its_method_alone():
     claims = simulated(np.random.default_rng(0), DRAWS["near"], gain=0.6)
     assert {(c.subject.method, c.gain) for c in claims} == {("model:x2", 1)}
+
+
+@pytest.mark.parametrize(("n", "disagreeing", "family"), [(200, 40, 1), (500, 60, 8), (60, 2, 4)])
+def test_a_detectable_difference_is_shown_four_times_in_five(n, disagreeing, family):
+    least = stats.detectable(n, disagreeing, family)
+    rate = max(disagreeing / n, least)
+    shares = (rate + least) / 2, (rate - least) / 2, 1 - rate
+    fixed, broken, _ = np.random.default_rng(0).multinomial(n, shares, 20_000).T
+    p = 2 * scipy_stats.binom.cdf(broken, fixed + broken, 0.5)
+    assert np.mean(p * family < 0.05) == pytest.approx(0.8, abs=0.01)
+
+
+def test_nothing_is_detectable_with_no_disagreement_or_too_few_items():
+    assert (stats.detectable(100, 0), stats.detectable(5, 5)) == (None, None)

@@ -1,0 +1,98 @@
+"""The harness's scores of each document under several schedules -> the paired verdict."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import lm_eval
+
+from eval.comparisons import compare
+from eval.methods import BASELINE
+from eval.outcomes import tally
+from eval.report import verdict
+from eval.results import Analysis
+from eval.run_folder import Loss, Record, RunFolder
+from eval.tasks.harness import NO_ANSWER, is_right_or_wrong
+from eval.tasks.matching import BY_HARNESS
+from jaxloop.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def kept_records(schedule: Schedule) -> Iterator[list[Record]]:
+    """Those of a run of the harness's command in this block, which itself returns nothing."""
+    records: list[Record] = []
+    evaluate = lm_eval.simple_evaluate
+
+    def keeping(*arguments: Any, log_samples: bool, **options: Any) -> Any:
+        results = evaluate(*arguments, log_samples=True, **options)
+        samples = results["samples"] if log_samples else results.pop("samples")
+        for task, own in samples.items():
+            prefix = f"{task}/" if len(samples) > 1 else None
+            records.extend(_records(results["configs"][task], own, prefix, schedule))
+        return results
+
+    with patch("lm_eval.simple_evaluate", keeping):
+        yield records
+
+
+def print_verdict(
+    records: Mapping[Schedule, Sequence[Record]], losses: Sequence[Loss], out: str | None
+) -> None:
+    """Over the documents of all tasks together."""
+    base = next((each for each in records if str(each) == "none"), next(iter(records)))
+    if str(base) != "none":
+        logger.warning("With no --loop none, the verdict takes %s as the plain model.", base)
+    named = [replace(record, method=BASELINE) for record in records[base]]
+    named += [record for each in records if each != base for record in records[each]]
+    outcomes = tally(named, {"match": BY_HARNESS})
+    nats = {loss.schedule: loss.nats for loss in losses}
+    nats["none"] = nats[str(base)]
+    analysis = Analysis(outcomes, compare(outcomes)[0], [], nats, "--num_fewshot or --gen_kwargs")
+    if not analysis.verdicts:
+        print("No verdict: no task has a score of 0 or 1 for each item.")
+        return
+    print(*verdict.opening(analysis), sep="\n")
+    if out:
+        RunFolder(Path(out)).write_verdicts([each.as_json() for each in analysis.verdicts])
+
+
+def _records(
+    config: dict[str, Any], samples: list[dict[str, Any]], prefix: str | None, schedule: Schedule
+) -> list[Record]:
+    """By the task's first filter and first metric."""
+    samples = [sample for sample in samples if sample["filter"] == samples[0]["filter"]]
+    listed = [each["metric"] for each in config.get("metric_list") or ()]
+    metric = next(
+        name for name in (*listed, *samples[0]["metrics"]) if name in samples[0]["metrics"]
+    )
+    if not all(is_right_or_wrong(sample[metric]) for sample in samples):
+        logger.warning(
+            "The verdict leaves out %s: its %s is not 0 or 1 for each item.", config["task"], metric
+        )
+        return []
+    return [
+        Record(
+            id=f"{prefix}{sample['doc_id']}" if prefix else sample["doc_id"],
+            method=str(schedule),
+            length=None,
+            input=f"{config['task']} {sample['doc_hash']}",
+            target=str(sample["target"]),
+            prompt="",
+            reply="",
+            prediction=None if answer in (NO_ANSWER, "") and not sample[metric] else str(answer),
+            new_tokens=0,
+            finish="stop",
+            steps=len(schedule.path),
+            flops=0,
+            cache_bytes=0,
+            correct=bool(sample[metric]),
+        )
+        for sample in samples
+        for answer in sample["filtered_resps"][:1]
+    ]

@@ -1,0 +1,25 @@
+"""The loss on a page of ordinary prose, which shows what a loop does outside its task."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from eval.run_folder import Loss
+from jaxloop import Model
+from jaxloop.config import Config
+from jaxloop.generation.scoring import score_each
+from jaxloop.schedule import Schedule
+from jaxloop.tokenizer import Chat
+
+PROSE = (files(__package__) / "prose.txt").read_text("utf-8")
+
+
+def prose_ids(chat: Chat, config: Config) -> list[int]:
+    return chat.encode(PROSE)[: config.context_length]
+
+
+def loss_on_prose(model: Model, chat: Chat, schedules: Sequence[Schedule]) -> list[Loss]:
+    first, *rest = prose_ids(chat, model.config)
+    return [
+        Loss(str(each.schedule), len(rest), -each.log_probabilities.item() / len(rest))
+        for each in score_each(model, [[first]], [rest], schedules)
+    ]

@@ -1,0 +1,259 @@
+"""A task or group of lm-evaluation-harness, with its own prompts, first filter and first metric."""
+
+import hashlib
+import json
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import groupby, islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from eval.methods import Method
+from eval.tasks import MAX_SHOTS, Item, Task, letter
+from eval.tasks.matching import BY_HARNESS
+from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.files import local_path
+
+PREFIX = "lm-eval:"
+NO_ANSWER = "[invalid]"  # what the harness's filters give for a reply in which they find none
+
+_SEED = 1234  # the harness's default, for NumPy and for the shots
+_PROBED = 5  # documents, on which a metric is tried before anything runs
+
+
+def require_harness() -> None:
+    if find_spec("lm_eval") is None:
+        raise InputError(
+            'The harness is not installed. In the clone, run: pip install ".[lm-eval]"'
+        )
+
+
+def is_right_or_wrong(value: object) -> bool:
+    return isinstance(value, Real | np.bool_) and value in (0, 1)
+
+
+@dataclass(frozen=True)
+class Document:
+    """One item. The harness makes a request for its reply, or one for each of its choices."""
+
+    task: Any
+    requests: list[Any]
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.requests[0].request_type == "generate_until")
+
+    @property
+    def metric(self) -> str:
+        return str(next(iter(self.task.aggregation()), None))
+
+    @property
+    def choices(self) -> list[str]:
+        if self.task.OUTPUT_TYPE != "multiple_choice":
+            return []
+        return list(map(str, self.task.doc_to_choice(self.requests[0].doc)))
+
+    def graded(self, responses: Sequence[list[Any]]) -> tuple[list[Any], dict[str, Any]]:
+        """Each request's responses after the first filter, and the metrics of those."""
+        from lm_eval.filters import build_filter_ensemble
+
+        first = (self.task.config.filter_list or [{"filter": [{"function": "take_first"}]}])[0]
+        steps = [(step.pop("function"), step) for step in map(dict, first["filter"])]
+        answered = list(map(copy, self.requests))
+        for request, own in zip(answered, responses, strict=True):
+            request.resps, request.filtered_resps = own, {}
+        build_filter_ensemble("first", steps).apply(answered)
+        filtered = [request.filtered_resps["first"] for request in answered]
+        metrics = self.task.process_results(answered[0].doc, filtered)
+        if not is_right_or_wrong(metrics.get(self.metric)):
+            raise _no_score(self.task, self.metric)
+        return filtered, metrics
+
+    def question(self) -> str:
+        """Without the shots. Where the choices are the contexts, the first stands for it."""
+        text = self.task.doc_to_text(self.requests[0].doc)
+        return text if isinstance(text, str) else self.choices[0]
+
+    def target(self) -> str:
+        """The right reply, or the letter of the choice whose winning the metric counts as right."""
+        doc, choices = self.requests[0].doc, self.choices
+        given = self.task.doc_to_target(doc)
+        given = given[0] if isinstance(given, list) and given else given
+        if not choices:
+            is_index = isinstance(given, int) and self.task.config.doc_to_choice is not None
+            return str(self.task.doc_to_choice(doc)[given] if is_index else given)
+        for at in sorted(range(len(choices)), key=lambda at: at != given):
+            won = [[(-1e-3, True) if n == at else (-1e3, False)] for n in range(len(self.requests))]
+            if self.graded(won)[1][self.metric]:
+                return letter(at)
+        return ""
+
+    def probe(self) -> None:
+        """Refuses a metric that gives part marks to made-up responses."""
+        if self.generates:
+            self.graded([[f"{self.target()} and more"] * self.requests[0].repeats])
+        else:
+            self.graded([[(-1.0 - at, False)] for at in range(len(self.requests))])
+
+
+class HarnessTask(Task):
+    """The arguments are the flags of `jaxloop eval`, and `name` is without `lm-eval:`.
+
+    A seed of 0 gives the shots that the harness draws by default.
+    """
+
+    match = BY_HARNESS
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        include_path: str | os.PathLike[str] | None = None,
+        shots: int | None = None,
+        samples: int | None = None,
+        seed: int = 0,
+        apply_chat_template: bool = False,
+    ) -> None:
+        require_harness()
+        self._name, self.apply_chat_template = name, apply_chat_template
+        self._samples = None if samples is None else require_integer("samples", samples)
+        self.seed = require_integer("seed", seed, least=0)
+        shots = None if shots is None else require_integer("shots", shots, 0, MAX_SHOTS)
+        with _seeded():
+            self._tasks = _load(name, include_path)
+        for task in self._tasks.values():
+            _require_runnable(task)
+            if shots and task.get_config("num_fewshot") == 0:
+                raise InputError(
+                    f"The task {task.config.task} sets its shots to 0, and takes none."
+                )
+            task.set_config("num_fewshot", task.config.num_fewshot or 0 if shots is None else shots)
+        documents = self.documents()
+        for _, own in groupby(documents.values(), lambda each: each.task.config.task):
+            for document in islice(own, _PROBED):
+                document.probe()
+        self._items = [Item(id, None, d.question(), d.target()) for id, d in documents.items()]
+        self._choices = {id: document.choices for id, document in documents.items()}
+        self.plain_documents = documents
+
+    @property
+    def name(self) -> str:
+        return PREFIX + self._name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        configs = {name: task.config for name, task in self._tasks.items()}
+        rules = [
+            (c.generation_kwargs, c.repeats, c.filter_list, c.metric_list) for c in configs.values()
+        ]
+        text = json.dumps(rules, default=lambda function: getattr(function, "__name__", ""))
+        return {
+            "samples": len(self._items),
+            "seed": self.seed,
+            "apply_chat_template": self.apply_chat_template,
+            "num_fewshot": {name: config.num_fewshot for name, config in configs.items()},
+            "metrics": {name: next(iter(task.aggregation())) for name, task in self._tasks.items()},
+            "harness_digest": hashlib.sha256(text.encode()).hexdigest()[:16],
+        }
+
+    def items(self, length: None) -> Iterator[Item]:
+        return iter(self._items)
+
+    def choices_of(self, item: Item) -> Sequence[str]:
+        return self._choices[item.id]
+
+    def documents(self, template: Callable[..., str] | None = None) -> dict[str | int, Document]:
+        """By id, with their prompts in plain text or in this chat template."""
+        found: dict[str | int, Document] = {}
+        is_group = list(self._tasks) != [self._name]
+        with _seeded():
+            for name, task in self._tasks.items():
+                task.set_fewshot_seed(_SEED + self.seed)
+                with _refusals(name):
+                    task.build_all_requests(
+                        limit=self._samples,
+                        apply_chat_template=template is not None,
+                        fewshot_as_multiturn=template is not None,
+                        chat_template=template,
+                    )
+                for number, requests in groupby(task.instances, lambda request: request.doc_id):
+                    found[f"{name}/{number}" if is_group else number] = Document(task, [*requests])
+        return found
+
+    def refuse_other_prompts(
+        self, methods: Sequence[Method], prompts: Sequence[str | None], raw: bool
+    ) -> None:
+        if any(prompts) or any(method.reasoning for method in methods):
+            raise InputError(
+                f"{self.name} has its own prompts, so it takes no other and no cot method. For "
+                "chain of thought, name one of the harness's tasks that asks for it."
+            )
+        if raw and self.apply_chat_template:
+            raise InputError("Give either --raw or --apply-chat-template.")
+
+
+def _load(name: str, include_path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    from lm_eval.tasks import TaskManager
+
+    folder = None if include_path is None else local_path(include_path)
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"--include-path {folder} is not a folder.")
+    with _refusals(name):
+        own = None if folder is None else str(folder)
+        manager = TaskManager(include_path=own, include_defaults=False)
+        if name not in manager.all_subtasks:  # the harness's thousands take seconds to list
+            manager = TaskManager(include_path=own)
+        if name not in manager.all_tasks:
+            raise InputError(
+                f"The harness has no task {quote(name)}. `lm-eval ls tasks` lists its own, and "
+                "--include-path names a folder of yours."
+            )
+        return dict(manager.load([name])["tasks"])
+
+
+def _require_runnable(task: Any) -> None:
+    name = task.config.task
+    if getattr(task, "UNSAFE_CODE", False):
+        raise InputError(f"The task {name} runs the model's code. Use `jaxloop lm-eval` for it.")
+    if getattr(task, "MULTIMODAL", False):
+        raise InputError(f"The task {name} needs images or sound, and jaxloop reads only text.")
+    if task.OUTPUT_TYPE == "loglikelihood_rolling":
+        raise _no_score(task, next(iter(task.aggregation()), None))
+
+
+def _no_score(task: Any, metric: str | None) -> InputError:
+    return InputError(
+        f"The task {task.config.task} has no score of 0 or 1 for each item: its first metric is "
+        f"{metric}. `jaxloop lm-eval` gives its figures, without a verdict."
+    )
+
+
+@contextmanager
+def _refusals(name: str) -> Iterator[None]:
+    """A task's own file, code and data set may fail in any way."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The harness cannot load {name}: {quote(error, 400)}.") from error
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """As the harness seeds them, because some tasks shuffle their choices with these generators."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(_SEED)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

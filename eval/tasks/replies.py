@@ -1,0 +1,71 @@
+"""The parts of a reply: its thinking, its markers, and a next question that it invents."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from jaxloop.tokenizer import END_OF_THOUGHT, THOUGHT
+
+_THOUGHTS = re.compile(rf"{THOUGHT}.*?(?:{END_OF_THOUGHT}|\Z)", re.S)
+# At the very start of a reply, such a label restates the question that was asked.
+_NEXT_QUESTION = re.compile(
+    r"\n[ \t#*\[]*(?:Question|QUESTION|Q|Problem|User|Human) ?\d*\**[:\]]|(?<=[\d.!)] )Question:"
+)
+_MARKER = re.compile(
+    r"""\\boxed\s*\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)\}
+    | (?: (?<!\#)\#{4}(?!\#|\s*\d+[.)][ ]+\S)  # but not the heading "#### 1. Add"
+        | \banswer(?:[ ]to[ ]th\w+[ ]\w+)?[ ]is\b
+        | \banswer\**[ ]?:
+      ) (?:[\s:*$]|\\[(\[])*""",
+    re.I | re.X,
+)
+
+
+class Marked(NamedTuple):
+    """What a marker points to: the inside of a box, or else the rest of the line."""
+
+    text: str
+    end: int  # its place in the reply
+    boxed: bool
+
+
+def opened_by(prompt: str) -> str:
+    """The tag of a thought, if the chat template has opened one. The reply then lacks it."""
+    return THOUGHT if prompt.rstrip().endswith(THOUGHT) else ""
+
+
+def without_thinking(reply: str) -> str:
+    return _THOUGHTS.sub("", reply).rpartition(END_OF_THOUGHT)[2]
+
+
+def before_next_question(reply: str) -> str:
+    return _NEXT_QUESTION.split(reply, maxsplit=1)[0]
+
+
+def stop_position(prompt: str, reply: str, stops: Iterable[str]) -> int | None:
+    """Where the first stop string stands. One within the opening thought does not count."""
+    thinks = opened_by(prompt) or reply.lstrip().startswith(THOUGHT)
+    start = reply.find(END_OF_THOUGHT) if thinks else 0
+    found = (reply.find(stop, start) for stop in stops if start >= 0)
+    return min((at for at in found if at >= 0), default=None)
+
+
+def without_overrun(
+    ids: list[int], has_stopped: Callable[[list[int]], bool]
+) -> tuple[list[int], int]:
+    """A reply's ids up to the one that stops it, and how many come before that one."""
+    if not has_stopped(ids):
+        return ids, len(ids)
+    needed = bisect_left(range(len(ids)), True, key=lambda size: has_stopped(ids[:size]))
+    return ids[:needed], needed - 1
+
+
+def marked(reply: str) -> Iterator[Marked]:
+    """From the last marker to the first."""
+    for marker in reversed(list(_MARKER.finditer(reply))):
+        if marker["boxed"] is None:
+            line = reply[marker.end() :].partition("\n")[0]
+            yield Marked(line, marker.end() + len(line), boxed=False)
+        else:
+            yield Marked(marker["boxed"], marker.end(), boxed=True)

@@ -1,0 +1,128 @@
+"""Comparisons -> what they show of each method. Every claim here rests on a paired test."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import fmean
+from typing import Any
+
+from eval import stats
+from eval.comparisons import ACCURACY, ERROR, VALID, Comparison, paired_items
+from eval.methods import is_reasoning
+from eval.outcomes import Items, Outcome
+
+
+class Standing(StrEnum):
+    """From the best to the worst."""
+
+    BETTER = "better"
+    CLOSER = "closer"
+    MIXED = "mixed"
+    NO_EVIDENCE = "no evidence"
+    NOT_MEASURED = "not measured"
+    WORSE = "worse"
+
+
+_CHANGES = {  # a measure and the sign of its gain -> what a method then gives
+    (ACCURACY, 1): "more right answers",
+    (ACCURACY, -1): "fewer right answers",
+    (ERROR, 1): "a lower error",
+    (ERROR, -1): "a higher error",
+    (VALID, -1): "fewer readable replies",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One method against another, on the distinct items that both answered."""
+
+    outcome: Standing
+    accuracy: Comparison  # over all lengths
+    fixed: list[str | int]
+    broken: list[str | int]
+    detectable: float | None
+    finding: str
+    remedy: str = ""  # if nothing was measured
+
+    @property
+    def method(self) -> str:
+        return self.accuracy.subject.method
+
+    def as_json(self) -> dict[str, Any]:
+        n, (difference, *interval), _ = self.accuracy.test
+        return {
+            "method": self.method,
+            "outcome": self.outcome.value,
+            "n": n,
+            "fixed": len(self.fixed),
+            "broken": len(self.broken),
+            "difference": difference,
+            "interval": interval,
+            "detectable": self.detectable,
+            "reason": f"{self.finding}; {self.remedy}." if self.remedy else f"{self.finding}.",
+            "accuracy": self.accuracy.ours,
+            "baseline_accuracy": self.accuracy.theirs,
+            "fixed_ids": self.fixed,
+            "broken_ids": self.broken,
+        }
+
+
+def widest(comparisons: Iterable[Comparison]) -> dict[str, Comparison]:
+    """By measure. The lengths together come last, where there are several."""
+    return {each.subject.measure: each for each in comparisons}
+
+
+def standing(comparisons: Sequence[Comparison]) -> Standing:
+    """Fewer valid replies count against a method, but more of them alone do not count for it."""
+    gains = {each.subject.measure for each in comparisons if each.gain > 0} - {VALID}
+    if any(each.gain < 0 for each in comparisons):
+        return Standing.MIXED if gains else Standing.WORSE
+    if ACCURACY in gains:  # perhaps at one length, and undone at the others
+        overall = widest(comparisons)[ACCURACY]
+        return Standing.BETTER if overall.ours > overall.theirs else Standing.MIXED
+    return Standing.CLOSER if gains else Standing.NO_EVIDENCE
+
+
+def judge(comparisons: Sequence[Comparison], ours: Items, theirs: Items, flag: str) -> Verdict:
+    """From all the comparisons of two methods. `flag` is what may mend unreadable replies."""
+    pairs, overall = paired_items(ours, theirs), widest(comparisons)
+    fixed = [id for id, (our, their) in pairs.items() if our.correct > their.correct]
+    broken = [id for id, (our, their) in pairs.items() if our.correct < their.correct]
+    accuracy, outcome = overall[ACCURACY], standing(comparisons)
+    detectable = stats.detectable(len(pairs), len(fixed) + len(broken), accuracy.family)
+    finding, remedy = _finding(comparisons, outcome), ""
+    if outcome is Standing.NO_EVIDENCE:
+        sides = list(zip(*pairs.values(), strict=True))
+        if all(fmean(each.valid for each in side) < 0.5 for side in sides):
+            outcome, finding = Standing.NOT_MEASURED, "Most replies of both sides give no answer"
+        elif not (accuracy.ours or accuracy.theirs or ERROR in overall):
+            outcome, finding = Standing.NOT_MEASURED, "Neither side is ever right"
+        if outcome is Standing.NOT_MEASURED:
+            remedy = _remedy(accuracy.subject[:2], sides, flag)
+    return Verdict(outcome, accuracy, fixed, broken, detectable, finding, remedy)
+
+
+def changes(comparisons: Sequence[Comparison]) -> str:
+    """What a method is shown to give, at any length, as in "a lower error"."""
+    shown = {(each.subject.measure, each.gain) for each in comparisons}
+    return " and ".join(text for change, text in _CHANGES.items() if change in shown)
+
+
+def _finding(comparisons: Sequence[Comparison], outcome: Standing) -> str:
+    if outcome is Standing.NO_EVIDENCE:
+        return "The items that it fixed and broke are within what chance would give"
+    caveats = {Standing.CLOSER: ", but is not shown to be right more often"}
+    caveats[Standing.MIXED] = ", and is not better throughout"
+    return f"It gives {changes(comparisons)}{caveats.get(outcome, '')}"
+
+
+def _remedy(methods: Sequence[str], sides: Sequence[Sequence[Outcome]], flag: str) -> str:
+    budgets = {
+        "--cot-tokens" if is_reasoning(method) else "--max-new-tokens"
+        for method, side in zip(methods, sides, strict=True)
+        if fmean(each.cut_off > 0 for each in side) > 0.5
+    }
+    raised = f"raise {' and '.join(sorted(budgets))}, which cut off most replies, or " * bool(
+        budgets
+    )
+    return f"{raised}change {flag}" if budgets else f"read the replies, and change {flag}"

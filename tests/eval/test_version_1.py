@@ -1,0 +1,80 @@
+"""Run folders of format version 1, as commit ce521e9 wrote them.
+
+`sums` holds SmolLM2-135M-Instruct's replies, and the others those of the tests' random Qwen.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from eval import runner
+from tests.eval.folders import lines, summary, write_rows
+
+FLAGS = "--data rows.jsonl --raw --max-new-tokens 4 --mesh data=1 --out run".split()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [(f"{n} + 1 =", str(n + 1)) for n in range(4)])
+    return lambda name: shutil.copytree(
+        Path(__file__).parent / "version_1" / name, tmp_path / "run"
+    )
+
+
+def test_replies_keep_their_reading_until_they_are_read_again_with_no_model(cli, stored):
+    run = stored("sums")
+    records = (run / "records.jsonl").read_bytes()
+    assert b'"reply": "66 + 96 = 162", "prediction": null' in records
+    first = cli("report", run).out
+    assert ("Not measured" in first, "jaxloop report --reread" in first) == (True, True)
+    assert summary(run)[0]["valid"] == "0.0"
+
+    again = cli("report", run, "--reread").out
+    assert [summary(run)[0][column] for column in ("valid", "accuracy")] == ["1.0", "0.25"]
+    assert "--reread" not in again
+    assert cli("report", run).out == again
+    assert (run / "records.jsonl").read_bytes() == records
+
+
+def test_a_run_carries_on_with_one_way_of_reading(cli, stored, saved):
+    run, flags = stored("rows"), "--match numeric --methods baseline,loop --loop model:x2".split()
+    records = (run / "records.jsonl").read_bytes()
+    assert cli("eval", "--model", saved(), *FLAGS, *flags).code == 0
+    assert (run / "records.jsonl").read_bytes().startswith(records)
+    assert [row["n"] for row in summary(run)] == ["4"] * 3
+    assert [(each["id"], each["reader"]) for each in lines(run / "reread.jsonl")] == [
+        (0, 2),
+        (1, 2),
+    ] * 2
+    assert json.loads((run / "run.json").read_text())["format_version"] == 2
+
+    (run / "reread.jsonl").unlink()
+    mixed = cli("report", run)
+    assert (mixed.code, "by different rules" in mixed.err) == (2, True)
+    assert cli("report", run, "--reread").code == 0
+
+
+def test_a_run_whose_prompts_a_correction_changed_asks_for_a_new_folder(cli, stored, saved):
+    run = stored("spaced")
+    write_rows(Path("rows.jsonl"), [("0 + 1 = ", "1")])
+    before = (run / "run.json").read_bytes()
+    result = cli("eval", "--model", saved(), *FLAGS, "--methods", "baseline")
+    assert (result.code, "correction changes its tokens" in result.err) == (2, True)
+    assert (run / "run.json").read_bytes() == before
+    assert cli("report", run).code == 0
+
+
+def test_a_sweep_resumes_and_its_schedule_is_neither_confirmed_nor_not(
+    cli, stored, saved, monkeypatch
+):
+    run = stored("sweep")
+    gain = json.loads((run / "sweep.json").read_text())["gain"]
+    assert "confirmed" not in cli("plan", "--model", saved(), "--loop", run / "schedule.json").err
+    monkeypatch.delattr(runner, "load")
+    assert cli("sweep", "--model", saved(), *FLAGS, "--within", "2:3").code == 0
+    found = json.loads((run / "sweep.json").read_text())
+    assert (found["gain"], found["confirmed"], found["likelier"]) == (gain, False, False)
+    noted = cli("plan", "--model", saved(), "--loop", run / "schedule.json").err
+    assert noted.count("was not confirmed") == 1
