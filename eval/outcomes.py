@@ -59,7 +59,7 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
             answer,
             truth,
             answer == truth if r.correct is None else r.correct,
-            len(finishes),
+            0 if r.scores else len(finishes),
             finishes.count("length"),
             r.new_tokens,
             r.steps,

@@ -12,7 +12,7 @@ def print_report(report: Report) -> None:
         print()
         shown = tables.summary_table(report.rows, tables.BRIEF)
         print_figures(shown.header, shown.groups)
-        costs = "Tokens, FLOPs and seconds are means for one item, batched and without compilation."
+        costs = "Costs are means for one item, batched and without compilation."
         print()
         print(textwrap.fill(f"{tables.legend(report.rows)} {costs}", 100, break_on_hyphens=False))
     print("", *report.verdict, "", sep="\n")

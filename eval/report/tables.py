@@ -48,6 +48,10 @@ def _spent(show: Callable[[Row], str]) -> Callable[[Row], str]:
     return lambda row: UNDEFINED if row.method == CONSTANT else show(row)
 
 
+def _generated(show: Callable[[Row], str]) -> Callable[[Row], str]:
+    return lambda row: show(row) if row.chains else UNDEFINED
+
+
 _COLUMNS: dict[str, Callable[[Row], str]] = {
     "method": lambda row: row.method,
     "length": lambda row: str(row.length or UNDEFINED),
@@ -60,10 +64,10 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "MAE interval": lambda row: between(error_of(row) or Estimate(0), number),
     "bias": lambda row: number(row.bias, "+"),
     "corr": lambda row: UNDEFINED if row.correlation is None else f"{row.correlation:+.2f}",
-    "cut off": _spent(lambda row: f"{row.cut_off}/{row.chains}"),
+    "cut off": _generated(lambda row: f"{row.cut_off}/{row.chains}"),
     "prose loss": lambda row: number(row.prose_loss),
     "steps": _spent(lambda row: str(row.steps)),
-    "tokens": _spent(lambda row: f"{row.new_tokens:.1f}"),
+    "tokens": _generated(lambda row: f"{row.new_tokens:.1f}"),
     "FLOPs": _spent(lambda row: with_prefix(row.flops, "").strip()),
     "cache": _spent(lambda row: with_prefix(row.cache_bytes, "B")),
     "seconds": _spent(lambda row: number(row.seconds)),
@@ -75,11 +79,7 @@ BRIEF = (*(name for name in QUALITY if name != "MAE interval"), "tokens", "FLOPs
 
 def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = "") -> Table:
     """A column in which nothing is defined is left out, but corr stays with the error."""
-    shown = [
-        name
-        for name in columns
-        if any(_COLUMNS["MAE" if name == "corr" else name](row) != UNDEFINED for row in rows)
-    ]
+    shown = [name for name in columns if _is_defined("MAE" if name == "corr" else name, rows)]
     groups = [
         [[_COLUMNS[name](row) for name in shown] for row in group]
         for _, group in groupby(rows, lambda row: row.length)
@@ -90,21 +90,21 @@ def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = ""
 
 
 def legend(rows: Sequence[Row]) -> str:
-    errors = (
-        "MAE, bias and corr (of answer with truth) are over the valid replies; corr is undefined "
-        "if the answer never varies. "
-    )
-    return (
-        f"An invalid reply counts as wrong. {errors * _any(rows, 'mae')}"
-        f"The row {CONSTANT} never reads the input. Cut off counts the replies that reached their "
-        "token budget."
-        + " acc_norm divides each choice's score by its length." * _any(rows, "acc_norm")
-        + " Prose loss is in nats a token, on a page of English." * _any(rows, "prose_loss")
-    )
+    """Of the columns that these rows have."""
+    notes = {
+        "cut off": "An invalid reply counts as wrong, and cut off counts those that reached their "
+        "token budget.",
+        "MAE": "MAE, bias and corr (of answer with truth) are over the valid replies; corr is "
+        "undefined if the answer never varies.",
+        "acc_norm": "acc_norm divides each choice's score by its length.",
+        "prose loss": "Prose loss is in nats a token, on a page of English.",
+        "method": f"The row {CONSTANT} never reads the input.",
+    }
+    return " ".join(note for column, note in notes.items() if _is_defined(column, rows))
 
 
-def _any(rows: Sequence[Row], field: str) -> bool:
-    return any(getattr(row, field) is not None for row in rows)
+def _is_defined(column: str, rows: Sequence[Row]) -> bool:
+    return any(_COLUMNS[column](row) != UNDEFINED for row in rows)
 
 
 def shown_as(comparison: Comparison) -> tuple[Callable[[float], str], Callable[[float], str]]:

@@ -1,9 +1,14 @@
 """The five lines that a report opens with: outcome, accuracies, difference, cost and next step."""
 
+from collections.abc import Iterable
+
+from eval.comparisons import ACCURACY
 from eval.methods import BASELINE, CONSTANT, COT, is_loop
 from eval.report.tables import between, number, percent, points
 from eval.results import Analysis, Results
-from eval.verdicts import Standing, Verdict, changes, standing
+from eval.verdicts import Standing, Verdict, changes, standing, widest
+
+GUESS = " A constant guess does as well."
 
 _NEXT = {
     Standing.BETTER: "check it on other items, and beside a free rescaling with jaxloop tune",
@@ -39,39 +44,41 @@ def headline(analysis: Analysis) -> str:
     def some(which: list[str]) -> str:
         return "looping" if len(which) == len(loops) else f"{len(which)} of the {len(loops)} loops"
 
-    if leader.outcome is Standing.NOT_MEASURED:
-        return not_measured(leader)
-    if leader.outcome is Standing.BETTER:
-        text = f"Better: {some(alike)} beat the baseline"
-        if any(beats_constant(analysis, method) for method in alike):
-            return f"{text} and a constant guess."
-        return f"{text}, but a constant guess does as well."
-    # Accuracy is in the lines below, and the other measures are not.
-    why = (
-        ""
-        if leader.accuracy.gain
-        else f", with {changes(analysis.against(leader.method, BASELINE))}"
-    )
-    text = {
-        Standing.CLOSER: f"Closer: {some(alike)} lowered the error, but is not shown to be right "
-        "more often.",
-        Standing.MIXED: f"Mixed: {some(alike)} did better in some ways, and worse in others.",
-        Standing.NO_EVIDENCE: "No evidence that looping helps"
-        + (f"; {some(worse)} did worse." if worse else "."),
-        Standing.WORSE: f"Worse: looping did worse than the baseline{why}.",
-    }[leader.outcome]
-    found = {standing(analysis.against(each.method, CONSTANT)) for each in loops}
-    return text + " A constant guess does as well." * found.isdisjoint(
-        {Standing.BETTER, Standing.CLOSER}
-    )
+    match leader.outcome:
+        case Standing.NOT_MEASURED:
+            return not_measured(leader)
+        case Standing.BETTER:
+            text = f"Better: {some(alike)} beat the baseline"
+            if any(standing(analysis.against(m, CONSTANT)) is Standing.BETTER for m in alike):
+                return f"{text} and a constant guess."
+            if guess_does_as_well(analysis, alike):
+                return f"{text}, but a constant guess does as well."
+            return f"{text}, but is not shown to beat a constant guess."
+        case Standing.CLOSER:
+            text = (
+                f"Closer: {some(alike)} lowered the error, but is not shown to be right more often"
+            )
+        case Standing.MIXED:
+            text = f"Mixed: {some(alike)} did better in some ways, and worse in others"
+        case Standing.NO_EVIDENCE:
+            text = "No evidence that looping helps" + f"; {some(worse)} did worse" * bool(worse)
+        case Standing.WORSE:
+            text = "Worse: looping did worse than the baseline"
+            if not leader.accuracy.gain:  # or the lines below would seem to deny it
+                text += f", with {changes(analysis.against(leader.method, BASELINE))}"
+    return f"{text}.{GUESS * guess_does_as_well(analysis, [each.method for each in loops])}"
 
 
 def not_measured(verdict: Verdict) -> str:
     return f"Not measured: {verdict.finding.lower()}."
 
 
-def beats_constant(analysis: Analysis, method: str) -> bool:
-    return standing(analysis.against(method, CONSTANT)) is Standing.BETTER
+def guess_does_as_well(analysis: Analysis, methods: Iterable[str]) -> bool:
+    """Whether a constant guess is right as often as each of these, none of which is closer."""
+    found = [analysis.against(method, CONSTANT) for method in methods]
+    return not any(standing(each) is Standing.CLOSER for each in found) and all(
+        accuracy.theirs >= accuracy.ours for accuracy in (widest(each)[ACCURACY] for each in found)
+    )
 
 
 def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain") -> list[str]:
@@ -81,11 +88,13 @@ def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain
         f"Accuracy: {percent(each.ours)} with {name}; {percent(each.theirs)} {other}. "
         f"Of {n:,} items it fixed {len(verdict.fixed):,} and broke {len(verdict.broken):,}."
     )
-    size = f"Difference: {points(difference.value)} points ({between(difference, points)})."
+    size = (
+        f"Difference: {points(difference.value)} points (interval {between(difference, points)})."
+    )
     if verdict.detectable is not None:
-        size += f" The least that this run could show is {100 * verdict.detectable:.1f}."
+        size += f" This run can detect {100 * verdict.detectable:.1f} or more."
     elif verdict.fixed or verdict.broken:
-        size += " So few items can show none."
+        size += " So few items can detect none."
     measured = verdict.outcome is not Standing.NOT_MEASURED
     return [accuracy, *[size] * measured, _cost(analysis, verdict.method)]
 

@@ -50,8 +50,7 @@ def opening(
         headline = f"{verdict.not_measured(found)} Not confirmed: {name}."
     elif is_confirmed(found):
         headline = f"Confirmed: {name} gives more {claim}."
-        if not verdict.beats_constant(results, found.method):
-            headline += " A constant guess does as well."
+        headline += verdict.GUESS * verdict.guess_does_as_well(results, [found.method])
     else:
         gives = "gives fewer" if found.accuracy.gain else "is not shown to give more"
         headline = f"Not confirmed: {name} {gives} {claim}."

@@ -71,7 +71,7 @@ def test_the_five_lines_and_verdict_json(tmp_path, monkeypatch):
     assert report.verdict[1] == (
         "Accuracy: 80% with model:x2; 33% plain. Of 60 items it fixed 30 and broke 2."
     )
-    assert report.verdict[2].startswith("Difference: +46.7 points (+")
+    assert report.verdict[2].startswith("Difference: +46.7 points (interval +")
     assert report.verdict[3] == (
         "Cost: 2.0 times the FLOPs; loss on prose 3.25 against 2.50. "
         "Chain of thought: 100% at 9.0 times."
