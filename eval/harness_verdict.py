@@ -11,7 +11,7 @@ from unittest.mock import patch
 import lm_eval
 
 from eval.comparisons import compare
-from eval.methods import BASELINE
+from eval.methods import BASELINE, CONSTANT
 from eval.outcomes import tally
 from eval.report import verdict
 from eval.results import Analysis
@@ -51,6 +51,8 @@ def print_verdict(
     named = [replace(record, method=BASELINE) for record in records[base]]
     named += [record for each in records if each != base for record in records[each]]
     outcomes = tally(named, {"match": BY_HARNESS})
+    for methods in outcomes.values():
+        del methods[CONSTANT]  # the harness's samples do not say which choice is right
     nats = {loss.schedule: loss.nats for loss in losses}
     nats["none"] = nats[str(base)]
     analysis = Analysis(outcomes, compare(outcomes)[0], [], nats, "--num_fewshot or --gen_kwargs")

@@ -1,14 +1,16 @@
 """Records -> how each method fared on each item, with the constant guess as one more method."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import NamedTuple
 
 from eval.methods import CONSTANT
 from eval.run_folder import Record
 from eval.settings import Settings
-from eval.tasks.matching import READER, matcher
+from eval.tasks import by_letter
+from eval.tasks.generated import Dice
+from eval.tasks.matching import BY_HARNESS, READER, matcher
 
 
 class Outcome(NamedTuple):
@@ -51,7 +53,10 @@ Outcomes = dict[int | None, dict[str, Items]]  # by length, and then by method i
 def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
     key = matcher(settings["match"]).key
     found: defaultdict[int | None, dict[str, Items]] = defaultdict(dict)
+    by_text, choices = settings["match"] in ("likelihood", BY_HARNESS), {}
     for r in records:
+        if by_text and r.choices:
+            choices[r.id] = {key(name): text for name, text in by_letter(r.choices).items()}
         finishes = [chain["finish"] for chain in r.chains] if r.chains else [r.finish]
         answer, truth = None if r.prediction is None else key(r.prediction), key(r.target)
         found[r.length].setdefault(r.method, {})[r.id] = Outcome(
@@ -74,11 +79,32 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
         truths = sorted(each.truth for each in items.values())
         guess = Counter(truths).most_common(1)[0][0] if given is None else key(given)
         middle = median(map(float, truths)) if given is None and isinstance(guess, float) else None
+        guesses = dict.fromkeys(items, guess)
+        guesses |= _guesses_by_text({n: o for n, o in items.items() if n in choices}, choices)
         methods[CONSTANT] = {
-            name: Outcome(o.question, guess, o.truth, guess == o.truth, median=middle)
+            name: Outcome(
+                o.question, guesses[name], o.truth, guesses[name] == o.truth, median=middle
+            )
             for name, o in items.items()
         }
     return {length: found[length] for length in sorted(found, key=lambda length: length or 0)}
+
+
+def _guesses_by_text(
+    items: Items, choices: Mapping[str | int, Mapping[str | float, str]]
+) -> dict[str | int, str | float]:
+    """The commonest right text where an item offers it, and elsewhere a choice at random.
+
+    Where only the choices' texts are scored, their order tells a model nothing, and many data sets
+    put the right one first.
+    """
+    right = Counter(choices[id].get(each.truth) for id, each in items.items())
+    commonest = [text for text, count in right.most_common(1) if count > 1]
+    guesses = {}
+    for id in items:
+        offered = [letter for letter, text in choices[id].items() if text in commonest]
+        guesses[id] = Dice(f"guess/{id}").shuffled(offered or choices[id])[0]
+    return guesses
 
 
 def distinct(items: Items) -> Items:

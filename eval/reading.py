@@ -9,8 +9,10 @@ from eval.run_folder import Reading, Record, RunFolder
 from eval.settings import Settings
 from eval.tasks import Item, Task, by_letter, replies
 from eval.tasks.catalogue import TASKS
+from eval.tasks.choice import Choice
 from eval.tasks.data import ReadAsFile
-from eval.tasks.matching import READER, Choice, matcher
+from eval.tasks.matchers import Answer
+from eval.tasks.matching import READER, matcher
 from jaxloop.errors import InputError, quote
 
 logger = logging.getLogger(__name__)
@@ -30,11 +32,12 @@ def grade(
     listed = by_letter(choices or ()) or task.choices_listed_in(item.input)
     read, key = Choice(listed).read if listed else task.read, matcher(task.match).key
     opened, reasoning = replies.opened_by(prompt), is_reasoning(method)
-    chains = [
-        chain | {"prediction": read(opened + chain["reply"], reasoning=reasoning, cut_off=cut_off)}
-        for chain in chains
-        for cut_off in [chain["finish"] == "length"]
-    ]
+
+    def prediction(chain: Chain) -> Answer | None:
+        cut_off = chain["finish"] == "length"
+        return read(opened + chain["reply"], reasoning=reasoning, cut_off=cut_off)
+
+    chains = [chain | {"prediction": prediction(chain)} for chain in chains]
     chosen = majority(chains, task.match)
     correct = chosen["prediction"] is not None and key(chosen["prediction"]) == key(item.target)
     return chosen | {"correct": correct, "chains": chains if method == VOTE else None}
@@ -77,7 +80,8 @@ class _StoredFile(ReadAsFile):
 
     def __init__(self, settings: Settings, targets: list[str]) -> None:
         self.match = settings["match"]
-        longest = "\n".join("x" * (settings.get("answer_lines") or 1))
+        # `exact` takes nothing from the answers but the most lines that one has.
+        longest = "\n".join(["line"] * (settings.get("answer_lines") or 1))
         unseen = (each.upper() if len(each) == 1 else each for each in settings.get("choices", ()))
         self._answers = [longest] if self.match == "exact" else [*unseen, *targets]
 

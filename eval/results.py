@@ -55,10 +55,14 @@ class Analysis:
         return judge(found, self.together[method], self.together[reference], self.flag)
 
     def with_planned(self, method: str, reference: str) -> Self:
-        """With the one test that a search fixes before it sees the held-out items."""
+        """With the one test that a search fixes in advance, in place of those at each length."""
         test = planned(self.outcomes, method, reference)
-        comparisons = {each.subject: each for each in [*self.comparisons, test]}
-        return replace(self, comparisons=list(comparisons.values()))
+        others = [
+            each
+            for each in self.comparisons
+            if each.subject._replace(scope=test.subject.scope) != test.subject
+        ]
+        return replace(self, comparisons=[test, *others])
 
     def overall(self, methods: list[str]) -> list[Row]:
         """A row for each method, over the items that all of them have answered."""

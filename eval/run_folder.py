@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from eval.settings import Settings, carried_on
-from eval.tasks.matching import Answer
+from eval.tasks.matchers import Answer
 from jaxloop.errors import InputError
 from jaxloop.files import read_versioned, write_json, write_through, write_whole
 from jaxloop.schedule import Schedule

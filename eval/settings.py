@@ -69,6 +69,11 @@ def carried_on(
             require_same(f"the model {stored['model']}, of fingerprint", old, new)
         elif name in (*_UNLESS_GIVEN, "data_digest"):  # a file may grow: the runner checks its rows
             joined[name] = new
+        elif name == "match" and old != new and "data" in stored:
+            raise InputError(
+                f"{folder} holds a run with match {quote(old)}, not {quote(new)}. Carry it on with "
+                f"--match {old}, or choose another folder."
+            )
         elif name == "texts" and old != new:
             raise InputError(
                 f"{folder} holds a search whose prompts or answers had other tokens: a row has "

@@ -1,6 +1,6 @@
 """Comparisons -> what they show of each method. Every claim here rests on a paired test."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean
@@ -23,6 +23,7 @@ class Standing(StrEnum):
     WORSE = "worse"
 
 
+_MANY_CUT_OFF = 0.25
 _CHANGES = {  # a measure and the sign of its gain -> what a method then gives
     (ACCURACY, 1): "more right answers",
     (ACCURACY, -1): "fewer right answers",
@@ -41,8 +42,9 @@ class Verdict:
     fixed: list[str | int]
     broken: list[str | int]
     detectable: float | None
+    where: str  # as in " at length 60", if only some lengths show more right answers
     finding: str
-    remedy: str = ""  # if nothing was measured
+    remedy: str = ""  # for replies that give no answer
 
     @property
     def method(self) -> str:
@@ -90,16 +92,21 @@ def judge(comparisons: Sequence[Comparison], ours: Items, theirs: Items, flag: s
     broken = [id for id, (our, their) in pairs.items() if our.correct < their.correct]
     accuracy, outcome = overall[ACCURACY], standing(comparisons)
     detectable = stats.detectable(len(pairs), len(fixed) + len(broken), accuracy.family)
+    gaining = [c.subject.scope for c in comparisons if (c.subject.measure, c.gain) == (ACCURACY, 1)]
+    where = f" at length {', '.join(map(str, gaining))}" if gaining and accuracy.gain < 1 else ""
     finding, remedy = _finding(comparisons, outcome), ""
+    finding += where if outcome is Standing.BETTER else ""
+    sides = dict(zip(accuracy.subject[:2], zip(*pairs.values(), strict=True), strict=True))
+    if budgets := _short_budgets(sides):
+        remedy = f"raise {budgets}, which cut off many replies before their answer"
     if outcome is Standing.NO_EVIDENCE:
-        sides = list(zip(*pairs.values(), strict=True))
-        if all(fmean(each.valid for each in side) < 0.5 for side in sides):
+        if all(fmean(each.valid for each in side) < 0.5 for side in sides.values()):
             outcome, finding = Standing.NOT_MEASURED, "Most replies of both sides give no answer"
         elif not (accuracy.ours or accuracy.theirs or ERROR in overall):
             outcome, finding = Standing.NOT_MEASURED, "Neither side is ever right"
         if outcome is Standing.NOT_MEASURED:
-            remedy = _remedy(accuracy.subject[:2], sides, flag)
-    return Verdict(outcome, accuracy, fixed, broken, detectable, finding, remedy)
+            remedy = f"{remedy or 'read the replies'}, {'or' if remedy else 'and'} change {flag}"
+    return Verdict(outcome, accuracy, fixed, broken, detectable, where, finding, remedy)
 
 
 def changes(comparisons: Sequence[Comparison]) -> str:
@@ -116,13 +123,11 @@ def _finding(comparisons: Sequence[Comparison], outcome: Standing) -> str:
     return f"It gives {changes(comparisons)}{caveats.get(outcome, '')}"
 
 
-def _remedy(methods: Sequence[str], sides: Sequence[Sequence[Outcome]], flag: str) -> str:
-    budgets = {
+def _short_budgets(sides: Mapping[str, Sequence[Outcome]]) -> str:
+    """The flags of the budgets that left a good share of a method's replies with no answer."""
+    flags = {
         "--cot-tokens" if is_reasoning(method) else "--max-new-tokens"
-        for method, side in zip(methods, sides, strict=True)
-        if fmean(each.cut_off > 0 for each in side) > 0.5
+        for method, side in sides.items()
+        if fmean(each.cut_off > 0 and not each.valid for each in side) > _MANY_CUT_OFF
     }
-    raised = f"raise {' and '.join(sorted(budgets))}, which cut off most replies, or " * bool(
-        budgets
-    )
-    return f"{raised}change {flag}" if budgets else f"read the replies, and change {flag}"
+    return " and ".join(sorted(flags))

@@ -8,8 +8,6 @@ from eval.report.tables import between, number, percent, points
 from eval.results import Analysis, Results
 from eval.verdicts import Standing, Verdict, changes, standing, widest
 
-GUESS = " A constant guess does as well."
-
 _NEXT = {
     Standing.BETTER: "check it on other items, and beside a free rescaling with jaxloop tune",
     Standing.CLOSER: "add items, to see whether it is also right more often",
@@ -25,9 +23,9 @@ def opening(analysis: Analysis, first: str | None = None) -> list[str]:
     leader = min(loops or analysis.verdicts, key=_rank, default=None)
     lines, step = [headline(analysis)], "add baseline and loop to --methods"
     if leader:
-        name = leader.method + f", the best of {len(loops)} loops" * (len(loops) > 1)
+        name = leader.method + (f", the best of {len(loops)} loops" if len(loops) > 1 else "")
         lines += figures(analysis, leader, name)
-        step = leader.remedy or _NEXT[leader.outcome] if loops else step
+        step = (leader.remedy or _NEXT[leader.outcome]) if loops else step
     return [*lines, f"Next: {first or step}."]
 
 
@@ -48,10 +46,12 @@ def headline(analysis: Analysis) -> str:
         case Standing.NOT_MEASURED:
             return not_measured(leader)
         case Standing.BETTER:
-            text = f"Better: {some(alike)} beat the baseline"
+            text = f"Better: {some(alike)} beat the baseline{leader.where}"
+            if CONSTANT not in analysis.methods:
+                return f"{text}."
             if any(standing(analysis.against(m, CONSTANT)) is Standing.BETTER for m in alike):
                 return f"{text} and a constant guess."
-            if guess_does_as_well(analysis, alike):
+            if _guess_does_as_well(analysis, alike):
                 return f"{text}, but a constant guess does as well."
             return f"{text}, but is not shown to beat a constant guess."
         case Standing.CLOSER:
@@ -61,20 +61,28 @@ def headline(analysis: Analysis) -> str:
         case Standing.MIXED:
             text = f"Mixed: {some(alike)} did better in some ways, and worse in others"
         case Standing.NO_EVIDENCE:
-            text = "No evidence that looping helps" + f"; {some(worse)} did worse" * bool(worse)
+            text = "No evidence that looping helps" + (
+                f"; {some(worse)} did worse" if worse else ""
+            )
         case Standing.WORSE:
             text = "Worse: looping did worse than the baseline"
             if not leader.accuracy.gain:  # or the lines below would seem to deny it
                 text += f", with {changes(analysis.against(leader.method, BASELINE))}"
-    return f"{text}.{GUESS * guess_does_as_well(analysis, [each.method for each in loops])}"
+    return f"{text}.{note_on_guessing(analysis, [each.method for each in loops])}"
 
 
 def not_measured(verdict: Verdict) -> str:
     return f"Not measured: {verdict.finding.lower()}."
 
 
-def guess_does_as_well(analysis: Analysis, methods: Iterable[str]) -> bool:
+def note_on_guessing(analysis: Analysis, methods: Iterable[str]) -> str:
+    return " A constant guess does as well." if _guess_does_as_well(analysis, methods) else ""
+
+
+def _guess_does_as_well(analysis: Analysis, methods: Iterable[str]) -> bool:
     """Whether a constant guess is right as often as each of these, none of which is closer."""
+    if CONSTANT not in analysis.methods:
+        return False
     found = [analysis.against(method, CONSTANT) for method in methods]
     return not any(standing(each) is Standing.CLOSER for each in found) and all(
         accuracy.theirs >= accuracy.ours for accuracy in (widest(each)[ACCURACY] for each in found)
@@ -92,11 +100,11 @@ def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain
         f"Difference: {points(difference.value)} points (interval {between(difference, points)})."
     )
     if verdict.detectable is not None:
-        size += f" This run can detect {100 * verdict.detectable:.1f} or more."
+        size += f" This run can detect {100 * verdict.detectable:.1f} points or more."
     elif verdict.fixed or verdict.broken:
         size += " So few items can detect none."
-    measured = verdict.outcome is not Standing.NOT_MEASURED
-    return [accuracy, *[size] * measured, _cost(analysis, verdict.method)]
+    cost = _cost(analysis, verdict.method)
+    return [accuracy, cost] if verdict.outcome is Standing.NOT_MEASURED else [accuracy, size, cost]
 
 
 def first_step(*results: Results) -> str | None:

@@ -1,6 +1,7 @@
 """The part of the page that a sweep and a tuning share: what the held-out items say."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from eval.methods import BASELINE
@@ -10,6 +11,7 @@ from eval.report.tables import between, number, percent
 from eval.results import Analysis, Results
 from eval.search.evidence import PLAIN, Evidence, Gain, ScoreTable
 from eval.verdicts import Standing, Verdict
+from jaxloop.schedule import Schedule
 
 A = TypeVar("A", bound=Analysis)
 
@@ -41,6 +43,11 @@ def is_confirmed(found: Verdict | None) -> bool:
     return found is not None and found.accuracy.gain > 0
 
 
+def labelled(schedule: Schedule, results: Results, confirmed: bool) -> Schedule:
+    """For its file, which says nothing while the replies are as an earlier release read them."""
+    return replace(schedule, confirmed=None if results.is_outdated else confirmed)
+
+
 def opening(
     results: Results, found: Verdict, name: str, other: str, next_steps: tuple[str, str]
 ) -> list[str]:
@@ -50,7 +57,7 @@ def opening(
         headline = f"{verdict.not_measured(found)} Not confirmed: {name}."
     elif is_confirmed(found):
         headline = f"Confirmed: {name} gives more {claim}."
-        headline += verdict.GUESS * verdict.guess_does_as_well(results, [found.method])
+        headline += verdict.note_on_guessing(results, [found.method])
     else:
         gives = "gives fewer" if found.accuracy.gain else "is not shown to give more"
         headline = f"Not confirmed: {name} {gives} {claim}."

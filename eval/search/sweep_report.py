@@ -1,6 +1,5 @@
 """The page of `jaxloop sweep`, and its sweep.json and schedule file."""
 
-from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -49,7 +48,7 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
         results, found = confirmation.confirm(results, name)
         findings = confirmation.findings(results, evidence, found)
         every = [{"schedule": s.name, "items": s.items, "gain": s.gain} for s in scored]
-        schedule = replace(winner.candidate.schedule, confirmed=findings["confirmed"])
+        schedule = confirmation.labelled(winner.candidate.schedule, results, findings["confirmed"])
         folder.write_findings("sweep", findings | {"candidates": every}, schedule)
         opening = confirmation.opening(results, found, name, "the plain model", _NEXT_STEPS)
         said = [_gains(evidence, winner, len(scored)), confirmation.flattening(evidence, name)]

@@ -1,7 +1,5 @@
 """The page of `jaxloop tune`, and its tune.json and schedule files."""
 
-from dataclasses import replace
-
 from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Section
 from eval.report.plots import Axis
@@ -38,8 +36,8 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
         folder.write_findings(
             "tune",
             findings,
-            replace(learned["looped"], confirmed=findings["confirmed"]),
-            replace(learned["control"], confirmed=helps),
+            confirmation.labelled(learned["looped"], results, findings["confirmed"]),
+            confirmation.labelled(learned["control"], results, helps),
         )
         otherwise = _USE_CONTROL if helps else _KEEP_PLAIN
         opening = confirmation.opening(

@@ -8,7 +8,8 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from eval.methods import Style
-from eval.tasks.matching import Answer, Matcher, matcher
+from eval.tasks.matchers import Answer, Matcher
+from eval.tasks.matching import matcher
 
 PLACEHOLDER = "{input}"
 MAX_SHOTS = 1_000

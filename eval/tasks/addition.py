@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eval.tasks.generated import Dice, Generated
-from eval.tasks.matching import MOST_DIGITS
+from eval.tasks.numeric import MOST_DIGITS
 
 
 @dataclass(frozen=True)

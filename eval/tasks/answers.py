@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from string import ascii_uppercase
 
 from eval.tasks import letter, replies
+from eval.tasks.choice import Choice, is_letter
 from eval.tasks.columns import Cells
-from eval.tasks.matching import Choice, Numeric, is_letter, is_plain_number, read_answer
+from eval.tasks.matching import read_answer
+from eval.tasks.numeric import Numeric, is_number, is_plain_number
 from jaxloop.errors import InputError, quote
 
 _MOST_CLASSES = 10  # different answers, for a file to be taken as one of choices
@@ -14,7 +16,7 @@ _MOST_CLASSES = 10  # different answers, for a file to be taken as one of choice
 def usual_match(answers: Sequence[str]) -> str:
     """The rule that suits these answers."""
     finals = list(map(final, answers))
-    if all(map(is_plain_number, (answer.replace(",", "") for answer in finals))):
+    if all(map(is_number, finals)):
         return "numeric"
     classes = set(map(Choice.key, finals))
     few = len(classes) <= min(_MOST_CLASSES, len(finals) // 2)
@@ -29,10 +31,10 @@ def final(answer: str) -> str:
     return answer
 
 
-def target(row: Cells, match: str) -> str:
-    """Of a row with no choices. Text that needs no reading stays as written."""
+def target(row: Cells, match: str, *, as_written: bool) -> str:
+    """Of a row with no choices. `as_written` leaves even a worked solution whole."""
     if match != "numeric":
-        return row.answer if match == "exact" else final(row.answer)
+        return row.answer if as_written else final(row.answer)
     text = row.answer
     if not is_plain_number(text) and (read := read_answer(text, match, reasoning=True)) is not None:
         text = f"{read:.15f}".rstrip("0") if "e" in str(read) else str(read)

@@ -56,6 +56,12 @@ class Columns(NamedTuple):
         found = usual_choices(row)
         return self._replace(choices=_only(row, "choices", found)) if found else self
 
+    def choices_absent_from(self, row: Row) -> set[str]:
+        """A row may have fewer choices than are named, but some row must have each."""
+        if self.choices is None or "," not in self.choices or _has(row.fields, self.choices):
+            return set()
+        return {name for name in self.choices.split(",") if not _has(row.fields, name)}
+
     def cells(self, row: Row) -> Cells:
         assert self.prompt is not None
         assert self.answer is not None

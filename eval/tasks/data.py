@@ -13,9 +13,10 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from eval.tasks import MAX_SHOTS, Example, Item, Task, answers
+from eval.tasks.choice import is_letter, listed_in
 from eval.tasks.columns import Cells, Columns, usual_choices
-from eval.tasks.matching import BY_PROBABILITY, MATCHERS, is_letter, listed_in
-from eval.tasks.rows import Row, read_rows
+from eval.tasks.matching import BY_PROBABILITY, MATCHERS
+from eval.tasks.rows import read_rows
 from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.files import local_path
 from jaxloop.options import require_choice
@@ -25,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 class _File(NamedTuple):
     rows: list[Cells]
-    is_guessed: bool  # whether a column was taken by its usual name
+    form: str
+    by_usual_names: bool  # whether its prompts or answers were found by one
 
 
 class ReadAsFile(Task):
@@ -67,8 +69,15 @@ class Data(ReadAsFile):
         if shots_from is not None and not shots:
             raise InputError("--shots-from needs --shots, the number of its rows to show.")
         given, names = Columns(prompt_column, answer_column, choices_column), _names(columns)
-        file = _read(self._path, given, names, match, is_main=True)
-        self.match = match or _default_match(file)
+        choices = None if match in (None, "choice") else match in BY_PROBABILITY
+        file = _read(self._path, given, names, choices)
+        if names and file.form in ("json", "jsonl", "parquet"):
+            raise InputError(f"--columns is for a table with no header. {data} has its own names.")
+        is_benchmark = file.by_usual_names or all("####" in row.answer for row in file.rows)
+        self.match = match or _default_match(file, is_benchmark)
+        self._as_written = self.match == "exact" and (match is not None or not is_benchmark)
+        if self.match == "numeric" and file.form == ";":
+            _refuse_decimal_commas(file.rows)
         self._reading: str | None = None  # how the answers name their choices
         self._choices: dict[str | int, tuple[str, ...]] = {}
         self._all = self._as_items(file.rows, range(len(file.rows)))
@@ -79,10 +88,16 @@ class Data(ReadAsFile):
             raise InputError(f"--shots {shots} leaves none of the {len(self._all)} rows as items.")
         rows, examples = file.rows[:shots], self._all[:shots]
         if shots_from is not None:
-            rows = _shots_file(local_path(shots_from), shots, given, names, file)
+            rows = _read(local_path(shots_from), given, names, bool(self._choices)).rows
+            if len(rows) < shots:
+                raise InputError(
+                    f"--shots {shots} needs as many rows; {shots_from} has {len(rows)}."
+                )
             examples = self._as_items(rows, [f"shot-{at}" for at in range(len(rows))])[:shots]
         self._examples = list(map(_example, examples, rows))
         self._note_repeated_examples()
+        if self._has_letters and not self._choices and not listed_in(self._items[0].input):
+            logger.warning("The answers are letters. To show their choices, add --choices-column.")
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -114,7 +129,7 @@ class Data(ReadAsFile):
                     f"--match {self.match} needs choices. Name them with --choices-column or, if "
                     "the prompts list them, use --match choice."
                 )
-            targets = [answers.target(row, self.match) for row in rows]
+            targets = [answers.target(row, self.match, as_written=self._as_written) for row in rows]
         elif self.match in (*BY_PROBABILITY, "choice"):
             if len((widest := max(rows, key=lambda row: len(row.choices))).choices) > 26:
                 raise InputError(f"{widest.place}: the limit is {len(ascii_uppercase)} choices.")
@@ -142,60 +157,49 @@ def _names(columns: str | Sequence[str] | None) -> list[str] | None:
     return names
 
 
-def _read(
-    path: Path, given: Columns, names: list[str] | None, match: str | None, *, is_main: bool
-) -> _File:
+def _read(path: Path, given: Columns, names: list[str] | None, choices: bool | None) -> _File:
+    """`choices` says whether to look for them under the usual names. None leaves it to the file."""
     rows = read_rows(path, given.header(names))
     first = next(rows)
-    if names and is_main and not first.in_table:
-        raise InputError(f"--columns is for a table with no header, and {path} has its own names.")
     found = given.found_in(first)
-    is_guessed = found[:2] != (given.prompt or "prompt", given.answer or "answer")
-    if found.choices is None and match not in ("exact", "numeric"):
-        # What could be read before files had choices is still read without them.
-        is_new = names or (any(given) and first.form in ("json", "parquet"))
-        if is_guessed or is_new or match in BY_PROBABILITY:
+    by_usual_names = found[:2] != (given.prompt or "prompt", given.answer or "answer")
+    if found.choices is None and choices is not False:
+        # A table or JSONL whose columns the user names may have others, for any purpose.
+        if choices or by_usual_names or names or (any(given) and first.form in ("json", "parquet")):
             found = found.with_usual_choices(first)
         elif unused := usual_choices(first):
             logger.warning(
                 "The choices are not shown, unless you add --choices-column %s.", unused[0]
             )
-    if is_guessed or found.choices != given.choices:
+    if by_usual_names or found.choices != given.choices:
         taken = (f"--{role}-column {name}" for role, name in found._asdict().items() if name)
         logger.warning("Reading %s with %s.", path.name, " ".join(taken))
-    cells = [_checked(row, found.cells(row), match) for row in chain([first], rows)]
-    return _File(cells, is_guessed or first.form in ("json", "parquet") or bool(names))
+    cells, absent = [], found.choices_absent_from(first)
+    for row in chain([first], rows):
+        cells.append(found.cells(row))
+        absent = absent and absent & found.choices_absent_from(row)
+    if absent:
+        raise InputError(f"{path} has no column {quote(min(absent))}, which is named as a choice.")
+    return _File(cells, first.form, by_usual_names)
 
 
-def _checked(row: Row, cells: Cells, match: str | None) -> Cells:
+def _refuse_decimal_commas(rows: list[Cells]) -> None:
     """Spreadsheets put semicolons between cells where a comma stands for the decimal point."""
-    if row.form == ";" and match == "numeric" and re.fullmatch(r"\s*-?\d+,\d{3}\s*", cells.answer):
-        raise InputError(
-            f"{row.place}: the comma in {quote(cells.answer)} could mark decimals or thousands. "
-            "Write a decimal point, or leave the comma out."
-        )
-    return cells
+    for row in rows:
+        if re.fullmatch(r"\s*-?\d+,\d{3}\s*", row.answer):
+            raise InputError(
+                f"{row.place}: the comma in {quote(row.answer)} could mark decimals or thousands. "
+                "Write a decimal point, or leave the comma out."
+            )
 
 
-def _default_match(file: _File) -> str:
+def _default_match(file: _File, is_benchmark: bool) -> str:
     if file.rows[0].choices:
         return "letter"
-    written = [row.answer for row in file.rows]
-    if not file.is_guessed and not all("####" in answer for answer in written):
-        return "exact"
-    if (match := answers.usual_match(written)) != "exact":
+    match = answers.usual_match([row.answer for row in file.rows]) if is_benchmark else "exact"
+    if match != "exact":
         logger.warning("Its answers suit --match %s, which is used.", match)
     return match
-
-
-def _shots_file(
-    path: Path, shots: int, given: Columns, names: list[str] | None, data: _File
-) -> list[Cells]:
-    match = "letter" if data.rows[0].choices else "exact"  # so it has choices if the data has
-    rows = _read(path, given, names, match, is_main=False).rows
-    if len(rows) < shots:
-        raise InputError(f"--shots {shots} needs as many rows, and {path} has {len(rows)}.")
-    return rows
 
 
 def _example(item: Item, row: Cells) -> Example:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from eval.tasks import MAX_SHOTS, Example, Item, Task
-from eval.tasks.matching import Answer
+from eval.tasks.matchers import Answer
 from jaxloop.errors import InputError, require_integer, require_list
 
 MAX_SAMPLES = 100_000

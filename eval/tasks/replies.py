@@ -10,7 +10,8 @@ from jaxloop.tokenizer import END_OF_THOUGHT, THOUGHT
 _THOUGHTS = re.compile(rf"{THOUGHT}.*?(?:{END_OF_THOUGHT}|\Z)", re.S)
 # At the very start of a reply, such a label restates the question that was asked.
 _NEXT_QUESTION = re.compile(
-    r"\n[ \t#*\[]*(?:Question|QUESTION|Q|Problem|User|Human) ?\d*\**[:\]]|(?<=[\d.!)] )Question:"
+    r"\n[ \t#*\[]*(?:Question|QUESTION|Q|Problem|User|Human) ?\d*\**[:\]]"
+    r"|(?<=[\d.!)] )Q(?:uestion)?:"
 )
 _MARKER = re.compile(
     r"""\\boxed\s*\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)\}
@@ -36,18 +37,28 @@ def opened_by(prompt: str) -> str:
 
 
 def without_thinking(reply: str) -> str:
-    return _THOUGHTS.sub("", reply).rpartition(END_OF_THOUGHT)[2]
+    said = _THOUGHTS.sub("", reply).rpartition(END_OF_THOUGHT)[2]
+    return reply if said == reply else said.lstrip()
 
 
-def before_next_question(reply: str) -> str:
-    return _NEXT_QUESTION.split(reply, maxsplit=1)[0]
+def before_next_question(reply: str, has_answer: Callable[[str], bool]) -> str:
+    """Until there is an answer, a label in Markdown is a chat model's heading, and no question."""
+    for label in _NEXT_QUESTION.finditer(reply):
+        before = reply[: label.start()]
+        if {"*", "#"}.isdisjoint(label[0]) or has_answer(before):
+            return before
+    return reply
+
+
+def from_marker(line: str) -> str:
+    return line[found.start() :] if (found := _MARKER.search(line)) else ""
 
 
 def stop_position(prompt: str, reply: str, stops: Iterable[str]) -> int | None:
-    """Where the first stop string stands. One within the opening thought does not count."""
+    """Where the first stop string stands. An opening thought and the space after it have none."""
     thinks = opened_by(prompt) or reply.lstrip().startswith(THOUGHT)
-    start = reply.find(END_OF_THOUGHT) if thinks else 0
-    found = (reply.find(stop, start) for stop in stops if start >= 0)
+    said = reply.partition(END_OF_THOUGHT)[2].lstrip() if thinks else reply
+    found = (reply.find(stop, len(reply) - len(said)) for stop in stops)
     return min((at for at in found if at >= 0), default=None)
 
 

@@ -129,8 +129,8 @@ def test_an_end_of_turn_that_only_the_template_names_ends_a_reply(replying, fold
     assert replying("7<|im_end|> 8 9")[1]["reply"] == "7"
 
 
-@pytest.mark.parametrize(("reply", "answer"), [("first take 7", None), ("3.\n</think>7.\n8", 7)])
+@pytest.mark.parametrize(("reply", "answer"), [("first take 7", None), ("3.\n</think>\n7\n8", 7)])
 def test_a_template_that_always_thinks(replying, folder, reply, answer):
     (folder / "chat_template.jinja").write_text(TEMPLATE + "<think>\n")
-    result, record = replying(reply, "--stop", ".", "--max-new-tokens", 12 + 4 * bool(answer))
+    result, record = replying(reply, "--stop", "\n", "--max-new-tokens", 12 + 4 * bool(answer))
     assert (record["prediction"], "cannot answer without thinking" in result.err) == (answer, True)

@@ -121,6 +121,17 @@ def test_a_worked_solution_gives_its_number_and_serves_as_a_shot(tmp_path):
     assert len(list(Data(path, shots=2, shots_from=path).items(None))) == 2
 
 
+def test_a_worked_solution_in_words_gives_its_end_unless_exact_is_asked_for(tmp_path):
+    content = [{"problem": "Where?", "answer": "Think.\n\\boxed{Rome}"}]
+    assert read(tmp_path / "rows.json", content)[0][1] == "Rome"
+    assert read(tmp_path / "rows.json", content, match="exact")[0][1] == content[0]["answer"]
+
+
+def test_a_comma_that_may_mark_decimals_is_refused_under_a_guessed_match(tmp_path):
+    with pytest.raises(InputError, match="decimals or thousands"):
+        read(tmp_path / "rows.csv", "question;answer\nHow much?;1,500\n")
+
+
 def test_letters_in_brackets_whose_choices_are_in_the_prompt(tmp_path):
     question = "When?\nOptions:\n(A) Monday\n(B) Friday"
     content = {"examples": [{"input": question, "target": f"({each})"} for each in "AB"]}
@@ -133,6 +144,11 @@ def test_letters_in_brackets_whose_choices_are_in_the_prompt(tmp_path):
     ("content", "options", "message"),
     [
         (WORKED, {"match": "letter"}, "needs choices"),
+        (
+            [{"question": "?", "x": 1, "y": 2, "answer": "A"}],
+            {"choices_column": "x,y,z"},
+            "no column 'z'",
+        ),
         (WORKED, {"shots": 2}, "leaves none"),
         (WORKED, {"shots_from": "other.json"}, "needs --shots"),
         (WORKED, {"columns": "prompt,answer"}, "has its own names"),

@@ -124,7 +124,8 @@ def test_several_loops_end_with_the_verdict_that_eval_gives(cli, saved, tasks, t
     first, second = (
         json.loads((tmp_path / n / "verdict.json").read_text()) for n in ("theirs", "ours")
     )
-    assert (first, first[0]["n"]) == (second, 3)
+    for key in ("method", "n", "outcome", "accuracy", "fixed_ids", "broken_ids"):
+        assert first[0][key] == second[0][key]
 
 
 def test_a_harness_task_gives_its_own_shots_and_a_search_its_choices(saved, tasks):

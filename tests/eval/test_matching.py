@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from eval import read_answer
 from eval.reading import majority
+from eval.tasks.choice import Choice
 from eval.tasks.counting import Counting
-from eval.tasks.matching import Choice, Exact, Numeric
+from eval.tasks.matchers import Exact
+from eval.tasks.numeric import Numeric
 from jaxloop import InputError
 
 WORDS = st.text("abcXYZ '*`$\\{}[]():!的个", max_size=20)
@@ -33,7 +35,14 @@ read_chain_of_thought = partial(Counting().read, reasoning=True)
         ("So...15", 15),
         ("有15个", 15),
         ("", None),
-        ("fifteen", None),
+        ("fifteen", 15),
+        ("You have Twenty-one fruits: an apple, and more.", 21),
+        ("minus three", -3),
+        ("two or three", None),
+        ("two hundred", None),
+        ("two fifths", None),
+        ("No one can tell.", None),
+        ("The two have 15.", 15),
         ("14 15 16", None),
         ("15 15", None),
         ("14,15", None),
@@ -80,6 +89,18 @@ def test_a_chain_of_thought_is_read_on_its_last_line_with_a_number(reply, answer
         ("9 * 120 = <<9*120=1080>>1,080\n#### 1,080", 1080),
         ("The balance is -$40.", -40),
         ("The balance is $-40.", -40),
+        ("The answer is \N{EN DASH}5", -5),
+        ("The answer is negative 5", -5),
+        ("\\boxed{- 5}", -5),
+        ("The answer is 2.5e3", None),
+        ("The answer is 3 million.", None),
+        ("\\boxed{25 \\text{ m}^2}", 25),
+        ("One way is to add the two numbers", None),
+        ("Let us see.\n\n**Question:** How many?\n\n16 - 7 = 9", 9),
+        ("<think>3</think>\n\nProblem: 3 + 4\n\\boxed{7}", 7),
+        ("I do not know.\n\nQuestion: And 5 + 5?\nAnswer: 10", None),
+        ("#### 18\nTom has 3. How many?\n#### 3", 18),
+        ("The answer is 18. Q: Tom has 3. A: The answer is 3.", 18),
         ("\\boxed{7{,}250}", 7250),
         ("\\boxed{\\frac{1}{2}}", None),
         ("3 + 4 = 7. So the answer is 7.", 7),
@@ -103,6 +124,7 @@ def test_markers_results_thinking_and_invented_questions(reply, reasoning, answe
         ("3 + 4 = 7", None),
         ("The answer is 1", None),
         ("\\boxed{12", None),
+        ("Answer: 16 - 3 = 13\nThen she", None),
         ("\\boxed{12} and so", 12),
         ("#### 12\nNow, 3 and", 12),
         ("So 12.\n\nQuestion: A bat costs 5", 12),
@@ -121,12 +143,26 @@ def test_a_chain_that_was_cut_off_needs_a_finished_marker(reply, answer):
         ("The answer is I.", "I"),
         ("A is wrong, so the answer is (C).", "C"),
         ("A or B", None),
+        ("It is not A.", None),
+        ("A. too small.\nB. fits, so the answer is B.", "B"),
         ("A. one\nB. two\nC. three", None),
         ("D\n\nQuestion: Which?\nAnswer: E", "D"),
     ],
 )
 def test_letters_that_are_also_words(reply, answer):
     assert read_answer(reply, "choice", choices=list("ABCDEFGHIJ")) == answer
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("A lack of vitamin C harms.\nSo it is scurvy.", "B"),
+        ("B. scurvy\nIt is worse than gout.", "B"),
+    ],
+)
+def test_a_chain_may_end_on_a_choices_text(reply, answer):
+    choices = {"A": "rickets", "B": "scurvy", "C": "gout"}
+    assert read_answer(reply, "choice", choices=choices, reasoning=True) == answer
 
 
 def test_a_choice_comes_back_as_it_is_spelled_and_may_be_named_by_its_text():
@@ -148,7 +184,7 @@ def test_a_choice_comes_back_as_it_is_spelled_and_may_be_named_by_its_text():
             "plain",
             "The letter a is repeated three times in the given string.",
             False,
-            None,
+            3,
         ),
         ("plain", "The letter a a b b b a b a a b b a b a", True, None),
         (

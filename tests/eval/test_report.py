@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -47,7 +48,7 @@ def test_the_verdict_follows_the_statistics(tmp_path, baseline, loop, outcome, h
     assert (opening[0].startswith(headline), found.as_json()["outcome"]) == (True, outcome)
     assert len(opening) <= 5
     assert max(map(len, opening)) < 125
-    assert ("--max-new-tokens" in found.as_json()["reason"]) == (outcome == "not measured")
+    assert ("--max-new-tokens" in found.as_json()["reason"]) == (None in baseline + loop)
 
 
 def test_a_loop_that_only_guesses_the_commonest_answer_is_called_that(tmp_path):
@@ -55,6 +56,28 @@ def test_a_loop_that_only_guesses_the_commonest_answer_is_called_that(tmp_path):
     both = records("baseline", [0] * 60, truth), records("model:x2", [7] * 60, truth)
     (results,) = Results.read(planted(tmp_path, *both))
     assert verdict.headline(results).endswith("baseline, but a constant guess does as well.")
+
+
+def test_a_gain_at_one_length_alone_is_said_to_be_that(tmp_path):
+    wrong, right = [0] * 60, [1] * 60
+    groups = [
+        records("baseline", wrong, right, 4),
+        records("model:x2", right[:16] + wrong[16:], right, 4),
+        records("baseline", right[:20] + wrong[20:], right),
+        records("model:x2", wrong[:20] + right[20:26] + wrong[26:], right),
+    ]
+    groups = [[replace(r, input=r.id) for r in group] for group in groups]
+    (results,) = Results.read(planted(tmp_path, *groups, match="exact"))
+    assert verdict.headline(results).startswith("Better: looping beat the baseline at length 4,")
+    assert results.with_planned("model:x2", "baseline").verdicts[0].outcome == "no evidence"
+
+
+@pytest.mark.parametrize(("texts", "accuracy"), [("{}|other", 0.5), ("yes|no", 1)])
+def test_a_guess_cannot_use_the_order_of_choices_that_are_not_listed(tmp_path, texts, accuracy):
+    first = records("baseline", ["A"] * 400, ["A"] * 400)
+    first = [replace(r, choices=texts.format(r.id).split("|")) for r in first]
+    (results,) = Results.read(planted(tmp_path, first, match="likelihood"))
+    assert results.rows[-1].accuracy == pytest.approx(accuracy, abs=0.08)
 
 
 def test_the_five_lines_and_verdict_json(tmp_path, monkeypatch):

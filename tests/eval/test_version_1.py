@@ -71,6 +71,7 @@ def test_a_sweep_resumes_and_its_schedule_is_neither_confirmed_nor_not(
 ):
     run = stored("sweep")
     gain = json.loads((run / "sweep.json").read_text())["gain"]
+    assert cli("report", run).code == 0
     assert "confirmed" not in cli("plan", "--model", saved(), "--loop", run / "schedule.json").err
     monkeypatch.delattr(runner, "load")
     assert cli("sweep", "--model", saved(), *FLAGS, "--within", "2:3").code == 0

@@ -1,0 +1,96 @@
+"""The choice that a reply names, by its letter or by its text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from eval.tasks import replies
+from eval.tasks.matchers import Answer, Candidate, Searching
+from jaxloop.errors import InputError
+
+MAX_CHOICES = 10_000
+
+_BRACKETED = re.compile(r"\(([a-z])\)")
+# A letter on its own, and not the one in "I'm", "X-ray", "U.S." or "20 °C".
+_LETTER = r"(?<!\w['\u2019.-])(?<![°\\])[a-z](?!['\u2019-]\w|\.[a-z]\b)"
+_NEXT_WORD = re.compile(r" +(?!(?:is|or|and|because|since|as|which|seems)\b)[a-z]")
+_NOT_A_CHOICE = re.compile(
+    r"(?<=\bnot )\(?[A-Z]\b\)?|(?<=\w )no(?= (?:idea|way|clue|information)\b)"
+)
+_LISTED = re.compile(r"^[ \t]*(\(?[A-Z][.)]) +(\S.*)$", re.M)
+_LIST = re.compile(rf"(?:{_LISTED.pattern}\n?){{2,}}", re.M)
+
+
+class Choice(Searching):
+    """One of the task's answers, as whole words in any letter case. `(B)` and `B` are the same."""
+
+    def __init__(self, answers: Iterable[str]) -> None:
+        texts = answers if isinstance(answers, Mapping) else {}
+        spelled = [str(answer).strip() for answer in answers]
+        self._spellings = {self.key(answer): answer for answer in spelled}
+        if not 0 < len(self._spellings) <= MAX_CHOICES:
+            raise InputError(f"Choice matching takes from 1 to {MAX_CHOICES:,} different answers.")
+        self.basis = sorted(set(map(str.casefold, spelled)))
+        keys = {letter: self.key(text).rstrip(".") for letter, text in texts.items()}
+        counts = Counter(keys.values())
+        self._texts = {
+            k: letter for letter, k in keys.items() if counts[k] == 1 and not is_letter(k)
+        }
+        words = {*self._spellings, *self._texts, *spelled}
+        longest_first = sorted((w for w in words if w and not is_letter(w)), key=len, reverse=True)
+        patterns = "|".join([*map(re.escape, longest_first), _LETTER])  # New York, before York
+        self._any = re.compile(rf"(?<!\w)(?<!\d[.,/])(?:{patterns})(?!\w|(?<=\d)[.,/]\d)", re.I)
+
+    def _cleaned(self, text: str) -> str:
+        """A reply that lists the choices again has chosen none of them, unless it marks one."""
+
+        def only_markers(rows: re.Match[str]) -> str:
+            lines = rows[0].splitlines(keepends=True)
+            return (
+                rows[0] if len(listed_in(rows[0])) < 2 else "".join(map(replies.from_marker, lines))
+            )
+
+        return _NOT_A_CHOICE.sub("", _LIST.sub(only_markers, text))
+
+    def _candidates(self, text: str) -> list[Candidate]:
+        found = []
+        for each in self._any.finditer(text):
+            key = self.key(each[0])
+            if key in self._spellings and not (is_letter(key) and self._is_a_word(each)):
+                found.append(Candidate(*each.span(), self._spellings[key]))
+            elif key in self._texts:
+                found.append(Candidate(*each.span(), self._texts[key], by_text=True))
+        return found
+
+    def _is_a_word(self, found: re.Match[str]) -> bool:
+        """Such as the article, the pronoun I, or a lower-case variable among other words."""
+        letter, before, after = found[0], found.string[: found.start()], found.string[found.end() :]
+        if after.startswith(")") or not any(map(str.isalnum, before + after)):
+            return False
+        if letter not in self._spellings[self.key(letter)]:
+            return True
+        opens_sentence = before.rstrip(" *\"'")[-1:] in ("", *".!?:)-\n")
+        may_be_word = letter in "aI" or (letter == "A" and opens_sentence)
+        return may_be_word and _NEXT_WORD.match(after) is not None
+
+    def _of_line(self, line: str) -> Answer | None:
+        found = self._candidates(line)
+        named = {each.value for each in found if not each.by_text} or {e.value for e in found}
+        return named.pop() if len(named) == 1 else None
+
+    @staticmethod
+    def key(answer: Answer) -> str:
+        text = str(answer).strip().casefold()
+        return text[1] if _BRACKETED.fullmatch(text) else text
+
+
+def is_letter(answer: str) -> bool:
+    return re.fullmatch("[a-z]", Choice.key(answer)) is not None
+
+
+def listed_in(text: str) -> dict[str, str]:
+    """The choices that a text lists, a line each, as in `(A) Paris` or `A. Paris`."""
+    return {
+        label if label.startswith("(") and label.endswith(")") else label.strip("(.)"): choice
+        for label, choice in _LISTED.findall(text)
+    }

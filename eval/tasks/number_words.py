@@ -1,0 +1,30 @@
+"""English numbers below a hundred, as in "You have four fruits" -> digits."""
+
+import re
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+).split()
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
+_VALUES = {word: at for at, word in enumerate(_SMALL)} | {w: 10 * n for n, w in enumerate(_TENS, 2)}
+
+_NUMBER = rf"(?:{'|'.join(_TENS)})(?:[- ](?:{'|'.join(_SMALL[1:10])}))?|{'|'.join(_SMALL)}"
+_NO_ANSWER = (  # as in "no one", "one way to" and "add the two numbers"
+    rf"(?:no|which|this|that|each|any|every|last|right|give) one|one (?:of|another|can|way)"
+    rf"|(?:the|these|those) (?:{_NUMBER})"
+)
+_WORDS = re.compile(rf"\b(?:{_NO_ANSWER}|(?P<minus>minus |negative )?(?P<size>{_NUMBER}))\b")
+_BEYOND = re.compile(r"\d|\b(?:hundred|thousand|[mb]illion|dozen|point|half|third|quarter|\w+ths)")
+
+
+def in_digits(text: str) -> str:
+    """A text that has digits, or words for larger numbers or fractions, is left as it is."""
+
+    def written(found: re.Match[str]) -> str:
+        if not found["size"]:
+            return found[0]
+        value = sum(_VALUES[word] for word in re.split("[- ]", found["size"]))
+        return str(-value if found["minus"] else value)
+
+    return text if _BEYOND.search(lower := text.lower()) else _WORDS.sub(written, lower)
