@@ -4,7 +4,9 @@ import re
 import shlex
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from jaxloop.checkpoint.source import Source
 from jaxloop.defaults import SMALL_MODEL
@@ -32,7 +34,9 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() or page.name == "tutorial.md"],
+    ids=lambda page: page.name,
 )
 def test_the_python_examples_and_the_tutorial_run(cli, tiny, monkeypatch, page):
     find = Source.find
@@ -40,10 +44,13 @@ def test_the_python_examples_and_the_tutorial_run(cli, tiny, monkeypatch, page):
         Source, "find", lambda name, *_: find(tiny if name == SMALL_MODEL else name)
     )
     monkeypatch.setattr("jax.device_count", lambda: 1)
+    choices = {"text": ["red", "tan"], "label": ["A", "B"]}  # in the shape of the tutorial's ARC
+    rows = [{"question": f"{n}?", "choices": choices, "answerKey": "AB"[n % 2]} for n in range(16)]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "arc.parquet")
     for language, text in blocks(page):
         if language == "python":
             exec(text, {})
-        elif page.name == "tutorial.md":
+        elif page.name == "tutorial.md" and not text.startswith("hf download"):
             assert [cli(*command).code for command in commands(text)] == [0]
 
 

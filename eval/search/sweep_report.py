@@ -19,7 +19,7 @@ from eval.summary import Row
 _SHOWN = 10
 _NEXT_STEPS = (
     "give schedule.json to jaxloop tune, to see whether a free rescaling does as well",
-    "keep the plain model, or sweep gentler loops on new items, as with --damping @scale=0.25",
+    "keep the plain model, or sweep again on new items: more of them, or with a --damping",
 )
 
 

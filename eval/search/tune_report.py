@@ -13,7 +13,7 @@ from jaxloop.schedule import Schedule
 
 _REPEAT = "repeat it with another --seed, since one training may be lucky"
 _USE_CONTROL = "use control.json, which repeats no layer and beats the plain model"
-_KEEP_PLAIN = "keep the plain model: tuning with no repeats is not shown to beat it either"
+_KEEP_PLAIN = "keep the plain model, which tuning with no repeats is not shown to beat either"
 
 
 def report(folder: RunFolder) -> tuple[list[Row], Page]:

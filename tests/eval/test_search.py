@@ -14,7 +14,7 @@ from eval.outcomes import tally
 from eval.report import write_report
 from eval.report.traces import account
 from eval.results import Analysis
-from eval.run_folder import Scores, Trace
+from eval.run_folder import Scores, Trace, Training
 from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
@@ -172,6 +172,27 @@ def test_a_likelier_answer_that_is_right_less_often_is_not_confirmed(tmp_path, m
     assert Schedule.parse(tmp_path / "schedule.json", 1).confirmed is False
 
 
+@pytest.mark.parametrize(("control", "confirmed"), [(10, [True, False]), (28, [False, True])])
+def test_a_tuned_loop_must_be_right_more_often_than_its_control(
+    tmp_path, monkeypatch, control, confirmed
+):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    ids, scales = [f"9-{at}" for at in range(40)], {"none": [[2, 2]], "model:x2": [[1, 1]] * 2}
+    names = [str(Schedule.parse(text, 1).with_scales(each)) for text, each in scales.items()]
+    right = zip(["baseline", *names], [10, control, 30], strict=True)
+    groups = (records(method, [1] * n + [0] * (40 - n), [1] * 40) for method, n in right)
+    settings = {"kind": "tune", "config": {"num_layers": 1}, "search_ids": []}
+    folder = planted(tmp_path, *groups, **settings, heldout_ids=[[id] for id in ids])
+    folder.append(*(Training(text, each, [1.0]) for text, each in scales.items()))
+    for name, heat in [("none", None), ("none", 1), *((name, None) for name in names)]:
+        folder.append(Scores(name, ids, [-1] * 40, heat))
+    opening = write_report(tmp_path).verdict
+    assert opening[0].startswith("Confirmed" if confirmed[0] else "Not confirmed")
+    assert ("use control.json" in opening[-1]) == confirmed[1]
+    files = (Schedule.parse(tmp_path / f"{name}.json", 1) for name in ("schedule", "control"))
+    assert [each.confirmed for each in files] == confirmed
+
+
 @pytest.mark.figures
 def test_the_plain_models_own_samples_confirm_nothing(cli, saved, tokenizer, tmp_path):
     rng, plain = np.random.default_rng(0), reference.load(saved())
@@ -248,9 +269,7 @@ def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_pat
     (data, ids), out = taught, tmp_path / "run"
     command = ["tune", "--model", saved(), "--data", data, *FLAGS, "--loop", f"{PLANTED}@scale=0"]
     command += ["--updates", 20, "--learning-rate", 0.1, "--mesh", "data=2"]
-    assert (
-        "Confirmed: the tuned loop gives more right answers than its control" in cli(*command).out
-    )
+    assert "Not confirmed: the tuned loop is not shown to give more right" in cli(*command).out
     found, scores = json.loads((out / "tune.json").read_text()), {}
     for name, path in {"control": range(8), "schedule": reference.PATHS[PLANTED]}.items():
         theirs, stored = (
