@@ -154,10 +154,10 @@ class RunFolder:
         if not self.holds_a_run:
             raise InputError(f"{self.path} is not a run folder: it has no {self._run.name}.")
         run = read_versioned(self._run, FORMAT_VERSION)
-        place = f"{self._run}, of format version {run['format_version']},"
         for name, kind in (("settings", dict), ("planned", list), ("commands", list)):
             if not isinstance(run.get(name), kind):
-                raise InputError(f"The {name} in {place} are damaged.")
+                version = f"format version {run['format_version']}"
+                raise InputError(f"The {name} in {self._run} are damaged, or not of {version}.")
         return run
 
     def nested(self) -> list["RunFolder"]:

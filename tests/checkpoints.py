@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCAB = 272  # the tokenizer has 259, so there are spare ids, as in Qwen2.5
+PROSE_TOKENS = 48  # of the page of prose, which the runs in these tests score
 STOP_IDS = (258, 256)
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import jaxloop
+from eval.prose import PROSE
 from jaxloop.commands.main import main
 from tests import checkpoints
+from tests.checkpoints import PROSE_TOKENS
 
 # The suite expects eight CPU devices. A user's own model runs on what is attached, as in a job.
 if "JAXLOOP_PARITY_MODEL" not in os.environ:
@@ -33,6 +35,12 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through torch, transformers and JAX
+
+
+@pytest.fixture(autouse=True)
+def short_prose(monkeypatch):
+    """The tests' tokenizer has a token for each byte, so the whole page would slow every run."""
+    monkeypatch.setattr("eval.prose.PROSE", PROSE[:PROSE_TOKENS])
 
 
 @pytest.fixture(scope="session")

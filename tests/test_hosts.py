@@ -35,7 +35,7 @@ main()
 
 @pytest.fixture
 def source(tmp_path):
-    return save_random(tmp_path / "source", num_hidden_layers=4)
+    return save_random(tmp_path / "source", num_hidden_layers=4, max_position_embeddings=64)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import jaxloop
 from eval.methods import Style
-from eval.paper.study import PROSE
+from eval.prose import PROSE
 from eval.tasks.counting import Counting
 from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source

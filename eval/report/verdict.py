@@ -111,7 +111,8 @@ def first_step(*results: Results) -> str | None:
     """What must be done before these results can be trusted, if anything."""
     done, asked = map(sum, zip(*(each.progress for each in results), strict=True))
     if done < asked:
-        return f"finish this run, whatever it shows now: it holds {done:,} of the {asked:,} records"
+        held = f"it holds {done:,} of the {asked:,} records"
+        return f"carry on this unfinished run, whatever it shows: {held}"
     if any(each.is_outdated for each in results):
         return "an earlier release read these replies, some wrongly. Run jaxloop report --reread"
     return None

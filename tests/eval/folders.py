@@ -4,6 +4,7 @@ import csv
 import json
 
 from eval.run_folder import Record, RunFolder, Timing
+from eval.tasks.matching import READER
 
 DETAILS = {"started": "", "devices": 1, "device_kind": "cpu", "mesh": "data=1", "versions": {}}
 
@@ -13,7 +14,7 @@ def records(method, predictions, targets, length=9, **fields):
         plain = {"id": f"{length}-{index}", "input": f"item {index}", "prompt": "?", "reply": "!"}
         plain |= {"finish": "length" if prediction is None else "stop", "new_tokens": index}
         plain |= {"steps": 8, "flops": 1000, "cache_bytes": 10, "method": method, "length": length}
-        yield Record(**plain | fields, target=target, prediction=prediction)
+        yield Record(**plain | fields, reader=READER, target=target, prediction=prediction)
 
 
 def planted(path, *groups, match="numeric", command=None, **settings):

@@ -40,10 +40,19 @@ TASKS = {
 }
 
 
+def only_local_tasks():
+    """The harness takes longer to list its own thousands than these tests take to run."""
+    from lm_eval.tasks import TaskManager
+
+    start = TaskManager.__init__
+    return lambda self, **options: start(self, **options | {"include_defaults": False})
+
+
 @pytest.fixture
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     monkeypatch.setattr(logging.getLogger("lm_eval"), "handlers", [])  # they keep a test's stderr
+    monkeypatch.setattr("lm_eval.tasks.TaskManager.__init__", only_local_tasks())
     (folder := tmp_path / "tasks").mkdir()
     (folder / "rows.json").write_text(json.dumps(ROWS))
     data = {"data_files": {"test": str(folder / "rows.json")}, "cache_dir": str(tmp_path / "cache")}

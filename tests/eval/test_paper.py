@@ -8,7 +8,7 @@ from eval import runner
 from eval.paper.grid import PARTS, Grid, Size
 from eval.prose import PROSE
 from tests import reference
-from tests.checkpoints import contents, edit_json, save_random
+from tests.checkpoints import PROSE_TOKENS, contents, edit_json, save_random
 from tests.eval.folders import lines
 
 
@@ -45,7 +45,9 @@ def test_parts_add_up_in_one_folder_and_share_their_cells(cli, tmp_path, monkeyp
     (out,) = (tmp_path / "runs").iterdir()
     assert "The main table" not in (out / "report.html").read_text()
     first = (out / "records.jsonl").read_bytes()
-    ids = torch.tensor([Tokenizer.from_file(f"{model}/tokenizer.json").encode(PROSE).ids[:200]])
+    ids = torch.tensor(
+        [Tokenizer.from_file(f"{model}/tokenizer.json").encode(PROSE).ids[:PROSE_TOKENS]]
+    )
     losses = {loss["schedule"]: loss["nats"] for loss in lines(out / "losses.jsonl")}
     for schedule, path in {"none": [0, 1], "layer:1:2x2": [0, 1, 1]}.items():
         expected = reference.load(model, path)(ids, labels=ids).loss
