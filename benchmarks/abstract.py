@@ -8,14 +8,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop import Model, Schedule
-from jaxloop.buckets import bucket_tokens, cache_capacities, prefill_rows
 from jaxloop.generation.decoding import Job, decode, prefill, regroup
 from jaxloop.generation.engine import decoding_job
 from jaxloop.generation.sampling import Sampler
 from jaxloop.model.parameters import assemble
 from jaxloop.model.recurrence import Steps, Unrolled
-from jaxloop.placement import Placement
-from jaxloop.sharding import data_size, on_mesh
+from jaxloop.runtime.buckets import bucket_tokens, cache_capacities, prefill_rows
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import data_size, on_mesh
 
 
 class Program(NamedTuple):

@@ -23,7 +23,7 @@ from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source
 from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP, SMALL_MODEL
-from jaxloop.options import require_choice
+from jaxloop.utils.options import require_choice
 
 PARTS = ("passes", "job", "scaling", "sweep")
 SIDES = {"eager": False, "compiled": True}

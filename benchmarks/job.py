@@ -7,7 +7,7 @@ from typing import NamedTuple
 from benchmarks.work import Settings
 from eval.run_folder import Record, RunFolder
 from jaxloop import load_tokenizer
-from jaxloop.tokenizer import Chat
+from jaxloop.checkpoint.tokenizer import Chat
 
 
 class Cell(NamedTuple):

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from benchmarks.work import Pass, Settings
-from jaxloop.options import parse_mesh
+from jaxloop.utils.options import parse_mesh
 
 
 class Rates(NamedTuple):

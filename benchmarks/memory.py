@@ -10,7 +10,7 @@ from jaxloop import Schedule
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 from jaxloop.defaults import DEFAULT_LOOP
-from jaxloop.options import parse_mesh, require_choice
+from jaxloop.utils.options import parse_mesh, require_choice
 
 EPILOG = """\b
 Examples:
@@ -47,10 +47,10 @@ def command(
     from jax.sharding import Mesh
 
     from benchmarks.abstract import compile_batch
-    from jaxloop import backend
-    from jaxloop.footprint import Footprint, Workload
-    from jaxloop.placement import Placement
-    from jaxloop.sharding import device_mesh
+    from jaxloop.runtime import backend
+    from jaxloop.runtime.footprint import Footprint, Workload
+    from jaxloop.runtime.placement import Placement
+    from jaxloop.runtime.sharding import device_mesh
 
     config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
     schedule, (data, model) = Schedule.parse(loop, config.num_layers), parse_mesh(mesh)

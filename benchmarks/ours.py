@@ -25,8 +25,8 @@ def choices(
     """The hardware, and what `load` will choose on it."""
     import jax
 
-    from jaxloop.placement import Placement
-    from jaxloop.sharding import mesh_text
+    from jaxloop.runtime.placement import Placement
+    from jaxloop.runtime.sharding import mesh_text
 
     chosen = Placement.attached(config, dtype, mesh, quantize, layout)
     yield {
@@ -98,7 +98,7 @@ def more_input(settings: Settings, items: int, length: int) -> Iterator[Result]:
 def _load(settings: Settings, layout: str) -> "jaxloop.Model":
     from benchmarks.random_store import RandomStore
     from jaxloop.checkpoint.loading import place
-    from jaxloop.placement import Placement
+    from jaxloop.runtime.placement import Placement
 
     dtype, mesh, quantize = settings.dtype, settings.mesh, settings.quantize
     if settings.model is not None:

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig, 
 from benchmarks.job import read_cells
 from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
 from jaxloop import load_tokenizer
-from jaxloop.tokenizer import Chat
+from jaxloop.checkpoint.tokenizer import Chat
 
 # How far below the reference's best a chosen token's logit may be, in standard deviations of the
 # logits. A near tie can flip, but a token of another model lies several below.

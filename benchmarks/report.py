@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from benchmarks.work import Result
-from jaxloop.terminal import print_figures
+from jaxloop.utils.terminal import print_figures
 
 _HEADER = ["", "median", "range", "of limit", "x jaxloop", "compile", "peak", "check"]
 LEGEND = """

@@ -7,7 +7,6 @@ import yaml
 from jaxloop.checkpoint.manifest import Identity
 from jaxloop.schedule import Schedule
 
-RECIPE = "mergekit_config.yml"
 BRANCH_ENDS = ("o_proj", "down_proj")  # the matrices that a step's two scales multiply
 
 

@@ -8,19 +8,25 @@ from pathlib import Path
 import numpy as np
 from jax.typing import DTypeLike
 
-from convert.destination import check_tokenizer, copy_files, filling, refuse_used, require_room_in
-from jaxloop import hosts
-from jaxloop.backend import compute_dtype
 from jaxloop.checkpoint import manifest
+from jaxloop.checkpoint.destination import (
+    check_tokenizer,
+    copy_files,
+    filling,
+    refuse_used,
+    require_room_in,
+)
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.orbax_store import OrbaxStore, named_parts, save_part
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import DESCRIPTION, Source
 from jaxloop.checkpoint.store import Contents, stored_bytes
 from jaxloop.errors import InputError
-from jaxloop.files import local_path
 from jaxloop.model.parameters import parameter_count
-from jaxloop.terminal import byte_progress
+from jaxloop.runtime import hosts
+from jaxloop.runtime.backend import compute_dtype
+from jaxloop.utils.files import local_path
+from jaxloop.utils.terminal import byte_progress
 
 logger = logging.getLogger(__name__)
 

@@ -9,18 +9,25 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from convert import mergekit
-from convert.destination import check_tokenizer, copy_files, filling, refuse_used, require_room_in
-from jaxloop.backend import compute_dtype
+from jaxloop.checkpoint.destination import (
+    RECIPE,
+    check_tokenizer,
+    copy_files,
+    filling,
+    refuse_used,
+    require_room_in,
+)
 from jaxloop.checkpoint.hf_config import deepened, read_config
 from jaxloop.checkpoint.loading import identify, open_store
 from jaxloop.checkpoint.safetensors_store import write_shards
 from jaxloop.checkpoint.source import CONFIG, DESCRIPTION, Source
 from jaxloop.checkpoint.store import Contents, Store, stored_bytes, tensor_name
 from jaxloop.errors import InputError
-from jaxloop.files import local_path, write_json, write_whole
 from jaxloop.model.parameters import parameter_count
+from jaxloop.runtime.backend import compute_dtype
 from jaxloop.schedule import Schedule
-from jaxloop.terminal import byte_progress
+from jaxloop.utils.files import local_path, write_json, write_whole
+from jaxloop.utils.terminal import byte_progress
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +79,7 @@ def to_safetensors(
         copy_files(found, folder, (name for name in DESCRIPTION if name != CONFIG))
         stored = wanted or store.tensors[copies[0].source].dtype
         recipe = mergekit.recipe(parsed, identify(found), stored.name)
-        write_whole(folder / mergekit.RECIPE, recipe.encode())
+        write_whole(folder / RECIPE, recipe.encode())
         # Last, because without it nothing takes the folder for a model.
         write_json(
             folder / CONFIG, deepened(found, contents.config, parsed.path, wanted and wanted.name)

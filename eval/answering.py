@@ -13,9 +13,9 @@ from eval.reading import grade
 from eval.run_folder import Record
 from eval.tasks import Item, replies
 from jaxloop import generate
-from jaxloop.config import Config
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.errors import quote
+from jaxloop.model.config import Config
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from eval.run_folder import Record
 from eval.tasks import Item
 from eval.tasks.matching import READER
 from jaxloop import Model
-from jaxloop.footprint import cache_bytes, flops
 from jaxloop.generation.scoring import score_each
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.placement import Placement
+from jaxloop.runtime.footprint import cache_bytes, flops
+from jaxloop.runtime.placement import Placement
 
 
 class Likelihood(NamedTuple):

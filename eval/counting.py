@@ -76,7 +76,7 @@ def command(
         hosts=hosts,
     )
 
-    from jaxloop.hosts import is_first
+    from jaxloop.runtime.hosts import is_first
 
     if tour and is_first():
         found = textwrap.fill(findings(report.rows), 100)

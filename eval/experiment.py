@@ -25,11 +25,11 @@ from eval.tasks.harness import HarnessTask
 from eval.tasks.matching import BY_PROBABILITY, matcher
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
-from jaxloop.config import Config
+from jaxloop.checkpoint.tokenizer import Chat, load_tokenizer
 from jaxloop.errors import InputError, quote, require_integer, require_list
-from jaxloop.options import check_sampling
+from jaxloop.model.config import Config
 from jaxloop.schedule import Schedule
-from jaxloop.tokenizer import Chat, load_tokenizer
+from jaxloop.utils.options import check_sampling
 
 if TYPE_CHECKING:
     from eval.answering import Answerer

@@ -24,12 +24,12 @@ from jaxloop import Model, generate, load, load_tokenizer
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.loading import agree_on_model
 from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.scoring import score_each
-from jaxloop.placement import Placement
+from jaxloop.runtime.placement import Placement
 from jaxloop.schedule import Schedule
-from jaxloop.terminal import progress_bar
-from jaxloop.tokenizer import Chat
+from jaxloop.utils.terminal import progress_bar
 
 NAME = "jaxloop"
 _AT_ONCE = 512  # requests, between two steps of the progress bar and of the harness's cache

@@ -8,8 +8,8 @@ from typing import Any
 from eval.methods import Style
 from eval.tasks import PLACEHOLDER, Example, Item, Task, by_letter
 from eval.tasks.matching import BY_PROBABILITY
+from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote
-from jaxloop.tokenizer import Chat
 
 Pair = tuple[list[int], list[int]]  # the token ids of a prompt, and of an answer to it
 

@@ -5,10 +5,10 @@ from importlib.resources import files
 
 from eval.run_folder import Loss
 from jaxloop import Model
-from jaxloop.config import Config
+from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.generation.scoring import score_each
+from jaxloop.model.config import Config
 from jaxloop.schedule import Schedule
-from jaxloop.tokenizer import Chat
 
 PROSE = (files(__package__) / "prose.txt").read_text("utf-8")
 

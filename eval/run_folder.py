@@ -14,8 +14,8 @@ from typing import Any, Literal, TypeVar
 from eval.settings import Settings, carried_on
 from eval.tasks.matchers import Answer
 from jaxloop.errors import InputError
-from jaxloop.files import read_versioned, write_json, write_through, write_whole
 from jaxloop.schedule import Schedule
+from jaxloop.utils.files import read_versioned, write_json, write_through, write_whole
 
 FORMAT_VERSION = 2
 RECALL, LATENCY = "recall", "latency"  # the run folders within the paper's

@@ -31,17 +31,18 @@ from eval.settings import PLACES, Settings
 from eval.summary import Row
 from eval.tasks import Item
 from eval.tasks.matching import READER
-from jaxloop import Model, __version__, hosts, load
+from jaxloop import Model, __version__, load
 from jaxloop.checkpoint.loading import agree_on_model
 from jaxloop.commands.app import typed
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.files import claimed, local_path
-from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.placement import Placement
+from jaxloop.runtime import hosts
+from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import mesh_text
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import mesh_text
-from jaxloop.terminal import progress_bar
+from jaxloop.utils.files import claimed, local_path
+from jaxloop.utils.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
 

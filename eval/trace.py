@@ -15,13 +15,13 @@ from eval.runner import Out, Runner
 from eval.tasks import PLACEHOLDER, Item, Task
 from jaxloop import Model
 from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, require_list
-from jaxloop.hosts import to_host
 from jaxloop.model.decoder import head
+from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import on_mesh
-from jaxloop.tokenizer import Chat
 
 _TOKENS = 3
 

@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxloop.config import Config
 from jaxloop.errors import InputError
+from jaxloop.model.config import Config
 from jaxloop.schedule import Schedule
 
 if TYPE_CHECKING:
     from jaxloop.checkpoint.loading import load
+    from jaxloop.checkpoint.tokenizer import load_tokenizer
     from jaxloop.generation.generating import generate
     from jaxloop.generation.scoring import score
     from jaxloop.model.block import Block
     from jaxloop.model.decoder import Model
-    from jaxloop.tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,7 +34,7 @@ _LAZY = {
     "Model": "jaxloop.model.decoder",
     "generate": "jaxloop.generation.generating",
     "load": "jaxloop.checkpoint.loading",
-    "load_tokenizer": "jaxloop.tokenizer",
+    "load_tokenizer": "jaxloop.checkpoint.tokenizer",
     "score": "jaxloop.generation.scoring",
 }
 

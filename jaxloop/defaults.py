@@ -2,8 +2,8 @@
 
 import logging
 
-from jaxloop.config import Config
 from jaxloop.errors import require_integer
+from jaxloop.model.config import Config
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_LOOP = "layer:25%:50%x2"

@@ -15,7 +15,7 @@ from benchmarks.work import Pass, Result, Settings
 from jaxloop import Schedule
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
-from jaxloop.tokenizer import Chat
+from jaxloop.checkpoint.tokenizer import Chat
 from tests import checkpoints, reference
 from tests.checkpoints import random_prompts
 

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.abstract import compile_batch
 from benchmarks.shapes import SHAPES
 from jaxloop import InputError, Schedule
-from jaxloop.footprint import Footprint, Workload, flops
 from jaxloop.model.parameters import parameters
-from jaxloop.placement import Placement
-from jaxloop.sharding import device_mesh, mesh_text
+from jaxloop.runtime.footprint import Footprint, Workload, flops
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import device_mesh, mesh_text
 from tests import reference
 from tests.checkpoints import QWEN_72B
 from tests.processes import python

@@ -5,7 +5,7 @@ from eval.experiment import Experiment
 from eval.methods import Style
 from eval.tasks.counting import Counting
 from jaxloop import InputError, load_tokenizer
-from jaxloop.tokenizer import Chat
+from jaxloop.checkpoint.tokenizer import Chat
 from tests.checkpoints import LFS_POINTER, edit_json
 
 BOS = 256

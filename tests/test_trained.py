@@ -16,11 +16,11 @@ from eval.prose import PROSE
 from eval.tasks.counting import Counting
 from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.commands.cluster import cluster
 from jaxloop.defaults import SMALL_MODEL
-from jaxloop.hosts import to_host
-from jaxloop.sharding import mesh_text
-from jaxloop.tokenizer import Chat
+from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.sharding import mesh_text
 from tests import reference
 from tests.checkpoints import edit_json
 from tests.processes import python

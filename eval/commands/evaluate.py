@@ -45,7 +45,7 @@ def command(
 
         from eval.commands.printing import print_report
         from eval.runner import run
-        from jaxloop.hosts import is_first
+        from jaxloop.runtime.hosts import is_first
 
         report = run(experiment, out, batch_size=batch_size, **vars(placing))
     if is_first():

@@ -13,7 +13,7 @@ from eval.tasks.data import Data
 from eval.tasks.harness import PREFIX
 from jaxloop.commands import flags
 from jaxloop.errors import InputError, quote
-from jaxloop.files import local_path
+from jaxloop.utils.files import local_path
 
 if TYPE_CHECKING:
     from eval.experiment import Experiment

@@ -16,8 +16,8 @@ from eval.tasks.harness import require_harness
 from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError
-from jaxloop.files import claimed, local_path
 from jaxloop.schedule import Schedule
+from jaxloop.utils.files import claimed, local_path
 
 PARSING = {"ignore_unknown_options": True}
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -85,7 +85,7 @@ def command(
             if len(distinct) > 1 and named & {"--use_cache", "-c"}:
                 raise InputError("--use_cache would give every --loop the first one's results.")
 
-        from jaxloop.hosts import from_first, is_first
+        from jaxloop.runtime.hosts import from_first, is_first
 
         if saved:  # now, because the harness only logs that it could not save
             from_first(partial(_require_writable, saved))

@@ -7,7 +7,7 @@ from typer import Option
 from eval.commands.flags import CotTokens, Drawing, Out, words
 from eval.paper.grid import EVERY_LENGTH, PARTS, QUICK, Size
 from jaxloop.commands import flags
-from jaxloop.units import with_prefix
+from jaxloop.utils.units import with_prefix
 
 EPILOG = """\b
 Examples:
@@ -59,8 +59,8 @@ def command(
     with hosts.joined() as together:
         from eval.commands.printing import print_report
         from eval.paper.study import Study
-        from jaxloop.hosts import is_first
-        from jaxloop.terminal import print_figures
+        from jaxloop.runtime.hosts import is_first
+        from jaxloop.utils.terminal import print_figures
 
         with together():
             study = Study.prepare(

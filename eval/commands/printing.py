@@ -3,7 +3,7 @@
 import textwrap
 
 from eval.report import Report, tables
-from jaxloop.terminal import print_figures
+from jaxloop.utils.terminal import print_figures
 
 
 def print_report(report: Report) -> None:

@@ -67,7 +67,7 @@ def command(
 
         from eval.commands.printing import print_report
         from eval.search.sweep import sweep
-        from jaxloop.hosts import is_first
+        from jaxloop.runtime.hosts import is_first
 
         report = sweep(trial, space, out, exact=exact, batch_size=batch_size, **vars(placing))
     if is_first():

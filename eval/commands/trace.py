@@ -35,8 +35,8 @@ def command(
         from eval.report.traces import table
         from eval.run_folder import RunFolder, Trace
         from eval.trace import prepare, trace
-        from jaxloop.hosts import is_first
-        from jaxloop.terminal import print_figures
+        from jaxloop.runtime.hosts import is_first
+        from jaxloop.utils.terminal import print_figures
 
         with together():
             experiment = prepare(prompt, checkpoint.find(), loops or (), raw=raw)

@@ -53,7 +53,7 @@ def command(
 
         from eval.commands.printing import print_report
         from eval.search.tune import tune
-        from jaxloop.hosts import is_first
+        from jaxloop.runtime.hosts import is_first
 
         report = tune(trial, loop, recipe, out, batch_size=batch_size, **vars(placing))
     if is_first():

@@ -18,13 +18,13 @@ from eval.run_folder import LATENCY, RECALL
 from eval.runner import Out, Runner
 from eval.tasks.counting import Counting
 from eval.tasks.recall import Recall
-from jaxloop import hosts
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError, require_list
-from jaxloop.footprint import flops
-from jaxloop.options import require_choice
+from jaxloop.runtime import hosts
+from jaxloop.runtime.footprint import flops
 from jaxloop.schedule import Schedule
+from jaxloop.utils.options import require_choice
 
 
 class Cost(NamedTuple):

@@ -11,7 +11,7 @@ from eval.report.page import render
 from eval.run_folder import RunFolder
 from eval.summary import Row
 from jaxloop.errors import InputError, quote
-from jaxloop.files import claimed, local_path
+from jaxloop.utils.files import claimed, local_path
 
 # A kind of run -> its function from the folder to the summary's rows and the page.
 _KINDS = {

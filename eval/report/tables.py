@@ -8,7 +8,7 @@ from eval.methods import CONSTANT
 from eval.report.page import Table
 from eval.stats import Estimate
 from eval.summary import Row
-from jaxloop.units import with_prefix
+from jaxloop.utils.units import with_prefix
 
 UNDEFINED = "-"
 

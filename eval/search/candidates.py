@@ -6,8 +6,8 @@ from itertools import combinations, islice, product
 from typing import Any, NamedTuple
 
 from jaxloop.errors import InputError, quote, require_integer, require_list
-from jaxloop.options import require_choice
 from jaxloop.schedule import Schedule
+from jaxloop.utils.options import require_choice
 
 MAX_CANDIDATES = 50_000
 

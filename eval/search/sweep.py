@@ -8,7 +8,7 @@ from eval.runner import Out
 from eval.search.candidates import Space
 from eval.search.trial import Scorer, Trial
 from jaxloop.schedule import Schedule
-from jaxloop.terminal import progress_bar
+from jaxloop.utils.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -16,17 +16,17 @@ from eval.search.recipe import Recipe
 from eval.search.trial import Trial
 from eval.tasks.generated import Dice
 from jaxloop import Model
-from jaxloop.buckets import round_up
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, quote
-from jaxloop.footprint import Workload
 from jaxloop.generation.likelihood import Texts, loss_and_gradient
 from jaxloop.generation.scoring import batching, checked_pairs
-from jaxloop.hosts import to_host
 from jaxloop.model.recurrence import Steps
+from jaxloop.runtime.buckets import round_up
+from jaxloop.runtime.footprint import Workload
+from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.sharding import data_size, on_mesh
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import data_size, on_mesh
-from jaxloop.terminal import progress_bar
+from jaxloop.utils.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
 

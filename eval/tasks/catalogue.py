@@ -10,7 +10,7 @@ from eval.tasks.harness import PREFIX, HarnessTask
 from eval.tasks.parity import Parity
 from eval.tasks.pointers import Pointers
 from eval.tasks.recall import Recall
-from jaxloop.options import require_choice
+from jaxloop.utils.options import require_choice
 
 TASKS: dict[str, Callable[..., Task]] = {
     task.__name__.lower(): task for task in (Counting, Parity, Addition, Pointers, Recall)

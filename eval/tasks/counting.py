@@ -7,7 +7,7 @@ from typing import Any
 from eval.tasks import Item
 from eval.tasks.generated import Dice, Generated
 from jaxloop.errors import InputError, quote
-from jaxloop.options import require_choice
+from jaxloop.utils.options import require_choice
 
 MAX_SEPARATOR = 16  # characters
 

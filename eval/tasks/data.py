@@ -18,8 +18,8 @@ from eval.tasks.columns import Cells, Columns, usual_choices
 from eval.tasks.matching import BY_PROBABILITY, MATCHERS
 from eval.tasks.rows import read_rows
 from jaxloop.errors import InputError, quote, require_integer, require_list
-from jaxloop.files import local_path
-from jaxloop.options import require_choice
+from jaxloop.utils.files import local_path
+from jaxloop.utils.options import require_choice
 
 logger = logging.getLogger(__name__)
 

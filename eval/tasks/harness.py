@@ -19,7 +19,7 @@ from eval.methods import Method
 from eval.tasks import MAX_SHOTS, Item, Task, letter
 from eval.tasks.matching import BY_HARNESS
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.files import local_path
+from jaxloop.utils.files import local_path
 
 PREFIX = "lm-eval:"
 NO_ANSWER = "[invalid]"  # what the harness's filters give for a reply in which they find none

@@ -6,7 +6,7 @@ from eval.tasks.choice import Choice
 from eval.tasks.matchers import Answer, Exact, Matcher
 from eval.tasks.numeric import Numeric
 from jaxloop.errors import require_list
-from jaxloop.options import require_choice
+from jaxloop.utils.options import require_choice
 
 BY_PROBABILITY = ("letter", "likelihood")  # the matches that score each choice, with no reply
 BY_HARNESS = "lm-eval"  # the match of a task whose own metric says what is right

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jaxloop.tokenizer import END_OF_THOUGHT, THOUGHT
+from jaxloop.checkpoint.tokenizer import END_OF_THOUGHT, THOUGHT
 
 _THOUGHTS = re.compile(rf"{THOUGHT}.*?(?:{END_OF_THOUGHT}|\Z)", re.S)
 # At the very start of a reply, such a label restates the question that was asked.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxloop.errors import InputError, quote
-from jaxloop.files import refuse_lfs_pointer
+from jaxloop.utils.files import refuse_lfs_pointer
 
 MAX_BYTES = 200_000_000
 MAX_ROWS = 100_000

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxloop.checkpoint.source import CONFIG, GENERATION_CONFIG, Source
-from jaxloop.config import Config
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.files import read_json
-from jaxloop.notation import MAX_STEPS
-from jaxloop.rope import RopeScaling
+from jaxloop.model.config import Config
+from jaxloop.model.rope import RopeScaling
+from jaxloop.schedule.notation import MAX_STEPS
+from jaxloop.utils.files import read_json
 
 _SIZES = (
     "vocab_size",

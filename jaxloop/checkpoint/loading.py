@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxloop import hosts
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
@@ -19,9 +18,10 @@ from jaxloop.checkpoint.store import Contents, Part, Store, stored_bytes
 from jaxloop.model.decoder import Model
 from jaxloop.model.layers import to_int8
 from jaxloop.model.parameters import Arrays, assemble
-from jaxloop.placement import Placement
-from jaxloop.sharding import mesh_text, on_mesh
-from jaxloop.terminal import byte_progress
+from jaxloop.runtime import hosts
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import mesh_text, on_mesh
+from jaxloop.utils.terminal import byte_progress
 
 
 def load(

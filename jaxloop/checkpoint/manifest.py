@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from jaxloop.errors import InputError
-from jaxloop.files import read_versioned, write_json
+from jaxloop.utils.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "jaxloop.json"

@@ -16,7 +16,7 @@ from jaxloop.checkpoint.manifest import Identity
 from jaxloop.checkpoint.source import INDEX, Source
 from jaxloop.checkpoint.store import Shapes
 from jaxloop.errors import InputError, quote
-from jaxloop.files import read_json, refuse_lfs_pointer, write_json
+from jaxloop.utils.files import read_json, refuse_lfs_pointer, write_json
 
 SHARDS = "model-*-of-*.safetensors"
 _SINGLE = "model.safetensors"

@@ -19,7 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from jaxloop.checkpoint import manifest
 from jaxloop.errors import InputError, quote
-from jaxloop.files import local_path, require_room
+from jaxloop.utils.files import local_path, require_room
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -7,8 +7,8 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from jaxloop.config import Config
 from jaxloop.errors import InputError
+from jaxloop.model.config import Config
 from jaxloop.model.parameters import parameters
 
 Shapes = dict[str, jax.ShapeDtypeStruct]

@@ -31,7 +31,7 @@ def cluster(
     if meeting is None:
         yield nullcontext  # and JAX is not imported before the command has checked its input
         return
-    from jaxloop import hosts
+    from jaxloop.runtime import hosts
 
     _join(meeting)
     try:
@@ -96,7 +96,7 @@ def _require_free(address: str) -> None:
 def _join(meeting: dict[str, Any]) -> None:
     import jax
 
-    from jaxloop import hosts
+    from jaxloop.runtime import hosts
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     if os.environ.get("JAX_COMPILATION_CACHE_DIR") == default_cache():

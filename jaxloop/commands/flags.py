@@ -11,7 +11,7 @@ from typer import Option
 from jaxloop.commands.cluster import Together, cluster
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, SMALL_MODEL
 from jaxloop.errors import InputError
-from jaxloop.options import DTYPES, LAYOUTS, check_quantize, parse_mesh, require_choice
+from jaxloop.utils.options import DTYPES, LAYOUTS, check_quantize, parse_mesh, require_choice
 
 if TYPE_CHECKING:
     from jaxloop.checkpoint.source import Source

@@ -8,8 +8,8 @@ from typer import Argument, Option
 from jaxloop.commands import flags
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, token_budget
 from jaxloop.errors import InputError
-from jaxloop.options import check_sampling
 from jaxloop.schedule import distinct_schedules
+from jaxloop.utils.options import check_sampling
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
 \b
@@ -56,10 +56,10 @@ def command(
 
             from jaxloop import generate, load, load_tokenizer
             from jaxloop.checkpoint.loading import agree_on_model
-            from jaxloop.hosts import is_first, require_same
-            from jaxloop.placement import Placement
-            from jaxloop.terminal import print_side_by_side, progress_bar
-            from jaxloop.tokenizer import Chat
+            from jaxloop.checkpoint.tokenizer import Chat
+            from jaxloop.runtime.hosts import is_first, require_same
+            from jaxloop.runtime.placement import Placement
+            from jaxloop.utils.terminal import print_side_by_side, progress_bar
 
             chat = Chat(load_tokenizer(source), raw=raw)
             ids = chat.encode(chat.prompt(prompt))

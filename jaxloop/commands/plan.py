@@ -9,9 +9,9 @@ from typer import Option
 from jaxloop.commands import flags
 from jaxloop.defaults import ANSWER_TOKENS, DEFAULT_LOOP, token_budget
 from jaxloop.errors import InputError
-from jaxloop.options import PLATFORMS, parse_mesh, require_choice
 from jaxloop.schedule import distinct_schedules
-from jaxloop.units import with_prefix
+from jaxloop.utils.options import PLATFORMS, parse_mesh, require_choice
+from jaxloop.utils.units import with_prefix
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
 \b
@@ -76,12 +76,12 @@ def command(
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
     budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
 
-    from jaxloop import backend
-    from jaxloop.footprint import Footprint, Workload, flops
     from jaxloop.model.parameters import parameter_count
-    from jaxloop.placement import Placement
-    from jaxloop.sharding import data_size, mesh_text
-    from jaxloop.terminal import print_figures
+    from jaxloop.runtime import backend
+    from jaxloop.runtime.footprint import Footprint, Workload, flops
+    from jaxloop.runtime.placement import Placement
+    from jaxloop.runtime.sharding import data_size, mesh_text
+    from jaxloop.utils.terminal import print_figures
 
     platform, count, memory = _hardware(platform, device_memory)
     if mesh is None and memory is None and (devices or 1) > 1:
@@ -126,7 +126,7 @@ def _hardware(platform: str | None, gigabytes: float | None) -> tuple[str, int, 
     """The platform, its devices, and the bytes that JAX may use on each, if they are known."""
     import jax
 
-    from jaxloop.backend import device_memory
+    from jaxloop.runtime.backend import device_memory
 
     if gigabytes is not None:
         platform = platform or "gpu"

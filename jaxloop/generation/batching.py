@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxloop.buckets import bucket_tokens
-from jaxloop.config import Config
 from jaxloop.errors import InputError, quote, require_list
+from jaxloop.model.config import Config
 from jaxloop.model.inputs import check_vocabulary
+from jaxloop.runtime.buckets import bucket_tokens
 
 
 def as_token_lists(

@@ -10,11 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop.generation.sampling import Sampler
-from jaxloop.model.cache import Cache
+from jaxloop.model.attention_kernels import Kernel
 from jaxloop.model.decoder import Model, begin, extend
-from jaxloop.model.mixing import Kernel
+from jaxloop.model.kv_cache import Cache
 from jaxloop.model.recurrence import Steps, Unrolled
-from jaxloop.sharding import constrain, data_size
+from jaxloop.runtime.sharding import constrain, data_size
 
 
 class Job(NamedTuple):

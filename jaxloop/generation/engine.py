@@ -5,16 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxloop import backend
-from jaxloop.buckets import bucket_rows, cache_capacity, prefill_rows, round_up, rows_a_device
 from jaxloop.generation.batching import pad_left
 from jaxloop.generation.decoding import Job, State, decode, prefill, regroup
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.hosts import to_host
-from jaxloop.model.cache import Cache
 from jaxloop.model.decoder import Model
+from jaxloop.model.kv_cache import Cache
 from jaxloop.model.recurrence import Steps, Unrolled
-from jaxloop.sharding import data_size
+from jaxloop.runtime import backend
+from jaxloop.runtime.buckets import (
+    bucket_rows,
+    cache_capacity,
+    prefill_rows,
+    round_up,
+    rows_a_device,
+)
+from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.sharding import data_size
 
 _WORTH_A_PROGRAM = 768  # the tokens that a smaller batch must be able to save, on each device
 _NOBODY = -1

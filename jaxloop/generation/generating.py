@@ -5,20 +5,20 @@ from itertools import takewhile
 
 import numpy as np
 
-from jaxloop.config import as_stop_ids
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import require_integer
-from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
 from jaxloop.generation.decoding import Job
 from jaxloop.generation.engine import Engine
 from jaxloop.generation.sampling import Sampler, prompt_keys
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.hosts import require_same_call
+from jaxloop.model.config import as_stop_ids
 from jaxloop.model.decoder import Model, steps_for
-from jaxloop.placement import Placement
+from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.hosts import require_same_call
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import on_mesh
 
 _WORTH_SHARING = 256  # tokens saved, to repay a pass and a program for the prefix
 

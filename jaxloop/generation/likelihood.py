@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloop.buckets import bucket_tokens
 from jaxloop.generation.batching import pad_left
 from jaxloop.model.decoder import Model, embed, head
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import Setting, Steps, Stream, step
+from jaxloop.runtime.buckets import bucket_tokens
 
 
 class Texts(NamedTuple):

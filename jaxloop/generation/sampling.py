@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxloop.errors import InputError, require_integer, require_list
-from jaxloop.options import check_sampling
+from jaxloop.utils.options import check_sampling
 
 
 @jax.tree_util.register_static

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloop.buckets import rows_a_device
 from jaxloop.errors import InputError
-from jaxloop.footprint import Footprint, Workload
 from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
 from jaxloop.generation.likelihood import Texts, advance, embedded, read
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.hosts import require_same_call, to_host
 from jaxloop.model.decoder import Model
 from jaxloop.model.recurrence import Steps
-from jaxloop.placement import Placement
+from jaxloop.runtime.buckets import rows_a_device
+from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.hosts import require_same_call, to_host
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import data_size, on_mesh
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import data_size, on_mesh
 
 Ids = Sequence[Sequence[int]]
 

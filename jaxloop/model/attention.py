@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxloop.config import Config
+from jaxloop.model.attention_kernels import Heads
+from jaxloop.model.config import Config
 from jaxloop.model.layers import Linear, RMSNorm
-from jaxloop.model.mixing import Heads
 from jaxloop.model.positions import Positions
 
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.config import Config
 from jaxloop.model.attention import Attention
+from jaxloop.model.attention_kernels import Heads, attend
+from jaxloop.model.config import Config
 from jaxloop.model.inputs import as_mask
 from jaxloop.model.layers import Linear, RMSNorm
-from jaxloop.model.mixing import Heads, attend
 from jaxloop.model.positions import Positions
 
 

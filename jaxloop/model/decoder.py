@@ -12,12 +12,12 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.config import Config
+from jaxloop.model.attention_kernels import Kernel
 from jaxloop.model.block import Block
-from jaxloop.model.cache import Cache
+from jaxloop.model.config import Config
 from jaxloop.model.inputs import as_ids_and_mask
+from jaxloop.model.kv_cache import Cache
 from jaxloop.model.layers import Linear, RMSNorm
-from jaxloop.model.mixing import Kernel
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import (
     Layers,
@@ -28,8 +28,8 @@ from jaxloop.model.recurrence import (
     each_hidden,
     run_steps,
 )
+from jaxloop.runtime.sharding import constrain, for_caller, on_mesh, sharding_for
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import constrain, for_caller, on_mesh, sharding_for
 
 
 class Model(nnx.Module):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop.config import Config
 from jaxloop.errors import InputError
+from jaxloop.model.config import Config
 
 
 def as_mask(attention_mask: Any, shape: tuple[int, ...]) -> jax.Array:

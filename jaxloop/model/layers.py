@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxloop.backend import on_cpu
-from jaxloop.sharding import Axes
+from jaxloop.runtime.backend import on_cpu
+from jaxloop.runtime.sharding import Axes
 
 _FEW_ROWS = 128
 

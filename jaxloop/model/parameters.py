@@ -10,11 +10,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxloop.config import Config
 from jaxloop.model.block import Block
+from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
 from jaxloop.model.layers import Linear
-from jaxloop.sharding import Axes
+from jaxloop.runtime.sharding import Axes
 
 M = TypeVar("M", bound=nnx.Module)
 Arrays = Mapping[str, jax.Array]

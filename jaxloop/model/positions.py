@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloop import rope
-from jaxloop.config import Config
+from jaxloop.model import rope
+from jaxloop.model.config import Config
 
 
 class Positions(NamedTuple):

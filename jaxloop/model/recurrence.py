@@ -14,14 +14,14 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxloop import backend
+from jaxloop.model.attention_kernels import Heads, Kernel, Read, attend, attend_fused
 from jaxloop.model.block import Block
-from jaxloop.model.cache import Cache
-from jaxloop.model.mixing import Heads, Kernel, Read, attend, attend_fused
+from jaxloop.model.kv_cache import Cache
 from jaxloop.model.positions import Positions
-from jaxloop.notation import Step
+from jaxloop.runtime import backend
+from jaxloop.runtime.sharding import constrain
 from jaxloop.schedule import Schedule
-from jaxloop.sharding import constrain
+from jaxloop.schedule.notation import Step
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import jaxloop
 from jaxloop import InputError
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
-from jaxloop.rope import frequencies
+from jaxloop.model.rope import frequencies
 from tests.checkpoints import LLAMA3, QWEN_7B, YARN
 
 

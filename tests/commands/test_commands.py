@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import jaxloop
-from jaxloop.terminal import print_side_by_side
+from jaxloop.utils.terminal import print_side_by_side
 from tests import reference
 from tests.checkpoints import QWEN_7B, QWEN_72B, STOP_IDS
 from tests.processes import python
@@ -134,7 +134,7 @@ def test_plan_for_hardware_that_is_not_attached(cli, tmp_path, flags, mesh, weig
 @pytest.mark.parametrize("raw", [False, True])
 def test_generate_shows_transformers_replies(cli, saved, monkeypatch, raw):
     shown = {}
-    monkeypatch.setattr("jaxloop.terminal.print_side_by_side", shown.update)
+    monkeypatch.setattr("jaxloop.utils.terminal.print_side_by_side", shown.update)
     flags = "--loop block:2:5x2 --max-new-tokens 8 --mesh data=1".split()
     flags += ["--raw", "--layout", "separate"] * raw
     assert cli("generate", "Hi", "--model", saved(), *flags).code == 0

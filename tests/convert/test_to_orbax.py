@@ -16,7 +16,7 @@ from convert import to_orbax as converter
 from convert.to_orbax import to_orbax
 from jaxloop import InputError
 from jaxloop.checkpoint.orbax_store import OrbaxStore
-from jaxloop.files import claimed
+from jaxloop.utils.files import claimed
 from tests import reference
 from tests.checkpoints import STOP_IDS, TEMPLATE, contents, edit_json, random_ids, save_random
 from tests.processes import python

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import jaxloop
-from jaxloop import backend, generate
+from jaxloop import generate
 from jaxloop.generation.batching import shared_prefix
-from jaxloop.model.cache import Cache
 from jaxloop.model.decoder import begin, extend, steps_for
+from jaxloop.model.kv_cache import Cache
+from jaxloop.runtime import backend
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
 from tests.recording import Recorder

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
 
+from jaxloop.model.attention_kernels import Heads, attend
 from jaxloop.model.decoder import embed, head
-from jaxloop.model.mixing import Heads, attend
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import with_layer
 from tests import reference

@@ -9,8 +9,8 @@ from flax import nnx
 
 import jaxloop
 from jaxloop import InputError
-from jaxloop.model.cache import Cache
 from jaxloop.model.decoder import extend, steps_for
+from jaxloop.model.kv_cache import Cache
 from tests.checkpoints import VOCAB, random_ids
 from tests.reference import assert_close
 

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jaxloop.errors import InputError, quote
-from jaxloop.sharding import AnyMesh
+from jaxloop.runtime.sharding import AnyMesh
 
 T = TypeVar("T")
 

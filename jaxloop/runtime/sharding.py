@@ -13,9 +13,9 @@ import numpy as np
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxloop.config import Config
 from jaxloop.errors import InputError, quote
-from jaxloop.options import parse_mesh
+from jaxloop.model.config import Config
+from jaxloop.utils.options import parse_mesh
 
 Axes = tuple[str | None, ...]  # the logical names of an array's last dimensions
 AnyMesh = Mesh | AbstractMesh

@@ -11,13 +11,20 @@ import psutil
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxloop import backend
-from jaxloop.config import Config
 from jaxloop.errors import InputError
+from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
 from jaxloop.model.parameters import Parameter, parameters
-from jaxloop.options import check_quantize
-from jaxloop.sharding import AnyMesh, Axes, abstract_mesh, device_mesh, mesh_text, sharding_for
+from jaxloop.runtime import backend
+from jaxloop.runtime.sharding import (
+    AnyMesh,
+    Axes,
+    abstract_mesh,
+    device_mesh,
+    mesh_text,
+    sharding_for,
+)
+from jaxloop.utils.options import check_quantize
 
 _WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
 

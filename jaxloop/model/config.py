@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxloop.errors import InputError, require_fields, require_integer, require_list
-from jaxloop.notation import MAX_STEPS
-from jaxloop.rope import RopeScaling
+from jaxloop.model.rope import RopeScaling
+from jaxloop.schedule.notation import MAX_STEPS
 
 
 def as_stop_ids(ids: Iterable[int]) -> tuple[int, ...]:

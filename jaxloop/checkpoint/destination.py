@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from convert.mergekit import RECIPE
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.safetensors_store import SHARDS
 from jaxloop.checkpoint.source import DESCRIPTION, INDEX, TOKENIZER, Source
+from jaxloop.checkpoint.tokenizer import Chat, load_tokenizer
 from jaxloop.errors import InputError
-from jaxloop.files import LOCK, claimed, require_room
-from jaxloop.tokenizer import Chat, load_tokenizer
+from jaxloop.utils.files import LOCK, claimed, require_room
 
 logger = logging.getLogger(__name__)
+
+RECIPE = "mergekit_config.yml"
 
 
 def refuse_used(folder: Path) -> None:

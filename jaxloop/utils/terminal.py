@@ -18,7 +18,7 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
-from jaxloop.units import with_prefix
+from jaxloop.utils.units import with_prefix
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxloop.errors import InputError, quote
-from jaxloop.units import with_prefix
+from jaxloop.utils.units import with_prefix
 
 LOCK = ".jaxloop.lock"
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxloop import backend
 from jaxloop.model.layers import contract
 from jaxloop.model.positions import Positions
-from jaxloop.sharding import sharding_for
+from jaxloop.runtime import backend
+from jaxloop.runtime.sharding import sharding_for
 
 Kernel = Literal["cudnn", "xla"]
 # The keys and the values of so many columns, from a given one.

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from jax.typing import DTypeLike
 
-from jaxloop.options import DTYPES, LAYOUTS, require_choice
+from jaxloop.utils.options import DTYPES, LAYOUTS, require_choice
 
 _assumed: ContextVar[str | None] = ContextVar("platform", default=None)
 

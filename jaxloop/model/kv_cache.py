@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.backend import cache_dtype
-from jaxloop.config import Config
-from jaxloop.model.mixing import Heads
-from jaxloop.sharding import constrain
+from jaxloop.model.attention_kernels import Heads
+from jaxloop.model.config import Config
+from jaxloop.runtime.backend import cache_dtype
+from jaxloop.runtime.sharding import constrain
 
 CACHE_AXES = ("batch", "heads", None, None)
 

@@ -9,15 +9,21 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from jaxloop import backend, hosts
-from jaxloop.buckets import bucket_tokens, cache_capacities, prefill_rows, round_up, rows_a_device
-from jaxloop.config import Config
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import InputError, require_integer
-from jaxloop.model.cache import CACHE_AXES, cache_shape
+from jaxloop.model.config import Config
+from jaxloop.model.kv_cache import CACHE_AXES, cache_shape
 from jaxloop.model.parameters import parameters
-from jaxloop.placement import Placement
-from jaxloop.sharding import data_size
+from jaxloop.runtime import backend, hosts
+from jaxloop.runtime.buckets import (
+    bucket_tokens,
+    cache_capacities,
+    prefill_rows,
+    round_up,
+    rows_a_device,
+)
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import data_size
 
 _SHARE = 0.6  # of the memory that one row leaves free, at most, for a default batch
 

@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxloop import notation
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.files import local_path, read_versioned, write_json
-from jaxloop.notation import MAX_STEPS, Form, Step
+from jaxloop.schedule import notation
+from jaxloop.schedule.notation import MAX_STEPS, Form, Step
+from jaxloop.utils.files import local_path, read_versioned, write_json
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 
 from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
 from jaxloop.errors import InputError, quote
-from jaxloop.files import read_json
+from jaxloop.utils.files import read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

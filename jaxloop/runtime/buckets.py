@@ -1,6 +1,6 @@
 """The few sizes that arrays come in, so that few programs compile."""
 
-from jaxloop import backend
+from jaxloop.runtime import backend
 
 _FIRST_ROOM = 128  # new tokens that a cache has room for before it first grows
 

@@ -1,0 +1,1 @@
+"""Files, option checks and terminal output. Nothing here knows about models."""
