@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.work import Settings
-from eval.run_folder import Record, RunFolder
+from eval.runs.folder import Record, RunFolder
 from jaxloop import load_tokenizer
 from jaxloop.checkpoint.tokenizer import Chat
 

@@ -12,7 +12,7 @@ from time import perf_counter
 
 import jaxloop
 from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
-from eval.run_folder import RunFolder, Timing
+from eval.runs.folder import RunFolder, Timing
 
 
 def choices(

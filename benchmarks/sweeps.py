@@ -8,7 +8,7 @@ from statistics import fmean
 from time import perf_counter
 
 from benchmarks.work import Result, Settings, resident_bytes
-from eval.run_folder import RunFolder, Scores
+from eval.runs.folder import RunFolder, Scores
 from eval.search.candidates import Space
 from eval.search.evidence import PLAIN, ScoreTable
 from eval.tasks.counting import Counting

@@ -15,7 +15,7 @@ from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 
 if TYPE_CHECKING:
-    from eval.summary import Row
+    from eval.analysis.summary import Row
 
 TOUR = Drawing(lengths="4,8,30,60", samples=12)
 TOUR_COT_TOKENS = 128

@@ -19,10 +19,10 @@ from eval.methods import (
     described,
     resolve_methods,
 )
-from eval.prompts import Prompts, templates_for
 from eval.tasks import Item, Task, by_letter
 from eval.tasks.harness import HarnessTask
 from eval.tasks.matching import BY_PROBABILITY, matcher
+from eval.tasks.prompts import Prompts, templates_for
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat, load_tokenizer
@@ -32,7 +32,7 @@ from jaxloop.schedule import Schedule
 from jaxloop.utils.options import check_sampling
 
 if TYPE_CHECKING:
-    from eval.answering import Answerer
+    from eval.runs.answering import Answerer
 
 logger = logging.getLogger(__name__)
 
@@ -90,12 +90,12 @@ class Experiment:
         answerer: Answerer  # its modules import JAX, so a bad flag is refused first
         if isinstance(task, HarnessTask):
             task.refuse_other_prompts(resolved, given, raw)
-            from eval.harness_answering import HarnessAnswerer
+            from eval.harness.answering import HarnessAnswerer
 
             answerer = HarnessAnswerer(task, source, budgets[False], stops)
             chat = answerer.back_end.chat
         else:
-            from eval.answering import OwnAnswerer
+            from eval.runs.answering import OwnAnswerer
 
             chat = Chat(load_tokenizer(source), raw=raw)
             answerer = OwnAnswerer(Prompts(task, chat, templates), config, budgets, stops, voting)

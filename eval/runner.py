@@ -20,15 +20,15 @@ from typing import Any
 
 import jax
 
-from eval.batch import Batch
+from eval.analysis.summary import Row
 from eval.experiment import Experiment
 from eval.methods import Cell, described, style_of
-from eval.prose import loss_on_prose
-from eval.reading import reread
 from eval.report import Report, write_report
-from eval.run_folder import Loss, Record, RunFolder, Timing
-from eval.settings import PLACES, Settings
-from eval.summary import Row
+from eval.runs.batch import Batch
+from eval.runs.folder import Loss, Record, RunFolder, Timing
+from eval.runs.prose import loss_on_prose
+from eval.runs.reading import reread
+from eval.runs.settings import PLACES, Settings
 from eval.tasks import Item
 from eval.tasks.matching import READER
 from jaxloop import Model, __version__, load

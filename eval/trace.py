@@ -10,8 +10,8 @@ import numpy as np
 
 from eval.experiment import Experiment
 from eval.report import Report
-from eval.run_folder import Trace
 from eval.runner import Out, Runner
+from eval.runs.folder import Trace
 from eval.tasks import PLACEHOLDER, Item, Task
 from jaxloop import Model
 from jaxloop.checkpoint.source import Source

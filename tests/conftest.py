@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import jaxloop
-from eval.prose import PROSE
+from eval.runs.prose import PROSE
 from jaxloop.commands.main import main
 from tests import checkpoints
 from tests.checkpoints import PROSE_TOKENS
@@ -40,7 +40,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def short_prose(monkeypatch):
     """The tests' tokenizer has a token for each byte, so the whole page would slow every run."""
-    monkeypatch.setattr("eval.prose.PROSE", PROSE[:PROSE_TOKENS])
+    monkeypatch.setattr("eval.runs.prose.PROSE", PROSE[:PROSE_TOKENS])
 
 
 @pytest.fixture(scope="session")

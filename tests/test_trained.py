@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import jaxloop
 from eval.methods import Style
-from eval.prose import PROSE
+from eval.runs.prose import PROSE
 from eval.tasks.counting import Counting
 from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source

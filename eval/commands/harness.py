@@ -102,8 +102,8 @@ def command(
                 _run_harness(passed, given | {"loop": next(iter(distinct.values()))})
                 return
 
-            from eval.harness import LoopedLM
-            from eval.harness_verdict import kept_records, print_verdict
+            from eval.harness.back_end import LoopedLM
+            from eval.harness.verdict import kept_records, print_verdict
 
             records = {}
             for schedule, loop in distinct.items():
@@ -125,7 +125,7 @@ def _run_harness(arguments: list[str], model_args: dict[str, Any]) -> None:
     """It reads `sys.argv`, and refuses a task or a flag with a plain ValueError."""
     from lm_eval.__main__ import cli_evaluate
 
-    from eval.harness import NAME
+    from eval.harness.back_end import NAME
 
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # its bootstrap forks, which can hang JAX
     ours, model = sys.argv, ["--model", NAME, "--model_args", json.dumps(model_args)]

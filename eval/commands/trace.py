@@ -33,7 +33,7 @@ def command(
     with hosts.joined() as together:
         from eval.commands.printing import print_report
         from eval.report.traces import table
-        from eval.run_folder import RunFolder, Trace
+        from eval.runs.folder import RunFolder, Trace
         from eval.trace import prepare, trace
         from jaxloop.runtime.hosts import is_first
         from jaxloop.utils.terminal import print_figures

@@ -5,6 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from eval.analysis.results import Results
+from eval.analysis.stats import Estimate
+from eval.analysis.summary import Row
+from eval.analysis.verdicts import Standing, standing
 from eval.methods import BASELINE, CONSTANT, COT
 from eval.paper import published
 from eval.paper.grid import PARTS, Grid
@@ -12,11 +16,7 @@ from eval.report import accounts, plots, sections, tables, verdict
 from eval.report.page import Block, Figure, Folded, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number, percent
-from eval.results import Results
-from eval.run_folder import LATENCY, RECALL, Loss, RunFolder
-from eval.stats import Estimate
-from eval.summary import Row
-from eval.verdicts import Standing, standing
+from eval.runs.folder import LATENCY, RECALL, Loss, RunFolder
 from jaxloop.schedule import Schedule
 
 _THEIRS = f"{published.MODEL}, as published"

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from eval.experiment import Experiment
 from eval.methods import BASELINE, Cell
 from eval.paper.grid import PARTS, Grid, Size
-from eval.prose import prose_ids
-from eval.reading import reread_stored
 from eval.report import Report
-from eval.run_folder import LATENCY, RECALL
 from eval.runner import Out, Runner
+from eval.runs.folder import LATENCY, RECALL
+from eval.runs.prose import prose_ids
+from eval.runs.reading import reread_stored
 from eval.tasks.counting import Counting
 from eval.tasks.recall import Recall
 from jaxloop.checkpoint.hf_config import read_config

@@ -6,10 +6,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from eval.reading import reread_stored
+from eval.analysis.summary import Row
 from eval.report.page import render
-from eval.run_folder import RunFolder
-from eval.summary import Row
+from eval.runs.folder import RunFolder
+from eval.runs.reading import reread_stored
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import claimed, local_path
 

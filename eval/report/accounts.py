@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from eval.comparisons import ACCURACY, ALL, ERROR, VALID, Comparison
+from eval.analysis.comparisons import ACCURACY, ALL, ERROR, VALID, Comparison
+from eval.analysis.results import Results
+from eval.analysis.stats import ALPHA
+from eval.analysis.verdicts import Standing, standing, widest
 from eval.methods import BASELINE, CONSTANT, COT
 from eval.report.tables import between, shown_as
-from eval.results import Results
-from eval.stats import ALPHA
-from eval.verdicts import Standing, standing, widest
 
 _PHRASES = {
     Standing.BETTER: "Better than",

@@ -1,10 +1,10 @@
 """The page of `jaxloop count` and `jaxloop eval`."""
 
+from eval.analysis.results import Results
+from eval.analysis.summary import Row
 from eval.report import accounts, sections, verdict
 from eval.report.page import Page, Section
-from eval.results import Results
-from eval.run_folder import RunFolder
-from eval.summary import Row
+from eval.runs.folder import RunFolder
 
 
 def report(folder: RunFolder) -> tuple[list[Row], Page]:

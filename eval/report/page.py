@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from eval.verdicts import Verdict
+from eval.analysis.verdicts import Verdict
 
 
 class Table(NamedTuple):

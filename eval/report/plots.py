@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Drawn
 from matplotlib.figure import Figure as Canvas
 
+from eval.analysis.stats import Estimate
 from eval.methods import BASELINE, CONSTANT, COT
-from eval.stats import Estimate
 
 _STYLE = {
     "text.parse_math": False,

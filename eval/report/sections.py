@@ -4,16 +4,16 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from eval.analysis.results import Results
+from eval.analysis.stats import Estimate
+from eval.analysis.summary import Row
+from eval.analysis.verdicts import Verdict
 from eval.methods import BASELINE, CONSTANT, COT, is_loop
 from eval.report import plots, tables
 from eval.report.page import Block, Figure, Folded, Quotes, Section, Table
 from eval.report.plots import Axis
-from eval.results import Results
-from eval.run_folder import Record
-from eval.stats import Estimate
-from eval.summary import Row
+from eval.runs.folder import Record
 from eval.tasks import by_letter
-from eval.verdicts import Verdict
 
 ACCURACY, ERROR = Axis("Accuracy", "share"), Axis("Mean absolute error", "error")
 BARS = "Bars are 95% intervals, each for its own point."

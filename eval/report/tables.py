@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby, takewhile
 
-from eval.comparisons import ERROR, Comparison
+from eval.analysis.comparisons import ERROR, Comparison
+from eval.analysis.stats import Estimate
+from eval.analysis.summary import Row
 from eval.methods import CONSTANT
 from eval.report.page import Table
-from eval.stats import Estimate
-from eval.summary import Row
 from jaxloop.utils.units import with_prefix
 
 UNDEFINED = "-"

@@ -3,13 +3,13 @@
 from collections import Counter
 from pathlib import Path
 
+from eval.analysis.results import Results
+from eval.analysis.summary import Row
 from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Quotes, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number
-from eval.results import Results
-from eval.run_folder import RunFolder, Trace
-from eval.summary import Row
+from eval.runs.folder import RunFolder, Trace
 
 _BLOWS_UP = 3  # times the norm after the first pass
 _SETTLES = 0.5  # times the first change between passes

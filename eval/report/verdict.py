@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from eval.comparisons import ACCURACY
+from eval.analysis.comparisons import ACCURACY
+from eval.analysis.results import Analysis, Results
+from eval.analysis.verdicts import Standing, Verdict, changes, standing, widest
 from eval.methods import BASELINE, CONSTANT, COT, is_loop
 from eval.report.tables import between, number, percent, points
-from eval.results import Analysis, Results
-from eval.verdicts import Standing, Verdict, changes, standing, widest
 
 _NEXT = {
     Standing.BETTER: "check it on other items, and beside a free rescaling with jaxloop tune",

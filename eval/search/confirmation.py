@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from eval.analysis.results import Analysis, Results
+from eval.analysis.verdicts import Standing, Verdict
 from eval.methods import BASELINE
 from eval.report import accounts, sections, verdict
 from eval.report.page import Block, Section, Table
 from eval.report.tables import between, number, percent
-from eval.results import Analysis, Results
 from eval.search.evidence import PLAIN, Evidence, Gain, ScoreTable
-from eval.verdicts import Standing, Verdict
 from jaxloop.schedule import Schedule
 
 A = TypeVar("A", bound=Analysis)

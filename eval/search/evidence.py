@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from eval import stats
-from eval.run_folder import Scores
-from eval.settings import Settings
+from eval.analysis import stats
+from eval.runs.folder import Scores
+from eval.runs.settings import Settings
 
 Id = str | int
 PLAIN = "none"

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eval.analysis.results import Results
+from eval.analysis.summary import Row
 from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
-from eval.results import Results
-from eval.run_folder import RunFolder, Scores
+from eval.runs.folder import RunFolder, Scores
 from eval.search import confirmation
 from eval.search.candidates import Candidate, Space
 from eval.search.confirmation import described, signed
 from eval.search.evidence import PLAIN, Evidence, ScoreTable
-from eval.summary import Row
 
 _SHOWN = 10
 _NEXT_STEPS = (

@@ -17,12 +17,12 @@ from scipy.special import logsumexp
 
 from eval.experiment import Experiment
 from eval.methods import BASELINE, Method
-from eval.prompts import Pair
-from eval.run_folder import Scores
 from eval.runner import Out, Run, Runner
+from eval.runs.folder import Scores
 from eval.search.evidence import Id, ScoreTable
 from eval.tasks import Task
 from eval.tasks.generated import Dice
+from eval.tasks.prompts import Pair
 from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.scoring import Scored, score_each

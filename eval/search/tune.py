@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from eval.report import Report
-from eval.run_folder import Training
 from eval.runner import Out
+from eval.runs.folder import Training
 from eval.search.recipe import Recipe
 from eval.search.trial import Trial
 from eval.tasks.generated import Dice

@@ -1,14 +1,14 @@
 """The page of `jaxloop tune`, and its tune.json and schedule files."""
 
+from eval.analysis.results import Results
+from eval.analysis.summary import Row
 from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Section
 from eval.report.plots import Axis
-from eval.results import Results
-from eval.run_folder import RunFolder, Scores, Training
+from eval.runs.folder import RunFolder, Scores, Training
 from eval.search import confirmation
 from eval.search.confirmation import described, signed
 from eval.search.evidence import PLAIN, Evidence, ScoreTable
-from eval.summary import Row
 from jaxloop.schedule import Schedule
 
 _REPEAT = "repeat it with another --seed, since one training may be lucky"

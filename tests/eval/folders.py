@@ -3,7 +3,7 @@
 import csv
 import json
 
-from eval.run_folder import Record, RunFolder, Timing
+from eval.runs.folder import Record, RunFolder, Timing
 from eval.tasks.matching import READER
 
 DETAILS = {"started": "", "devices": 1, "device_kind": "cpu", "mesh": "data=1", "versions": {}}

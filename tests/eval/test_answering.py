@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax
 from tokenizers import Tokenizer
 
-from eval import answering
+from eval.runs import answering
 from tests import reference
 from tests.checkpoints import TEMPLATE, edit_json
 from tests.eval.folders import lines, summary, write_rows

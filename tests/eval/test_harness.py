@@ -168,7 +168,7 @@ def test_a_task_that_cannot_be_judged_is_refused_by_name(cli, saved, tasks, flag
 
 @pytest.mark.parametrize("end", ["</think>", 257])
 def test_a_reply_is_what_follows_the_end_of_thinking(saved, monkeypatch, end):
-    from eval import harness
+    from eval.harness import back_end as harness
 
     back_end = harness.LoopedLM(saved(), think_end_token=end)
     ids = back_end.tok_encode("3. Or 4</think><|im_start|> 7. And on")
@@ -180,7 +180,7 @@ def test_a_reply_is_what_follows_the_end_of_thinking(saved, monkeypatch, end):
 def test_a_cache_serves_one_schedule(saved, tmp_path):
     from lm_eval.api.model import CachingLM
 
-    from eval.harness import LoopedLM
+    from eval.harness.back_end import LoopedLM
 
     for _ in range(2):
         CachingLM(LoopedLM(saved(), "none", mesh="data=1"), str(tmp_path / "cache"))
@@ -189,7 +189,7 @@ def test_a_cache_serves_one_schedule(saved, tmp_path):
 
 
 def test_thinking_is_the_templates_choice_unless_given(folder):
-    from eval.harness import LoopedLM
+    from eval.harness.back_end import LoopedLM
 
     (folder / "chat_template.jinja").write_text("{{ enable_thinking }}")
     chat = [{"role": "user", "content": "?"}]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eval import read_answer
-from eval.reading import majority
+from eval.runs.reading import majority
 from eval.tasks.choice import Choice
 from eval.tasks.counting import Counting
 from eval.tasks.matchers import Exact

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from eval import runner
 from eval.paper.grid import PARTS, Grid, Size
-from eval.prose import PROSE
+from eval.runs.prose import PROSE
 from tests import reference
 from tests.checkpoints import PROSE_TOKENS, contents, edit_json, save_random
 from tests.eval.folders import lines

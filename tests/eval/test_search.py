@@ -10,11 +10,11 @@ import torch
 from tokenizers import Tokenizer
 
 from eval import runner
-from eval.outcomes import tally
+from eval.analysis.outcomes import tally
+from eval.analysis.results import Analysis
 from eval.report import write_report
 from eval.report.traces import account
-from eval.results import Analysis
-from eval.run_folder import Scores, Trace, Training
+from eval.runs.folder import Scores, Trace, Training
 from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
-from eval import stats
-from eval.comparisons import compare
-from eval.outcomes import tally
+from eval.analysis import stats
+from eval.analysis.comparisons import compare
+from eval.analysis.outcomes import tally
 from tests.eval.folders import records
 
 DRAWS = {  # how a method's answers fall around the truth, when no method is better than another

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from eval.analysis.results import Results
 from eval.commands.printing import print_report
 from eval.report import Report
-from eval.results import Results
 from tests.eval.folders import planted, records
 
 TARGETS = [4, 5, 7, 2]

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from eval.comparisons import Comparison, compare, planned
+from eval.analysis.comparisons import Comparison, compare, planned
+from eval.analysis.outcomes import Items, Outcomes, pooled, tally
+from eval.analysis.summary import Row, summarise, summary_row
+from eval.analysis.verdicts import Verdict, judge
 from eval.methods import BASELINE, CONSTANT
-from eval.outcomes import Items, Outcomes, pooled, tally
-from eval.run_folder import Loss, RunFolder, Timing
-from eval.settings import Settings
-from eval.summary import Row, summarise, summary_row
+from eval.runs.folder import Loss, RunFolder, Timing
+from eval.runs.settings import Settings
 from eval.tasks.matching import BY_HARNESS, READER
-from eval.verdicts import Verdict, judge
 from jaxloop.errors import InputError
 
 

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from eval.batch import Batch, likeliest
 from eval.methods import COT_TOKENS, VOTE, Method, Style, Voting
-from eval.prompts import Pair, Prompts
-from eval.reading import grade
-from eval.run_folder import Record
+from eval.runs.batch import Batch, likeliest
+from eval.runs.folder import Record
+from eval.runs.reading import grade
 from eval.tasks import Item, replies
+from eval.tasks.prompts import Pair, Prompts
 from jaxloop import generate
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.errors import quote

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from eval.answering import Answerer, Size, seed_of
-from eval.batch import Batch, likeliest
-from eval.harness import Decoding, LoopedLM
+from eval.harness.back_end import Decoding, LoopedLM
 from eval.methods import Style
-from eval.prompts import Pair
-from eval.run_folder import Record
+from eval.runs.answering import Answerer, Size, seed_of
+from eval.runs.batch import Batch, likeliest
+from eval.runs.folder import Record
 from eval.tasks import Item, by_letter
 from eval.tasks.harness import NO_ANSWER, Document, HarnessTask
+from eval.tasks.prompts import Pair
 from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError
 

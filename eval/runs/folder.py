@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from eval.settings import Settings, carried_on
+from eval.runs.settings import Settings, carried_on
 from eval.tasks.matchers import Answer
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule

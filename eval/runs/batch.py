@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eval.methods import Cell
-from eval.prompts import Pair
-from eval.run_folder import Record
+from eval.runs.folder import Record
 from eval.tasks import Item
 from eval.tasks.matching import READER
+from eval.tasks.prompts import Pair
 from jaxloop import Model
 from jaxloop.generation.scoring import score_each
 from jaxloop.generation.stopwatch import Stopwatch

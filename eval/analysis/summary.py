@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from eval import stats
+from eval.analysis import stats
+from eval.analysis.outcomes import Items, Outcomes, distinct
 from eval.methods import CONSTANT, schedule_of
-from eval.outcomes import Items, Outcomes, distinct
-from eval.run_folder import Timing
+from eval.runs.folder import Timing
 
 
 @dataclass(frozen=True)

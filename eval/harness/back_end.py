@@ -16,9 +16,9 @@ from lm_eval.models.utils import (
 )
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from eval.prompts import Pair
-from eval.prose import loss_on_prose
-from eval.run_folder import Loss
+from eval.runs.folder import Loss
+from eval.runs.prose import loss_on_prose
+from eval.tasks.prompts import Pair
 from eval.tasks.replies import without_overrun
 from jaxloop import Model, generate, load, load_tokenizer
 from jaxloop.checkpoint.hf_config import read_config

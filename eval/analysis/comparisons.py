@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from eval import stats
+from eval.analysis import stats
+from eval.analysis.outcomes import Items, Outcome, Outcomes, distinct, pooled
 from eval.methods import BASELINE, CONSTANT, COT
-from eval.outcomes import Items, Outcome, Outcomes, distinct, pooled
 
 ALL: Literal["all"] = "all"  # the lengths together
 Scope = int | None | Literal["all"]

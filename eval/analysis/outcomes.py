@@ -6,8 +6,8 @@ from statistics import median
 from typing import NamedTuple
 
 from eval.methods import CONSTANT
-from eval.run_folder import Record
-from eval.settings import Settings
+from eval.runs.folder import Record
+from eval.runs.settings import Settings
 from eval.tasks import by_letter
 from eval.tasks.generated import Dice
 from eval.tasks.matching import BY_HARNESS, READER, matcher

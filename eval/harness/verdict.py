@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 import lm_eval
 
-from eval.comparisons import compare
+from eval.analysis.comparisons import compare
+from eval.analysis.outcomes import tally
+from eval.analysis.results import Analysis
 from eval.methods import BASELINE, CONSTANT
-from eval.outcomes import tally
 from eval.report import verdict
-from eval.results import Analysis
-from eval.run_folder import Loss, Record, RunFolder
+from eval.runs.folder import Loss, Record, RunFolder
 from eval.tasks.harness import NO_ANSWER, is_right_or_wrong
 from eval.tasks.matching import BY_HARNESS
 from jaxloop.schedule import Schedule

@@ -6,10 +6,10 @@ from enum import StrEnum
 from statistics import fmean
 from typing import Any
 
-from eval import stats
-from eval.comparisons import ACCURACY, ERROR, VALID, Comparison, paired_items
+from eval.analysis import stats
+from eval.analysis.comparisons import ACCURACY, ERROR, VALID, Comparison, paired_items
+from eval.analysis.outcomes import Items, Outcome
 from eval.methods import is_reasoning
-from eval.outcomes import Items, Outcome
 
 
 class Standing(StrEnum):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from eval.run_folder import Loss
+from eval.runs.folder import Loss
 from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.generation.scoring import score_each

@@ -1,0 +1,1 @@
+"""Records -> outcomes, summaries, paired tests and verdicts. It needs no model."""
