@@ -8,11 +8,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop import Model, Schedule
-from jaxloop.generation.decoding import Job, decode, prefill, regroup
-from jaxloop.generation.engine import decoding_job
+from jaxloop.generation.decoding import DecodeParams, decode, prefill, regroup
+from jaxloop.generation.engine import for_decoding
 from jaxloop.generation.sampling import Sampler
 from jaxloop.model.parameters import assemble
-from jaxloop.model.recurrence import Steps, Unrolled
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.buckets import bucket_tokens, cache_capacities, prefill_rows
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size, on_mesh
@@ -39,7 +39,7 @@ def abstract_model(placement: Placement) -> Model:
         p.name: placement.target(p, stacked=stacked) for p in placement.parameters if p.stacked
     }
     layers: Any = layer if stacked else [layer] * placement.config.num_layers
-    return assemble(placement.config, placement.mesh, placement.quantize, outer, layers)
+    return assemble(placement.abstract_model(), placement.mesh, outer, layers)
 
 
 def compile_batch(
@@ -48,13 +48,15 @@ def compile_batch(
     """As `generate` runs them for `rows` rows a device, which all spend their budget."""
     model = abstract_model(placement)
     mesh, data, width = model.mesh, data_size(model.mesh), bucket_tokens(prompt)
-    job = Job(Steps.of(schedule), np.int32(budget), np.zeros(1, np.int32), Sampler())
-    later, group = decoding_job(model, job), prefill_rows(rows, width)
+    params = DecodeParams(
+        StepTable.of(schedule), np.int32(budget), np.zeros(1, np.int32), Sampler()
+    )
+    later, group = for_decoding(model, schedule, params), prefill_rows(rows, width)
     ids, seeds = np.zeros((data * group, width), np.int32), np.zeros((data * group, 2), np.uint32)
-    kept, unstack = np.zeros((data, rows), np.int32), isinstance(later.steps, Unrolled)
+    kept, unstack = np.zeros((data, rows), np.int32), later.table.unrolled is not None
 
     with on_mesh(mesh):
-        compiled = prefill.lower(model, job, None, ids, ids > 0, seeds, kernel=None).compile()
+        compiled = prefill.lower(model, params, None, ids, ids > 0, seeds, kernel=None).compile()
         states = [compiled.out_info] * -(-rows // group)
         programs = [Program("prefill", compiled, _held_bytes(states[1:]))]
         for capacity in cache_capacities(width, budget):

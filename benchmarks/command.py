@@ -184,9 +184,9 @@ def _limits(limit: Limit, results: list[Result], folder: Path) -> dict[str, floa
     settings = limit.settings
     limits = {work.name: limit.of_pass(work) for work in settings.passes}
     if any(result.work == JOB for result in results):
-        steps = {False: settings.config.num_layers, True: len(settings.schedule.path)}
+        runs = {False: Schedule.parse(None, settings.config.num_layers), True: settings.schedule}
         cells = read_cells(settings, folder / "run0")
-        limits[JOB] = sum(limit.of_batch(steps[c.looped], c.prompts, c.chosen) for c in cells)
+        limits[JOB] = sum(limit.of_batch(runs[c.looped], c.prompts, c.chosen) for c in cells)
     return limits
 
 

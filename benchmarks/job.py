@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.work import Settings
-from eval.runs.folder import Record, RunFolder
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Record
 from jaxloop import load_tokenizer
 from jaxloop.checkpoint.tokenizer import Chat
 

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benchmarks.work import Pass, Settings
+from jaxloop import Schedule
+from jaxloop.schedule.steps import Step
 from jaxloop.utils.options import parse_mesh
+
+if TYPE_CHECKING:
+    from jaxloop.model.cost import Cost
 
 
 class Rates(NamedTuple):
@@ -69,33 +75,40 @@ class Limit:
     settings: Settings
     rates: Rates
 
-    def of_pass(self, work: Pass) -> float:
-        steps = len(self.settings.schedule.path)
-        if work.new_tokens == 1:
-            return self._seconds(steps, [range(work.prompt)] * work.batch)
-        position = work.prompt + work.new_tokens // 2
-        return self._seconds(steps, [range(position - 1, position)] * work.batch)
+    @cached_property
+    def _cost(self) -> "Cost":
+        from jaxloop.model.cost import Cost
+        from jaxloop.model.parameters import abstract_model  # which starts no back end
 
-    def of_batch(self, steps: int, prompts: Sequence[list[int]], chosen: Sequence[int]) -> float:
+        return Cost(abstract_model(self.settings.config, self.settings.dtype))
+
+    def of_pass(self, work: Pass) -> float:
+        schedule = self.settings.schedule
+        if work.new_tokens == 1:
+            return self._seconds(schedule.steps, [range(work.prompt)] * work.batch)
+        position = work.prompt + work.new_tokens // 2
+        return self._seconds(schedule.reply_steps, [range(position - 1, position)] * work.batch)
+
+    def of_batch(
+        self, schedule: Schedule, prompts: Sequence[list[int]], chosen: Sequence[int]
+    ) -> float:
         """A prefill with the prefix read once, and then each token of the rows that go on."""
         shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))))
-        seconds = self._seconds(steps, [range(shared, len(prompt)) for prompt in prompts], shared)
+        rests = [range(shared, len(prompt)) for prompt in prompts]
+        seconds = self._seconds(schedule.steps, rests, shared)
         for token in range(1, max(chosen)):
             ends = [len(p) + token for p, n in zip(prompts, chosen, strict=True) if token < n]
-            seconds += self._seconds(steps, [range(end - 1, end) for end in ends])
+            seconds += self._seconds(schedule.reply_steps, [range(end - 1, end) for end in ends])
         return seconds
 
-    def _seconds(self, steps: int, rows: Sequence[range], shared: int = 0) -> float:
+    def _seconds(self, steps: Sequence[Step], rows: Sequence[range], shared: int = 0) -> float:
         """For one pass in which each row reads the tokens at these positions, after a prefix."""
         config, (data, model) = self.settings.config, parse_mesh(self.settings.mesh)
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        layer = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-        head = config.hidden_size * config.vocab_size
-        reads = [range(shared), *rows]
-        tokens, pairs = sum(map(len, reads)), sum(sum(read) + len(read) for read in reads)
-        flops = 2 * (steps * (tokens * layer + 2 * pairs * queries) + len(rows) * head)
-        cache = steps * 2 * keys * sum(row.stop for row in rows)
+        flops = sum(self._cost.layer_flops(steps, read) for read in (range(shared), *rows))
+        flops += len(rows) * self._cost.head_flops
+        weights = (self._cost.weight_flops(steps) + self._cost.head_flops) // 2  # each does two
+        keys = config.num_kv_heads * config.head_dim
+        cache = len(steps) * 2 * keys * sum(row.stop for row in rows)
         size = 4 if self.settings.dtype == "float32" else 2
-        weight_size = 1 if self.settings.quantize else size
-        moved = (steps * layer + head) * weight_size + cache / data * size
+        moved = weights * (1 if self.settings.quantize else size) + cache / data * size
         return max(flops / data / self.rates.flops, moved / self.rates.bytes_a_second) / model

@@ -58,7 +58,7 @@ def command(
     grid = device_mesh(Mesh(np.reshape(devices, (data, model)), ("data", "model")), config)
     rows, workload = (
         -(-batch_size // data),
-        Workload(len(schedule.path), prompt_tokens, max_new_tokens),
+        Workload.of(schedule, prompt_tokens, max_new_tokens),
     )
     with backend.assuming(platform):
         placement = replace(Placement.unplaced(config, dtype, layout, quantize), mesh=grid)

@@ -12,7 +12,8 @@ from time import perf_counter
 
 import jaxloop
 from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
-from eval.runs.folder import RunFolder, Timing
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Timing
 
 
 def choices(

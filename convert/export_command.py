@@ -13,15 +13,16 @@ Example:
 def command(
     dest: Dest,
     *,
-    checkpoint: flags.Checkpoint,
+    checkpoint: flags.ModelOptions,
     loops: flags.OneLoop = None,
     dtype: StoredDtype = None,
 ) -> None:
     """Write the looped model as an ordinary Hugging Face checkpoint.
 
     Its layers are copied out, so transformers loads it with no custom code. @scale and learned
-    scales are folded into the weights; @step and @anchor cannot be. The folder also gets the recipe
-    for mergekit. Nothing is overwritten, and the same command starts an interrupted export again.
+    scales are folded into the weights; a span's other options cannot be. The folder also gets the
+    recipe for mergekit. Nothing is overwritten, and the same command starts an interrupted export
+    again.
     """
     loop = flags.one_loop(loops)
     stay_on_the_cpu()

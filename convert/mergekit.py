@@ -5,9 +5,8 @@ from typing import Any
 import yaml
 
 from jaxloop.checkpoint.manifest import Identity
+from jaxloop.model.block import Block
 from jaxloop.schedule import Schedule
-
-BRANCH_ENDS = ("o_proj", "down_proj")  # the matrices that a step's two scales multiply
 
 
 def recipe(schedule: Schedule, source: Identity, dtype: str) -> str:
@@ -31,5 +30,6 @@ def recipe(schedule: Schedule, source: Identity, dtype: str) -> str:
 
 
 def _parameters(scales: tuple[float, float]) -> dict[str, Any]:
-    scaled = [{"filter": end, "value": by} for end, by in zip(BRANCH_ENDS, scales, strict=True)]
+    by_end = zip(Block.branch_ends, scales, strict=True)
+    scaled = [{"filter": end, "value": by} for end, by in by_end]
     return {} if scales == (1, 1) else {"parameters": {"scale": [*scaled, {"value": 1.0}]}}

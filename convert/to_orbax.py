@@ -40,8 +40,16 @@ def to_orbax(
 ) -> None:
     """Convert a hub id or a Hugging Face folder into `dest`, and check what was written.
 
-    Tensors keep their dtypes unless `dtype` is given. `dest` must be new, empty, or left by an
-    interrupted conversion.
+    Args:
+        source: A hub id or a Hugging Face folder.
+        dest: A folder that is new, empty, or left by an interrupted conversion.
+        dtype: float32 or bfloat16; by default each tensor keeps its own.
+        revision: A branch, tag or commit of a hub id.
+
+    Example:
+        >>> to_orbax("HuggingFaceTB/SmolLM2-135M-Instruct", "converted")
+        >>> jaxloop.load("converted").config == model.config
+        True
     """
     if not hosts.is_first():  # Orbax would write nothing
         raise InputError("Of a job's processes only process 0 can convert. Run `jaxloop convert`.")

@@ -23,6 +23,7 @@ from jaxloop.checkpoint.safetensors_store import write_shards
 from jaxloop.checkpoint.source import CONFIG, DESCRIPTION, Source
 from jaxloop.checkpoint.store import Contents, Store, stored_bytes, tensor_name
 from jaxloop.errors import InputError
+from jaxloop.model.block import Block
 from jaxloop.model.parameters import parameter_count
 from jaxloop.runtime.backend import compute_dtype
 from jaxloop.schedule import Schedule
@@ -46,19 +47,33 @@ def to_safetensors(
     dtype: DTypeLike | None = None,
     revision: str | None = None,
 ) -> Schedule:
-    """Export one layer at a time into `dest`, which must be new, empty, or an unfinished export.
+    """Write a looped model as an ordinary checkpoint, one layer at a time.
 
-    Unless `dtype` is given, a tensor keeps its own, or becomes float32 if a scale would be rounded.
+    Args:
+        source: A hub id, a Hugging Face folder or a converted folder.
+        dest: A folder that is new, empty, or left by an interrupted export.
+        schedule: The order in which to copy the layers. Of a span's options it may have `@scale`.
+        dtype: float32 or bfloat16. By default a tensor keeps its own, or becomes float32 if its
+            own would round a scale.
+        revision: A branch, tag or commit of a hub id.
+
+    Returns:
+        The schedule that was exported.
+
+    Example:
+        >>> str(to_safetensors("HuggingFaceTB/SmolLM2-135M-Instruct", "deeper", "layer:0:1x2"))
+        'layer:0:1x2'
     """
     folder, wanted = local_path(dest), None if dtype is None else compute_dtype(dtype)
     refuse_used(folder)
     found = Source.find(source, revision)
     config = read_config(found)
     parsed = Schedule.parse(schedule, config.num_layers)
-    if parsed.blended:
+    if not parsed.exportable:
         raise InputError(
-            f"{parsed} cannot be exported: @step and @anchor mix a pass's output with an earlier "
-            "state, which no layer of transformers does. @scale and learned scales can be."
+            f"{parsed} cannot be exported: @step and @anchor, like @halt, @on, @cache and update "
+            "rules, combine a pass with an earlier state, which no layer of transformers does. "
+            "@scale and learned scales can be."
         )
     check_tokenizer(found)
     require_room_in(folder, parameter_count(config))  # before a download
@@ -94,7 +109,7 @@ def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_
     last = [[_Copy(head, head)]] if head in store.tensors and head not in contents.outer[0] else []
     steps = []
     for position, step in enumerate(schedule.steps):
-        scales = dict(zip(mergekit.BRANCH_ENDS, step.scales, strict=True))
+        scales = dict(zip(Block.branch_ends, step.scales, strict=True))
         steps.append(
             [
                 _Copy(tensor_name(parameter, position), name, scales.get(name.split(".")[-2], 1))

@@ -1,5 +1,18 @@
-"""Experiments: tasks, one runner, and the run folder that it fills."""
+"""Experiments: tasks -> runs -> analysis -> report."""
+
+from typing import TYPE_CHECKING, Any
 
 from eval.tasks.matching import read_answer
 
-__all__ = ["read_answer"]
+if TYPE_CHECKING:
+    from eval.evaluation import evaluate
+
+__all__ = ["evaluate", "read_answer"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "evaluate":
+        raise AttributeError(f"module 'eval' has no attribute {name!r}")
+    from eval.evaluation import evaluate  # it imports JAX, which a help page should not wait for
+
+    return evaluate

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from eval.commands import evaluate
-from eval.commands.flags import Answering, Drawing, Items, Out, Separator
+from eval.commands.flags import ItemOptions, MethodOptions, Out, Separator, TaskOptions
 from eval.methods import BASELINE, CONSTANT
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
@@ -17,7 +17,7 @@ from jaxloop.commands.app import run_alone
 if TYPE_CHECKING:
     from eval.analysis.summary import Row
 
-TOUR = Drawing(lengths="4,8,30,60", samples=12)
+TOUR = ItemOptions(lengths="4,8,30,60", samples=12)
 TOUR_COT_TOKENS = 128
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -41,14 +41,14 @@ For the paper's table, on accelerators (15 GB of weights for the 7B, and 145 GB 
 
 def command(
     *,
-    checkpoint: flags.Checkpoint,
-    drawing: Drawing,
+    checkpoint: flags.ModelOptions,
+    item_options: ItemOptions,
     separator: Separator = None,
-    answering: Answering,
+    method_options: MethodOptions,
     out: Out = None,
     batch_size: flags.BatchSize = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Compare plain, looped and chain-of-thought answers on counting.
 
@@ -62,17 +62,19 @@ def command(
     """
     tour = checkpoint.model is None
     if tour:
-        given = {name: value for name, value in vars(drawing).items() if value is not None}
-        drawing = replace(TOUR, **given)
-        answering = replace(answering, cot_tokens=answering.cot_tokens or TOUR_COT_TOKENS)
+        given = {name: value for name, value in vars(item_options).items() if value is not None}
+        item_options = replace(TOUR, **given)
+        method_options = replace(
+            method_options, cot_tokens=method_options.cot_tokens or TOUR_COT_TOKENS
+        )
     report = evaluate.command(
         checkpoint=checkpoint,
-        items=Items("counting", separator=separator),
-        drawing=drawing,
-        answering=answering,
+        task_options=TaskOptions("counting", separator=separator),
+        item_options=item_options,
+        method_options=method_options,
         out=out,
         batch_size=batch_size,
-        placing=placing,
+        device_options=device_options,
         hosts=hosts,
     )
 
@@ -89,7 +91,7 @@ def findings(rows: "Sequence[Row]") -> str:
     for row in rows:
         right[row.method] += round(row.accuracy * row.n)
         strings[row.method] += row.n
-    names = {CONSTANT: "always answering half the length"}
+    names = {CONSTANT: "always method_options half the length"}
     scores = (
         f"{right[method]} of {n} for {names.get(method, method)}" for method, n in strings.items()
     )

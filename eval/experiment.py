@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -19,13 +18,12 @@ from eval.methods import (
     described,
     resolve_methods,
 )
+from eval.runs.models import AnyModel, ModelSource
 from eval.tasks import Item, Task, by_letter
 from eval.tasks.harness import HarnessTask
 from eval.tasks.matching import BY_PROBABILITY, matcher
 from eval.tasks.prompts import Prompts, templates_for
-from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.source import Source
-from jaxloop.checkpoint.tokenizer import Chat, load_tokenizer
+from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.model.config import Config
 from jaxloop.schedule import Schedule
@@ -41,8 +39,10 @@ MAX_CHAINS = 1_000
 
 @dataclass(frozen=True)
 class Experiment:
+    """A task, a model and the methods to compare. Make one with `prepare`, and `run` it."""
+
     task: Task
-    source: Source
+    source: ModelSource
     config: Config
     chat: Chat
     answerer: Answerer
@@ -54,7 +54,7 @@ class Experiment:
     def prepare(
         cls,
         task: Task,
-        model: str | os.PathLike[str] | Source,
+        model: AnyModel,
         *,
         revision: str | None = None,
         methods: Sequence[str] | None = None,
@@ -67,10 +67,36 @@ class Experiment:
         counter_prompt: str | None = None,
         stop: Sequence[str] = (),
         voting: Voting = Voting(),  # noqa: B008 (a tuple)
+        tokenizer: Any = None,
     ) -> Experiment:
-        """The arguments are the flags of `jaxloop eval`.
+        """Check the task, the prompts and the methods against a model, without reading weights.
 
-        A budget that is given must fit the context; a default one is cut to fit.
+        Args:
+            task: An instance of `eval.tasks.Task`.
+            model: A hub id, a folder or a `jaxloop.Model`.
+            revision: A branch, tag or commit of a hub id.
+            methods: Some of baseline, loop, cot, cot-counter, cot-vote and cot-loop; by default
+                the first three, or the first two for a task of lm-evaluation-harness.
+            loops: The schedules that loop and cot-loop run; by default `layer:25%:50%x2`.
+            max_new_tokens: The token budget of a direct answer. A budget that is given must fit
+                the context, and a default one is cut to fit.
+            cot_tokens: The token budget of a chain of thought.
+            raw: Apply no chat template, and add no instruction.
+            prompt: For baseline and loop, in place of the task's, with `{input}` for the item.
+            cot_prompt: The same for cot, cot-vote and cot-loop.
+            counter_prompt: The same for cot-counter.
+            stop: Strings that end a reply.
+            voting: How cot-vote samples its chains.
+            tokenizer: A transformers tokenizer, in place of the checkpoint's.
+
+        Returns:
+            The experiment, for `eval.runner.run`.
+
+        Example:
+            >>> from eval.tasks.addition import Addition
+            >>> experiment = Experiment.prepare(Addition([1], samples=2), model, loops=["model:x2"])
+            >>> [cell.method.name for cell in experiment.cells]
+            ['baseline', 'model:x2', 'cot']
         """
         if not isinstance(task, Task):
             raise InputError(f"The task must be an instance of eval.tasks.Task, not {quote(task)}.")
@@ -83,8 +109,8 @@ class Experiment:
         }
         if methods is None:
             methods = (BASELINE, "loop") if isinstance(task, HarnessTask) else DEFAULT_METHODS
-        source = Source.find(model, revision)
-        config = read_config(source)
+        source = ModelSource.of(model, revision, tokenizer)
+        config = source.config
         resolved = resolve_methods(methods, loops, config.num_layers)
 
         answerer: Answerer  # its modules import JAX, so a bad flag is refused first
@@ -97,7 +123,7 @@ class Experiment:
         else:
             from eval.runs.answering import OwnAnswerer
 
-            chat = Chat(load_tokenizer(source), raw=raw)
+            chat = Chat(source.tokenizer, raw=raw)
             answerer = OwnAnswerer(Prompts(task, chat, templates), config, budgets, stops, voting)
             answerer.warn_of_handicaps(resolved)
         return cls(task, source, config, chat, answerer, voting).of(resolved)
@@ -105,7 +131,7 @@ class Experiment:
     def of(self, methods: Sequence[Method]) -> Experiment:
         """With a cell for each of these methods and each length."""
         cells: list[Cell] = []
-        for length in reversed(self.task.lengths):  # the likeliest refusal comes first
+        for length in reversed(self.task.lengths):  # the longest is the likeliest to be refused
             styles = {method.style: method for method in methods if any(self.items(length))}
             by_style = {style: self._cell(method, length) for style, method in styles.items()}
             cells[:0] = [self._for(method, by_style[method.style]) for method in methods if styles]

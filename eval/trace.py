@@ -1,6 +1,5 @@
 """What each step of a schedule does to the hidden state of a prompt's last token."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +9,20 @@ import numpy as np
 
 from eval.experiment import Experiment
 from eval.report import Report
-from eval.runner import Out, Runner
-from eval.runs.folder import Trace
+from eval.runs.models import AnyModel
+from eval.runs.rows import Trace, by_name
+from eval.runs.runner import Out, Runner
 from eval.tasks import PLACEHOLDER, Item, Task
 from jaxloop import Model
-from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, require_list
-from jaxloop.model.decoder import head
+from jaxloop.model.forward import head
 from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
 
-_TOKENS = 3
+_TOKENS = 3  # the likeliest, that the logit lens shows at each step
 
 
 @dataclass(frozen=True)
@@ -39,9 +38,23 @@ class Prompt(Task):
 
 
 def prepare(
-    prompt: str, model: str | os.PathLike[str] | Source, loops: Sequence[str] = (), **options: Any
+    prompt: str, model: AnyModel, loops: Sequence[str | Schedule] = (), **options: Any
 ) -> Experiment:
-    """The plain model comes first. `options` are `revision` and `raw`."""
+    """Check a prompt and some schedules for `trace`.
+
+    Args:
+        prompt: What the user says to the model.
+        model: A hub id, a folder or a `jaxloop.Model`.
+        loops: The schedules to trace after the plain model; by default `layer:25%:50%x2`.
+        **options: `revision`, `raw` and `tokenizer`, as in `Experiment.prepare`.
+
+    Returns:
+        The experiment to give to `trace`.
+
+    Example:
+        >>> [cell.method.name for cell in prepare("Hello", model, ["model:x2"]).cells]
+        ['none', 'model:x2']
+    """
     if not prompt:
         raise InputError("The prompt is empty.")
     loops = ["none", *(require_list("loops", loops) or [DEFAULT_LOOP])]
@@ -50,14 +63,29 @@ def prepare(
 
 
 def trace(experiment: Experiment, out: Out = None, **placing: Any) -> Report:
+    """Record the last token's norm, change and logit lens at every step of each schedule.
+
+    Args:
+        experiment: From `prepare`.
+        out: The run folder, as in `eval.runner.run`.
+        **placing: `dtype`, `mesh`, `quantize` and `layout`, as in `jaxloop.load`.
+
+    Returns:
+        The report, whose verdict says whether each loop settles or blows up.
+
+    Example:
+        >>> trace(prepare("Hello", model, ["model:x2"]), "traced").page.name
+        'report.html'
+    """
     (item,), chat = experiment.items(None), experiment.chat
     ids = chat.encode(chat.prompt(item.input))  # as it was typed, with any space at its end
     with Runner(experiment, None, placing).opened(experiment, out, "trace") as run:
         run.begin()
-        held = {each.schedule for each in run.read(Trace)}
-        for name, schedule in (cell.method for cell in experiment.cells):
-            if name not in held:
-                run.append(_traced(run.runner.model, chat, ids, schedule))
+        run.fill_in(
+            Trace,
+            by_name(cell.method.schedule for cell in experiment.cells),
+            lambda lacking: ([_traced(run.runner.model, chat, ids, each)] for each in lacking),
+        )
         return run.finish()
 
 
@@ -89,10 +117,10 @@ def _traced(model: Model, chat: Chat, ids: list[int], schedule: Schedule) -> Tra
 
 @jax.jit
 def _last_token(model: Model, hidden: jax.Array) -> tuple[jax.Array, Any]:
-    def likeliest(state: jax.Array) -> Any:
+    def logit_lens(state: jax.Array) -> Any:
         return jax.lax.top_k(jax.nn.softmax(head(model, state[None, None])[0, 0]), _TOKENS)
 
-    return hidden[:, 0, -1], jax.lax.map(likeliest, hidden[:, 0, -1])
+    return hidden[:, 0, -1], jax.lax.map(logit_lens, hidden[:, 0, -1])
 
 
 def _defined(values: Any) -> list[float | None]:

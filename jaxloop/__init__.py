@@ -9,6 +9,7 @@ from jaxloop.schedule import Schedule
 
 if TYPE_CHECKING:
     from jaxloop.checkpoint.loading import load
+    from jaxloop.checkpoint.saving import save
     from jaxloop.checkpoint.tokenizer import load_tokenizer
     from jaxloop.generation.generating import generate
     from jaxloop.generation.scoring import score
@@ -25,6 +26,7 @@ __all__ = [
     "generate",
     "load",
     "load_tokenizer",
+    "save",
     "score",
 ]
 
@@ -35,6 +37,7 @@ _LAZY = {
     "generate": "jaxloop.generation.generating",
     "load": "jaxloop.checkpoint.loading",
     "load_tokenizer": "jaxloop.checkpoint.tokenizer",
+    "save": "jaxloop.checkpoint.saving",
     "score": "jaxloop.generation.scoring",
 }
 

@@ -53,7 +53,9 @@ def test_the_limit_counts_pytorchs_flops(saved, settings):
     with FlopCounterMode(display=False) as counter:
         reference.greedy(theirs, [1], 5)
     limit = Limit(settings, Rates(bytes_a_second=1e30, flops=1))
-    assert limit.of_batch(11, [[1]], [5]) == pytest.approx(counter.get_total_flops(), rel=1e-4)
+    assert limit.of_batch(settings.schedule, [[1]], [5]) == pytest.approx(
+        counter.get_total_flops(), rel=1e-4
+    )
 
 
 def test_the_limit_of_decoding_is_the_bytes_of_each_steps_weights_and_live_cache():

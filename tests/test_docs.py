@@ -1,13 +1,21 @@
 """The docs' examples, with a tiny random model in SmolLM2's place."""
 
+import doctest
+import inspect
 import re
+import runpy
 import shlex
 from pathlib import Path
+from pkgutil import resolve_name
 
+import jax
+import jax.numpy as jnp
 import pyarrow
 import pytest
+from flax import nnx
 from pyarrow import parquet
 
+import jaxloop
 from jaxloop.checkpoint.source import Source
 from jaxloop.defaults import SMALL_MODEL
 from tests.checkpoints import save_random
@@ -15,6 +23,18 @@ from tests.checkpoints import save_random
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"(?:jaxloop |python -m (eval\.counting|convert) )(.*?)(?:'$|; done|$)", re.M)
+RUNS = ["eval:evaluate", "eval.runner:run", "eval.search.sweep:sweep", "eval.trace:trace"]
+PUBLIC = [
+    *(f"jaxloop:{name}" for name in jaxloop.__all__ if name != "InputError"),
+    *(f"jaxloop:Model.{name}" for name in ("__call__", "hidden_states", "layer")),
+    *(f"jaxloop:Schedule.{name}" for name in ("parse", "with_scales", "with_update", "save")),
+    *RUNS,
+    *"""jaxloop:Block.__call__ eval:read_answer eval.experiment:Experiment.prepare eval.tasks:Task
+    eval.tasks.data:Data eval.tasks.harness:HarnessTask eval.report:write_report eval.trace:prepare
+    eval.paper.study:Study.prepare eval.paper.study:Study.run eval.search.trial:Trial.prepare
+    eval.search.candidates:Space eval.search.tune:tune eval.harness:LoopedLM
+    convert.to_orbax:to_orbax convert.to_safetensors:to_safetensors""".split(),
+]
 
 
 def blocks(page):
@@ -33,17 +53,52 @@ def tiny(tmp_path_factory):
     return save_random(tmp_path_factory.mktemp("tiny"), num_hidden_layers=18, **sizes)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if "```python" in page.read_text() or page.name == "tutorial.md"],
-    ids=lambda page: page.name,
-)
-def test_the_python_examples_and_the_tutorial_run(cli, tiny, monkeypatch, page):
+@pytest.fixture
+def tiny_for_smollm(cli, tiny, monkeypatch):
     find = Source.find
     monkeypatch.setattr(
         Source, "find", lambda name, *_: find(tiny if name == SMALL_MODEL else name)
     )
     monkeypatch.setattr("jax.device_count", lambda: 1)
+
+
+@pytest.mark.usefixtures("tiny_for_smollm")
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_each_example_runs_to_a_verdict(script, capsys):
+    runpy.run_path(script, run_name="__main__")
+    assert re.search(r"^Next: .*\n.*report\.html$", capsys.readouterr().out, re.M)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_docstring_has_arguments_and_an_example(name):
+    assert re.search(r"(Args|Attributes):.*Example:\s+>>>", resolve_name(name).__doc__, re.S)
+
+
+@pytest.mark.usefixtures("tiny_for_smollm")
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.exhaustive if n in RUNS else ()) for n in PUBLIC],
+)
+def test_the_docstrings_examples_hold(name):
+    public = resolve_name(name)
+    scope = vars(inspect.getmodule(public)) | {
+        "jaxloop": jaxloop,
+        "jax": jax,
+        "jnp": jnp,
+        "nnx": nnx,
+    }
+    scope["model"] = jaxloop.load(SMALL_MODEL)
+    test = doctest.DocTestParser().get_doctest(public.__doc__, scope, name, None, None)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.usefixtures("tiny_for_smollm")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() or page.name == "tutorial.md"],
+    ids=lambda page: page.name,
+)
+def test_the_python_examples_and_the_tutorial_run(cli, page):
     choices = {"text": ["red", "tan"], "label": ["A", "B"]}  # in the shape of the tutorial's ARC
     rows = [{"question": f"{n}?", "choices": choices, "answerKey": "AB"[n % 2]} for n in range(16)]
     parquet.write_table(pyarrow.Table.from_pylist(rows), "arc.parquet")

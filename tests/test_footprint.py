@@ -11,8 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.abstract import compile_batch
 from benchmarks.shapes import SHAPES
 from jaxloop import InputError, Schedule
+from jaxloop.model.cost import Cost
 from jaxloop.model.parameters import parameters
-from jaxloop.runtime.footprint import Footprint, Workload, flops
+from jaxloop.runtime.footprint import Footprint, Workload
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import device_mesh, mesh_text
 from tests import reference
@@ -47,7 +48,8 @@ def test_flops_are_what_pytorch_counts_token_by_token(saved, model):
     theirs = reference.load(saved(), reference.PATHS["block:2:5x2"], attn_implementation="eager")
     with FlopCounterMode(display=False) as counter:
         reference.greedy(theirs, [1], 5)
-    assert flops(model.config, 11, 1, 5) == pytest.approx(counter.get_total_flops(), rel=1e-4)
+    flops = Cost(model).flops(Schedule.parse("block:2:5x2", 8), 1, 5)
+    assert flops == pytest.approx(counter.get_total_flops(), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -127,3 +129,24 @@ def test_a_sequence_that_cannot_fit_is_refused_with_one_that_can(
     assert footprint.batch_size(workload._replace(**{field: size}), 10, given) == (given or 1)
     with pytest.raises(InputError):
         footprint.batch_size(workload._replace(**{field: size + 1}), 10, given)
+
+
+def test_the_plan_follows_the_loops_that_keep_the_plain_models_cache(cli, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_72B))
+    loops = [f"--loop=model:x2{option}" for option in ("", "@cache=first", "@on=prompt")]
+    out = cli("plan", "--model", tmp_path, "--max-new-tokens", 3000, "--mesh", "data=1", *loops).out
+    rows = re.findall(r"^(?:none|model\S+) +\d+ +\S+ GB +(\S+) GB .* (\S+) TFLOP", out, re.M)
+    cache, flops = np.array(rows, float).T
+    assert cache / cache[0] == pytest.approx([1, 2, 1, 1], abs=0.05)
+    assert flops[0] < flops[3] < 1.07 * flops[0]
+    assert 0.98 * flops[1] < flops[2] < flops[1]
+
+
+@pytest.mark.parametrize("option", ["@cache=first", "@on=prompt"])
+def test_the_plan_of_those_loops_is_near_the_compilers_analysis(option):
+    config = SHAPES["7B"]
+    placement = Placement(config, np.dtype("float32"), device_mesh("model=4", config))
+    schedule = Schedule.parse(f"block:4:24x4{option}", config.num_layers)
+    peak = max(each.peak_bytes for each in compile_batch(placement, schedule, 64, 192, 300))
+    need = Footprint(placement).need(Workload.of(schedule, 192, 300), 64)
+    assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)

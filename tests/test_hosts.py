@@ -127,6 +127,34 @@ def test_a_host_that_differs_ends_both_with_the_cause(source, tmp_path, flags, m
     assert not list(tmp_path.glob("host*/*"))
 
 
+IN_MEMORY = """
+import sys
+import jax, jaxloop
+from eval import evaluate
+from jaxloop.commands.cluster import cluster
+
+source, _, address, _, _, _, index = sys.argv[1:]
+with cluster(address, 2, int(index), distributed=False):
+    model = jax.tree.map(lambda array: 2 * array, jaxloop.load(source, mesh="model=2"))
+    loop = jaxloop.Schedule.parse("block:1:3x3@halt=0.5@cache=first", 4)
+    loop = loop.with_update(lambda x, gx, carry, k: ((x + gx) / 2, carry))
+    rows = [{"prompt": "a", "answer": "b"}]
+    print(evaluate(model, rows, methods="loop", loops=loop, raw=True).rows[0].mean_passes)
+    jaxloop.save(model, "../saved")
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_model_in_memory_is_evaluated_and_saved_across_hosts(source, tmp_path):
+    with two_hosts(tmp_path, [source], [source], program=IN_MEMORY) as processes:
+        results = list(map(ended, processes))
+    assert [code for code, _, _ in results] == [0, 0], results
+    (passes,) = {float(out.splitlines()[-1]) for _, out, _ in results}
+    assert 2 <= passes <= 3
+    ours, theirs = (reference.load(folder).state_dict() for folder in (tmp_path / "saved", source))
+    assert all(ours[name].equal(2 * tensor) for name, tensor in theirs.items())
+
+
 LIBRARY = """
 import json, sys
 import jax, jaxloop

@@ -1,5 +1,8 @@
+import shutil
 import tomllib
 from pathlib import Path
+
+import pytest
 
 from tests.processes import python
 
@@ -30,3 +33,16 @@ def test_every_package_is_shipped():
         for path in (ROOT / top).rglob("__init__.py")
     ]
     assert sorted(listed) == sorted(found)
+
+
+@pytest.mark.parametrize(
+    "files", [["eval.py", "convert.py"], ["eval/results.txt", "convert/__init__.py"]]
+)
+def test_the_commands_work_beside_a_users_own_eval_and_convert(tmp_path, files):
+    for path in (tmp_path / name for name in files):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("raise SystemExit('the file of a user')")
+    assert "sweep" in python("-m", "jaxloop", "--help", cwd=tmp_path)
+    shutil.copytree(ROOT / "tests/released/version_1/sums", tmp_path / "run")
+    if "eval.py" in files:
+        assert "Not measured" in python("-m", "jaxloop", "report", "run", cwd=tmp_path)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxloop import InputError, Schedule
+from tests.processes import python
 from tests.reference import PATHS
 
 
@@ -134,7 +135,7 @@ def test_any_path_survives_its_canonical_text(path):
 
 
 @given(
-    st.sampled_from([*PATHS, "model:x2@step=1/6@scale=0.5"]),
+    st.sampled_from([*PATHS, "model:x2@step=1/6@scale=0.5", "model:x2@halt=1e-3@on=prompt"]),
     st.integers(0, 24),
     st.integers(0, 2),
     st.data(),
@@ -182,3 +183,74 @@ def test_a_bad_schedule_file_is_refused(tmp_path, change, cause):
     (tmp_path / "bad.json").write_text(json.dumps(STORED | change))
     with pytest.raises(InputError, match=cause):
         Schedule.parse(tmp_path / "bad.json", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "canonical"),
+    [
+        ("model:x3@CACHE=first@on=Prompt@halt=1/20", "model:x3@halt=0.05@on=prompt@cache=first"),
+        ("model:x3@halt=2.5e-03", "model:x3@halt=0.0025"),
+        ("model:x3@halt=0@on=all@cache=each", "model:x3"),
+    ],
+)
+def test_the_loops_options_have_one_spelling_and_survive_a_file(tmp_path, text, canonical):
+    Schedule.parse(text, 8).save(tmp_path / "loop.json")
+    assert str(Schedule.parse(tmp_path / "loop.json", 8)) == canonical
+
+
+@pytest.mark.parametrize("option", ["@on=reply", "@on=1", "@cache", "@halt=first", "@halt=-1"])
+def test_a_bad_option_is_refused_with_the_good_ones(option):
+    with pytest.raises(InputError, match=f"'{option}'.*@on=prompt and @cache=first"):
+        Schedule.parse(f"model:x2{option}", 8)
+
+
+RATE = 0.5
+NAMING = """
+from functools import partial
+import jax, jax.numpy as jnp, numpy as np
+from jaxloop import Schedule
+class Rule:
+    def __init__(self, a): self.a = a
+    def __call__(self, x, gx, carry, k): return jnp.tanh(self.a * gx), carry
+def scaled(a, x, gx, carry, k): return a * gx, carry
+def closure(a): return lambda x, gx, carry, k: scaled(a, x, gx, carry, k)
+rules = [lambda x, gx, c, k: (x + gx, c), lambda x, gx, c, k: (x - gx, c)]
+for a in (0.5, 0.9, np.arange(2000.0), np.arange(2000.0) % 1999):
+    rules += [Rule(a), partial(scaled, a), closure(a), jax.jit(closure(a))]
+names = [str(Schedule.parse("model:x2", 8).with_update(rule)) for rule in rules]
+"""
+
+
+def test_every_rule_has_a_name_of_its_own_that_is_the_same_in_another_process(monkeypatch):
+    exec(NAMING, scope := {"__name__": "__main__"})
+    assert len(set(scope["names"])) == 18
+    assert python("-c", f"{NAMING}print(*names)").split() == scope["names"]
+
+    def by_global(x, gx, carry, k):
+        return RATE * gx, carry
+
+    before = str(Schedule.parse("model:x2", 8).with_update(by_global))
+    assert re.fullmatch("model:x2@update=by_global-[0-9a-f]{8}", before)
+    monkeypatch.setitem(globals(), "RATE", 0.9)
+    assert str(Schedule.parse("model:x2", 8).with_update(by_global)) != before
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model:x2@step=0.5", "takes the place of @step"),
+        ("layer:0:1x2+block:2:4x2@anchor=0.5", "takes the place of @step and @anchor"),
+        ("path:0,0", "has no span"),
+    ],
+)
+def test_where_a_rule_is_refused(text, cause):
+    with pytest.raises(InputError, match=cause):
+        Schedule.parse(text, 8).with_update(max)
+
+
+def test_a_rule_is_never_silently_left_out(tmp_path):
+    schedule = Schedule.parse("model:x2", 8).with_update(max)
+    with pytest.raises(InputError, match="cannot hold its update rule"):
+        schedule.save(tmp_path / "loop.json")
+    with pytest.raises(InputError, match="give its function to with_update"):
+        Schedule.parse(str(schedule), 8)

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from eval.methods import CONSTANT
-from eval.runs.folder import Record
+from eval.runs.rows import Record
 from eval.runs.settings import Settings
 from eval.tasks import by_letter
 from eval.tasks.generated import Dice
@@ -24,9 +24,10 @@ class Outcome(NamedTuple):
     steps: int = 0
     flops: int = 0
     cache_bytes: int = 0
-    median: float | None = None  # of the truths, which no constant guess can beat on the error
+    median: float | None = None  # of the truths; set only for the constant guess
     correct_norm: bool | None = None
     reader: int = READER
+    mean_passes: float | None = None
 
     @property
     def valid(self) -> bool:
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
 
     @property
     def error(self) -> float | None:
-        """As a comparison takes it, which gives a constant guess its best."""
+        """The absolute error. A constant guess gets the median's, the least that it can have."""
         miss = self.miss if self.median is None else self.median - float(self.truth)
         return None if miss is None else abs(miss)
 
@@ -72,6 +73,7 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
             r.cache_bytes,
             correct_norm=r.correct_norm,
             reader=r.reader,
+            mean_passes=r.mean_passes,
         )
     for length, methods in found.items():
         items = {name: each for outcomes in methods.values() for name, each in outcomes.items()}

@@ -12,7 +12,8 @@ from eval.analysis.outcomes import Items, Outcomes, pooled, tally
 from eval.analysis.summary import Row, summarise, summary_row
 from eval.analysis.verdicts import Verdict, judge
 from eval.methods import BASELINE, CONSTANT
-from eval.runs.folder import Loss, RunFolder, Timing
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Loss, Timing
 from eval.runs.settings import Settings
 from eval.tasks.matching import BY_HARNESS, READER
 from jaxloop.errors import InputError

@@ -8,7 +8,7 @@ from statistics import fmean
 from eval.analysis import stats
 from eval.analysis.outcomes import Items, Outcomes, distinct
 from eval.methods import CONSTANT, schedule_of
-from eval.runs.folder import Timing
+from eval.runs.rows import Timing
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Row:
     seconds: float | None  # without compilation
     acc_norm: float | None = None  # the accuracy when each choice's score is divided by its length
     prose_loss: float | None = None  # in nats a token
+    mean_passes: float | None = None  # under @halt
 
 
 def summarise(
@@ -69,6 +70,7 @@ def summary_row(
         errors = {o.question: abs(o.miss) for o in outcomes if o.miss is not None}
         mae, low, high = stats.mean([*errors.values()]).around(fmean(map(abs, misses)))
     normalised = [o.correct_norm for o in outcomes if o.correct_norm is not None]
+    passes = [o.mean_passes for o in outcomes if o.mean_passes is not None]
     answers = [o.answer for o in outcomes if isinstance(o.answer, float)]
     timed = len(outcomes) if method == CONSTANT else sum(batch.size for batch in batches)
     return Row(
@@ -93,4 +95,5 @@ def summary_row(
         seconds=sum(batch.run_seconds for batch in batches) / timed if timed else None,
         acc_norm=fmean(normalised) if len(normalised) == len(outcomes) else None,
         prose_loss=None if method == CONSTANT else losses.get(schedule_of(method)),
+        mean_passes=fmean(passes) if passes else None,
     )

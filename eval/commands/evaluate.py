@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from eval.commands.flags import Answering, Drawing, Items, Out
+from eval.commands.flags import ItemOptions, MethodOptions, Out, TaskOptions
 from jaxloop.commands import flags
 
 if TYPE_CHECKING:
@@ -20,14 +20,14 @@ Examples:
 
 def command(
     *,
-    checkpoint: flags.Checkpoint,
-    items: Items,
-    drawing: Drawing,
-    answering: Answering,
+    checkpoint: flags.ModelOptions,
+    task_options: TaskOptions,
+    item_options: ItemOptions,
+    method_options: MethodOptions,
     out: Out = None,
     batch_size: flags.BatchSize = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> "Report":
     """Compare plain, looped and chain-of-thought answers on a task or on your own file.
 
@@ -40,14 +40,14 @@ def command(
     """
     with hosts.joined() as together:
         with together():
-            task = items.make(drawing)
-            experiment = answering.prepare(task, checkpoint.find(), drawing.seed)
+            task = task_options.make(item_options)
+            experiment = method_options.prepare(task, checkpoint.find(), item_options.seed)
 
         from eval.commands.printing import print_report
         from eval.runner import run
         from jaxloop.runtime.hosts import is_first
 
-        report = run(experiment, out, batch_size=batch_size, **vars(placing))
+        report = run(experiment, out, batch_size=batch_size, **vars(device_options))
     if is_first():
         print_report(report)
     return report

@@ -69,7 +69,7 @@ Stop = Annotated[
 
 
 @dataclass(frozen=True)
-class Drawing:
+class ItemOptions:
     lengths: Annotated[
         str | None, _text("N,N", "The sizes of generated items.", "the task's own")
     ] = None
@@ -93,7 +93,7 @@ Separator = Annotated[
 
 
 @dataclass(frozen=True)
-class Items:
+class TaskOptions:
     task: Annotated[
         str | None,
         Option(
@@ -143,12 +143,15 @@ class Items:
     ] = False
     separator: Separator = None
 
-    def make(self, drawing: Drawing) -> Task:
+    def make(self, item_options: ItemOptions) -> Task:
         """A flag that the task has no use for is refused, and not passed over."""
         if (self.task is None) == (self.data is None):
             raise InputError(f"Give either --data FILE, or --task and one of {', '.join(TASKS)}.")
         kind = Data if self.task is None else task_named(self.task)
-        flags, takes = vars(self) | drawing.given() | {"task": None}, signature(kind).parameters
+        flags, takes = (
+            vars(self) | item_options.given() | {"task": None},
+            signature(kind).parameters,
+        )
         given = {flag: v for flag, v in flags.items() if v is not None and v is not False}
         for flag in given.keys() - {*takes, "seed"}:
             name = "a file" if self.task is None else self.task.lower()
@@ -157,7 +160,7 @@ class Items:
 
 
 @dataclass(frozen=True)
-class Answering:
+class MethodOptions:
     methods: Annotated[
         str | None,
         _text(
@@ -196,7 +199,7 @@ class Answering:
 
 
 @dataclass(frozen=True)
-class Splitting:
+class SplitOptions:
     heldout: Annotated[
         float, Option(metavar="SHARE", help="The share of the items that the search never sees.")
     ] = 0.5

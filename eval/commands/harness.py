@@ -33,7 +33,7 @@ def command(
         Argument(metavar="--tasks NAMES ...", help="Any flags of `lm-eval run`, passed on to it."),
     ] = None,
     *,
-    checkpoint: flags.Checkpoint,
+    checkpoint: flags.ModelOptions,
     loops: flags.Loops = None,
     max_length: Annotated[
         int | None,
@@ -56,8 +56,8 @@ def command(
         str | None, Option(metavar="DIR", help="Where the harness saves its results, if at all.")
     ] = None,
     batch_size: flags.BatchSize = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Run lm-evaluation-harness on a looped model, once for each --loop.
 
@@ -89,7 +89,7 @@ def command(
 
         if saved:  # now, because the harness only logs that it could not save
             from_first(partial(_require_writable, saved))
-        own = {"pretrained": source.name, "revision": checkpoint.revision, **vars(placing)}
+        own = {"pretrained": source.name, "revision": checkpoint.revision, **vars(device_options)}
         own |= {"sequences": batch_size, "max_length": max_length, "enable_thinking": thinking}
         own |= {"think_end_token": think_end_token}
         given = {name: value for name, value in own.items() if value is not None}

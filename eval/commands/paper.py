@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from eval.commands.flags import CotTokens, Drawing, Out, words
+from eval.commands.flags import CotTokens, ItemOptions, Out, words
 from eval.paper.grid import EVERY_LENGTH, PARTS, QUICK, Size
 from jaxloop.commands import flags
 from jaxloop.utils.units import with_prefix
@@ -19,7 +19,7 @@ Examples:
 
 def command(
     *,
-    checkpoint: flags.Checkpoint,
+    checkpoint: flags.ModelOptions,
     quick: Annotated[
         bool, Option("--quick", help="Every part, on few and short strings, with short chains.")
     ] = False,
@@ -37,13 +37,13 @@ def command(
         bool, Option("--all-lengths", help="Plot the error at 30, 40, ..., 130.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="State the cost, and stop.")] = False,
-    drawing: Drawing,
+    item_options: ItemOptions,
     max_new_tokens: flags.MaxNewTokens = None,
     cot_tokens: CotTokens = None,
     out: Out = None,
     batch_size: flags.BatchSize = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Run every table and figure of the paper, with the spans scaled to the model's depth.
 
@@ -51,8 +51,8 @@ def command(
     at a time add up in one folder and one report. The paper's published figures stand beside yours.
     """
     size = QUICK if quick else Size()
-    lengths = drawing.given()["lengths"]
-    given = {"lengths": lengths, "samples": drawing.samples, "cot_tokens": cot_tokens}
+    lengths = item_options.given()["lengths"]
+    given = {"lengths": lengths, "samples": item_options.samples, "cot_tokens": cot_tokens}
     given["curve_lengths"] = EVERY_LENGTH if all_lengths else lengths
     size = size._replace(**{name: value for name, value in given.items() if value is not None})
 
@@ -67,8 +67,8 @@ def command(
                 checkpoint.find(),
                 size,
                 parts=words(parts),
-                seed=drawing.seed,
-                counts=drawing.counts or "binomial",
+                seed=item_options.seed,
+                counts=item_options.counts or "binomial",
                 max_new_tokens=max_new_tokens,
             )
         costs = {part: tuple(cost) for part, cost in study.costs().items()}
@@ -87,7 +87,7 @@ def command(
             )
         if dry_run:
             return
-        report = study.run(out, batch_size=batch_size, **vars(placing))
+        report = study.run(out, batch_size=batch_size, **vars(device_options))
     if is_first():
         print()
         print_report(report)

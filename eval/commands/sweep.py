@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from eval.commands.flags import Drawing, Items, Out, Splitting, integers, words
+from eval.commands.flags import ItemOptions, Out, SplitOptions, TaskOptions, integers, words
 from eval.search.candidates import Space
 from jaxloop.commands import flags
 
@@ -18,10 +18,10 @@ Examples:
 
 def command(
     *,
-    checkpoint: flags.Checkpoint,
-    items: Items,
-    drawing: Drawing,
-    splitting: Splitting,
+    checkpoint: flags.ModelOptions,
+    task_options: TaskOptions,
+    item_options: ItemOptions,
+    split_options: SplitOptions,
     kinds: Annotated[
         str, Option(metavar="NAMES", help="block, layer, or both with a comma.")
     ] = "block",
@@ -48,8 +48,8 @@ def command(
     ] = False,
     out: Out = None,
     batch_size: flags.BatchSize = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Search for the schedule that helps most, and confirm it on unseen items.
 
@@ -63,12 +63,16 @@ def command(
     space = Space(words(kinds), integers("--passes", passes), dampings or (), *limits)
     with hosts.joined() as together:
         with together():
-            trial = splitting.prepare(items.make(drawing), checkpoint.find(), drawing.seed)
+            trial = split_options.prepare(
+                task_options.make(item_options), checkpoint.find(), item_options.seed
+            )
 
         from eval.commands.printing import print_report
         from eval.search.sweep import sweep
         from jaxloop.runtime.hosts import is_first
 
-        report = sweep(trial, space, out, exact=exact, batch_size=batch_size, **vars(placing))
+        report = sweep(
+            trial, space, out, exact=exact, batch_size=batch_size, **vars(device_options)
+        )
     if is_first():
         print_report(report)

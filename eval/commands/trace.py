@@ -18,12 +18,12 @@ Example:
 def command(
     prompt: Annotated[str, Argument(metavar="PROMPT", help="What the user says to the model.")],
     *,
-    checkpoint: flags.Checkpoint,
+    checkpoint: flags.ModelOptions,
     loops: flags.Loops = None,
     raw: flags.Raw = False,
     out: Out = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Show what each step does to the hidden state, and whether a loop settles or blows up.
 
@@ -33,14 +33,15 @@ def command(
     with hosts.joined() as together:
         from eval.commands.printing import print_report
         from eval.report.traces import table
-        from eval.runs.folder import RunFolder, Trace
+        from eval.runs.folder import RunFolder
+        from eval.runs.rows import Trace
         from eval.trace import prepare, trace
         from jaxloop.runtime.hosts import is_first
         from jaxloop.utils.terminal import print_figures
 
         with together():
             experiment = prepare(prompt, checkpoint.find(), loops or (), raw=raw)
-        report = trace(experiment, out, **vars(placing))
+        report = trace(experiment, out, **vars(device_options))
     if is_first():
         for each in RunFolder(report.page.parent).read(Trace):
             shown = table(each)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from eval.commands.flags import Drawing, Items, Out, Splitting
+from eval.commands.flags import ItemOptions, Out, SplitOptions, TaskOptions
 from eval.search.recipe import Recipe
 from jaxloop.commands import flags
 
@@ -18,10 +18,10 @@ Examples:
 
 def command(
     *,
-    checkpoint: flags.Checkpoint,
-    items: Items,
-    drawing: Drawing,
-    splitting: Splitting,
+    checkpoint: flags.ModelOptions,
+    task_options: TaskOptions,
+    item_options: ItemOptions,
+    split_options: SplitOptions,
     loops: flags.OneLoop = None,
     updates: Annotated[
         int, Option(metavar="N", min=1, help="Of the loop, and as many of the control.")
@@ -34,8 +34,8 @@ def command(
     ] = Recipe().learning_rate,
     out: Out = None,
     batch_size: flags.BatchSize = None,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Learn each step's two branch scales, with the weights frozen.
 
@@ -49,12 +49,14 @@ def command(
     recipe = Recipe(updates, update_items, learning_rate)
     with hosts.joined() as together:
         with together():
-            trial = splitting.prepare(items.make(drawing), checkpoint.find(), drawing.seed)
+            trial = split_options.prepare(
+                task_options.make(item_options), checkpoint.find(), item_options.seed
+            )
 
         from eval.commands.printing import print_report
         from eval.search.tune import tune
         from jaxloop.runtime.hosts import is_first
 
-        report = tune(trial, loop, recipe, out, batch_size=batch_size, **vars(placing))
+        report = tune(trial, loop, recipe, out, batch_size=batch_size, **vars(device_options))
     if is_first():
         print_report(report)

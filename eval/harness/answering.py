@@ -8,11 +8,11 @@ from eval.harness.back_end import Decoding, LoopedLM
 from eval.methods import Style
 from eval.runs.answering import Answerer, Size, seed_of
 from eval.runs.batch import Batch, likeliest
-from eval.runs.folder import Record
+from eval.runs.models import ModelSource
+from eval.runs.rows import Record
 from eval.tasks import Item, by_letter
 from eval.tasks.harness import NO_ANSWER, Document, HarnessTask
 from eval.tasks.prompts import Pair
-from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError
 
 _ANOTHER_TEXT = "(another text)"  # the prediction where the one continuation is not the likeliest
@@ -21,13 +21,13 @@ _ANOTHER_TEXT = "(another text)"  # the prediction where the one continuation is
 class _Tokenising(LoopedLM):
     """Its `loglikelihood` gives the tokens that it would score."""
 
-    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[Any]:
+    def _loglikelihood_tokens(self, requests: Sequence[Any], *_: Any, **__: Any) -> list[Any]:
         return self.truncated(requests)
 
 
 class HarnessAnswerer(Answerer):
     def __init__(
-        self, task: HarnessTask, source: Source, budget: int | None, stops: list[str]
+        self, task: HarnessTask, source: ModelSource, budget: int | None, stops: list[str]
     ) -> None:
         self._task, self._budget, self._stops = task, budget, stops
         self.back_end = _Tokenising(source)
@@ -81,7 +81,7 @@ class HarnessAnswerer(Answerer):
         pairs, records = [self._scored_pairs(self._documents[item.id]) for item in items], []
         for item, own, found in zip(items, pairs, batch.score(pairs), strict=True):
             document, choices = self._documents[item.id], by_letter(self._task.choices_of(item))
-            _, metrics = document.graded([[tuple(each)] for each in found])
+            _, metrics = document.graded([[each[:2]] for each in found])
             scores = [each.log_probability for each in found][: len(choices) or 1]
             if choices:
                 prediction = likeliest(choices, scores, by_length=document.metric == "acc_norm")
@@ -91,6 +91,7 @@ class HarnessAnswerer(Answerer):
                 batch.scored(
                     item,
                     own,
+                    found,
                     scores,
                     prompt=self.prompt(Style.ANSWER, item),
                     choices=[*choices.values()] or None,
@@ -124,7 +125,7 @@ class HarnessAnswerer(Answerer):
                 batch.generated(
                     item,
                     len(prompts[index]),
-                    [each.tokens for each in own],
+                    [each.kept for each in own],
                     prompt=self.prompt(Style.ANSWER, item),
                     **chains[0],
                     chains=chains if count > 1 else None,

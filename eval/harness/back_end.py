@@ -1,4 +1,4 @@
-"""A looped model as a back end of lm-evaluation-harness, which importing this registers."""
+"""A looped model as a back end of lm-evaluation-harness."""
 
 import random
 import zlib
@@ -16,16 +16,17 @@ from lm_eval.models.utils import (
 )
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from eval.runs.folder import Loss
+from eval.runs.models import AnyModel, InMemory, ModelSource
 from eval.runs.prose import loss_on_prose
+from eval.runs.rows import Loss
 from eval.tasks.prompts import Pair
 from eval.tasks.replies import without_overrun
-from jaxloop import Model, generate, load, load_tokenizer
-from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.loading import agree_on_model
-from jaxloop.checkpoint.source import Source
+from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.generation.engine import Generated
+from jaxloop.generation.generating import generate_each
+from jaxloop.generation.sampling import Sampler
 from jaxloop.generation.scoring import score_each
 from jaxloop.runtime.placement import Placement
 from jaxloop.schedule import Schedule
@@ -41,26 +42,38 @@ class Decoding(NamedTuple):
 
     stops: list[str]
     budget: int
-    sampling: dict[str, Any]
+    sampler: Sampler
 
 
 class Reply(NamedTuple):
     text: str
-    tokens: int  # before the one that stopped it
+    kept: Generated  # the tokens before the one that stopped it
     cut_off: bool
 
 
 @register_model(NAME)
 class LoopedLM(TemplateLM):  # type: ignore[misc]
-    """It tokenises and truncates as the harness's `hf` back end does.
+    """A model for `lm_eval.simple_evaluate`, which tokenises and truncates as its `hf` one does.
 
-    With `think_end_token`, a text or a token id, a reply is what follows the last of those.
-    `placing` is `dtype`, `mesh`, `quantize` and `layout`, as in `jaxloop.load`.
+    Args:
+        pretrained: A hub id, a folder or a `jaxloop.Model`.
+        loop: The schedule; by default the plain model.
+        revision: A branch, tag or commit of a hub id.
+        sequences: The batch size; by default chosen from the free memory.
+        max_length: The most tokens at once; by default the model's context.
+        enable_thinking: For the chat template; by default its own choice.
+        think_end_token: A text or a token id. A reply is then what follows the last of those.
+        tokenizer: A transformers tokenizer, in place of the checkpoint's.
+        **placing: `dtype`, `mesh`, `quantize` and `layout`, as in `jaxloop.load`.
+
+    Example:
+        >>> LoopedLM(model, "layer:0:1x2").get_model_info()["schedule"]
+        'layer:0:1x2'
     """
 
     def __init__(
         self,
-        pretrained: str | Source,
+        pretrained: AnyModel,
         loop: str | Schedule | None = None,
         *,
         revision: str | None = None,
@@ -68,21 +81,24 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         max_length: int | None = None,
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
+        tokenizer: Any = None,
         **placing: Any,
     ) -> None:
         super().__init__()
-        self._source, self._placing = Source.find(pretrained, revision), placing
-        config = read_config(self._source)
+        self._source, self._placing = ModelSource.of(pretrained, revision, tokenizer), placing
+        config = self._source.config
         self._schedule, self._sequences = Schedule.parse(loop, config.num_layers), sequences
         self._seed = zlib.crc32(repr(random.getstate()).encode())  # which the harness has seeded
         context = config.context_length
         self.max_length = require_integer("max_length", max_length or context, most=context)
-        self.tokenizer = load_tokenizer(self._source)
+        self.tokenizer = self._source.tokenizer
         self._thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         is_id = str(think_end_token).isdecimal()
         self._think_end = int(str(think_end_token)) if is_id else think_end_token
         self.chat = Chat(self.tokenizer, raw=True)
         self._stop_ids = self.chat.stop_ids(config.stop_ids)
+        if isinstance(self._source, InMemory):
+            self._source.placement(placing)  # which refuses another dtype or mesh
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Any:
@@ -96,7 +112,10 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         """The harness keys its cache by the request alone, so a cache serves only one model."""
         model, cache = self._model, cache_hook.dbdict
         weights = model.quantize or model.dtype.name
-        own = f"{self._source.name} as {self._schedule}, in {weights}, to {self.max_length} tokens"
+        name = self._source.name
+        if isinstance(self._source, InMemory):
+            name += f" {self._source.identity(Placement.of(model)).fingerprint}"
+        own = f"{name} as {self._schedule}, in {weights}, to {self.max_length} tokens"
         own += "" if self._think_end is None else f", after {self._think_end}"
         if cache and (owner := cache.get(NAME, "another back end")) != own:
             raise InputError(f"That cache holds the results of {owner}. Use another --use_cache.")
@@ -144,11 +163,15 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             raise InputError(f"A continuation of {longest:,} tokens passes the context limit.")
         return [(start[-(self.max_length + 1 - len(end)) :], end) for _, start, end in requests]
 
-    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Any], all_prompt: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
         pairs, results = self.truncated(requests), {}
         starts, ends = [start for start, _ in pairs], [end for _, end in pairs]
         with progress_bar("Scoring", len(requests)) as advance:
-            for each in score_each(self._model, starts, ends, [self._schedule], self._sequences):
+            for each in score_each(
+                self._model, starts, ends, [self._schedule], self._sequences, all_prompt=all_prompt
+            ):
                 found = zip(each.log_probabilities[0].tolist(), each.greedy.tolist(), strict=True)
                 for row, result in zip(each.rows, found, strict=True):
                     results[row] = result
@@ -164,9 +187,8 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
                 owners.append(index)
                 windows.append((None, *make_disjoint_window(window)))
-        for owner, (total, _greedy) in zip(
-            owners, self._loglikelihood_tokens(windows), strict=True
-        ):
+        scores = self._loglikelihood_tokens(windows, all_prompt=True)  # as in the loss on prose
+        for owner, (total, _greedy) in zip(owners, scores, strict=True):
             totals[owner] += total
         return totals
 
@@ -187,7 +209,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
                         seed=[self._seed << 32 | row for row in rows],
                         batch_size=self._sequences,
                     )
-                    for row, (text, _tokens, _cut_off) in zip(rows, found, strict=True):
+                    for row, (text, _kept, _cut_off) in zip(rows, found, strict=True):
                         replies[row] = text
                         self.cache_hook.add_partial("generate_until", requests[row].args, text)
                     advance(len(rows))
@@ -205,7 +227,9 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             raise InputError(f"The generation options {quote(unknown)} are not supported.")
         if (budget := budget or own) >= self.max_length:
             raise InputError(f"max_gen_toks of {budget:,} leaves no room in the context.")
-        return Decoding([*stops, *more_stops], budget, sampling if samples else {})
+        return Decoding(
+            [*stops, *more_stops], budget, Sampler.of(**sampling) if samples else Sampler()
+        )
 
     def prompt_ids(self, text: str, decoding: Decoding) -> list[int]:
         ids = self.tok_encode(text) or [self.prefix_token_id]
@@ -214,21 +238,25 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
     def replies(
         self, model: Model, prompts: Sequence[list[int]], decoding: Decoding, **options: Any
     ) -> list[Reply]:
-        """`options` go to `jaxloop.generate`."""
+        """`options` go to `generate_each`."""
 
         def has_ended(ids: list[int]) -> bool:
             text = self._after_thinking(ids, skip_special_tokens=False)
             return text is not None and any(stop in text for stop in decoding.stops if stop)
 
-        def reply(generated: list[int]) -> Reply:
-            ids, tokens = without_overrun(generated, has_ended)
+        def reply(generated: Generated) -> Reply:
+            ids, tokens = without_overrun(generated.ids, has_ended)
             text = self._after_thinking(ids, skip_special_tokens=True)
             text = self.tokenizer.decode(ids, skip_special_tokens=True) if text is None else text
             text = postprocess_generated_text(text, decoding.stops, None)
-            return Reply(text, tokens, tokens == decoding.budget)
+            return Reply(text, generated._replace(ids=ids[:tokens]), tokens == decoding.budget)
 
-        options |= decoding.sampling | {"max_new_tokens": decoding.budget, "until": has_ended}
-        return list(map(reply, generate(model, prompts, stop_ids=self._stop_ids, **options)))
+        options |= {
+            "sampler": decoding.sampler,
+            "max_new_tokens": decoding.budget,
+            "until": has_ended,
+        }
+        return list(map(reply, generate_each(model, prompts, stop_ids=self._stop_ids, **options)))
 
     def _after_thinking(self, ids: list[int], *, skip_special_tokens: bool) -> str | None:
         """None while the end of a thought is still awaited."""
@@ -246,11 +274,13 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def _model(self) -> Model:
+        if isinstance(self._source, InMemory):
+            return self._source.model
         return _loaded(self._source, **self._placing)
 
 
 @lru_cache(maxsize=1)
-def _loaded(source: Source, **placing: Any) -> Model:
+def _loaded(source: ModelSource, **placing: Any) -> Model:
     """Several schedules in turn share the weights."""
-    agree_on_model(source, Placement.attached(read_config(source), **placing))
-    return load(source, **placing)
+    source.identity(source.placement(placing))
+    return source.load(placing)

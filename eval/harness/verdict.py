@@ -15,7 +15,8 @@ from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
 from eval.methods import BASELINE, CONSTANT
 from eval.report import verdict
-from eval.runs.folder import Loss, Record, RunFolder
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Loss, Record
 from eval.tasks.harness import NO_ANSWER, is_right_or_wrong
 from eval.tasks.matching import BY_HARNESS
 from jaxloop.schedule import Schedule

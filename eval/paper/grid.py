@@ -15,7 +15,7 @@ _BREAKDOWN = 8  # times the trained depth
 
 
 class Size(NamedTuple):
-    """The defaults are the paper's."""
+    """How much of the paper to run, as in `Size(lengths=[30], samples=10)`. By default, all."""
 
     lengths: Sequence[int] = Counting().lengths
     curve_lengths: Sequence[int] = (60, 80, 100, 130)  # of the part `lengths`

@@ -16,7 +16,8 @@ from eval.report import accounts, plots, sections, tables, verdict
 from eval.report.page import Block, Figure, Folded, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number, percent
-from eval.runs.folder import LATENCY, RECALL, Loss, RunFolder
+from eval.runs.folder import LATENCY, RunFolder
+from eval.runs.rows import Loss
 from jaxloop.schedule import Schedule
 
 _THEIRS = f"{published.MODEL}, as published"
@@ -24,11 +25,9 @@ _PUBLISHED = [f"{published.MODEL}: {name}" for name in (BASELINE, "loop", COT)]
 _UNFINISHED = "Not run yet."
 
 
-def report(folder: RunFolder) -> tuple[list[Row], Page]:
-    within = (RunFolder(folder.path / name) for name in (RECALL, LATENCY))
-    recalled, timed = ([each] if each.holds_a_run else [] for each in within)
-    results, *recall = Results.read(folder, *recalled)
-    latency = Results.read(*timed)  # only its times are shown
+def page(results: Results, *recall: Results) -> Page:
+    timed = RunFolder(results.folder.path / LATENCY)
+    latency = Results.read(timed) if timed.holds_a_run else []  # only its times are shown
     grid = Grid(results.settings["config"]["num_layers"])
     parts = _Parts(results, grid, next(iter(recall), None), next(iter(latency), None))
     shown = {part: getattr(parts, part)() for part in PARTS if part in results.settings["parts"]}
@@ -46,14 +45,13 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
     claims = [[text, shown[part][0]] for part, text in published.CLAIMS.items() if part in shown]
     caption = f"No model but {published.MODEL} can confirm or refute what the paper found on it."
     table = Table([f"The paper, on {published.MODEL}", model], [claims], caption, 2, wraps=True)
-    return results.rows, Page(
+    return Page(
         f"The paper's experiments, on {model}",
         opening,
         [
             Section("The paper's claims", [table] if claims else []),
             *(section for _, section in shown.values()),
             Section("Paired comparisons", paired, folded=True),
-            sections.provenance(results),
         ],
         judged.verdicts,
     )
@@ -176,7 +174,8 @@ class _Parts:
         text = (
             "The paper's table of costs has formulas: the depth is L for the plain model, L times "
             "the tokens for chain of thought, and the sum of the repeats for a loop. It calls a "
-            "loop's memory constant, but the cache grows with the steps."
+            "loop's memory constant, but the KV cache grows with the steps, unless a span has "
+            "@cache=first."
         )
         return "", Section("Cost", [text, *sections.cost(self.results, methods)])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,17 +11,16 @@ from eval.experiment import Experiment
 from eval.methods import BASELINE, Cell
 from eval.paper.grid import PARTS, Grid, Size
 from eval.report import Report
-from eval.runner import Out, Runner
 from eval.runs.folder import LATENCY, RECALL
+from eval.runs.models import AnyModel, ModelSource
 from eval.runs.prose import prose_ids
 from eval.runs.reading import reread_stored
+from eval.runs.runner import Out, Runner
 from eval.tasks.counting import Counting
 from eval.tasks.recall import Recall
-from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError, require_list
+from jaxloop.model import cost, parameters
 from jaxloop.runtime import hosts
-from jaxloop.runtime.footprint import flops
 from jaxloop.schedule import Schedule
 from jaxloop.utils.options import require_choice
 
@@ -45,7 +43,7 @@ class Study:
     @classmethod
     def prepare(
         cls,
-        model: str | os.PathLike[str] | Source,
+        model: AnyModel,
         size: Size = Size(),  # noqa: B008 (a tuple)
         *,
         parts: Sequence[str] = PARTS,
@@ -54,12 +52,31 @@ class Study:
         revision: str | None = None,
         max_new_tokens: int | None = None,
     ) -> Study:
+        """Check the paper's experiments against a model, without reading weights.
+
+        Args:
+            model: A hub id, a folder or a `jaxloop.Model`.
+            size: The lengths, samples and budget; by default the paper's.
+            parts: Which of the paper's tables and figures to run.
+            seed: Of the strings.
+            counts: binomial, or uniform, where guessing is poor.
+            revision: A branch, tag or commit of a hub id.
+            max_new_tokens: The token budget of a direct answer.
+
+        Returns:
+            The study, with its `costs` and `run`.
+
+        Example:
+            >>> size = Size(lengths=[8], curve_lengths=[8], samples=2, cot_tokens=4)
+            >>> Study.prepare(model, size, parts=["main"]).costs()["main"].replies
+            6
+        """
         wanted = [require_choice("part", part, PARTS) for part in require_list("parts", parts)]
         if not wanted:
             raise InputError(f"Give at least one part of {', '.join(PARTS)}.")
         task = Counting([*size.lengths, *size.curve_lengths], size.samples, seed, counts=counts)
-        source = Source.find(model, revision)
-        grid = Grid(read_config(source).num_layers)
+        source = ModelSource.of(model, revision)
+        grid = Grid(source.config.num_layers)
         shared: dict[str, Any] = {"model": source, "max_new_tokens": max_new_tokens}
         loops = [loop for part in PARTS for loop in grid.loops(part)]
         counting = Experiment.prepare(task, loops=loops, cot_tokens=size.cot_tokens, **shared)
@@ -73,8 +90,9 @@ class Study:
         )
 
     def costs(self) -> dict[str, Cost]:
-        """Of each part, less the cells that a part before it has."""
+        """The cost of each part. A cell that several parts need counts for the first."""
         costs, seen, config = {}, set[Cell](), self.counting.config
+        flops = cost.Cost(parameters.abstract_model(config)).flops
         prose, scored = len(prose_ids(self.counting.chat, config)), set[Schedule]()
         for part in self.parts:
             cells = [cell for cell in self._counting_for([part]).cells if cell not in seen]
@@ -86,12 +104,22 @@ class Study:
             costs[part] = Cost(
                 sum(cell.items for cell in cells),
                 sum(cell.items * cell.budget for cell in cells),
-                sum(n * flops(config, len(each.path), *size) for n, each, *size in work + reads),
+                sum(n * flops(each, *size) for n, each, *size in work + reads),
             )
         return costs
 
     def run(self, out: Out = None, *, batch_size: int | None = None, **placing: Any) -> Report:
-        """The arguments are those of `eval.runner.run`."""
+        """Run its parts into one folder.
+
+        Args:
+            out: This and the other arguments are those of `eval.runner.run`.
+
+        Returns:
+            One report of every part in the folder, beside the paper's figures.
+
+        Example:
+            >>> Study.prepare(model, parts=["main"]).run("paper")  # doctest: +SKIP
+        """
         asked = self._counting_for(list(self.parts))
         runner = Runner(asked, batch_size, placing)
         with runner.opened(self.counting, out, "paper", parts=self.parts) as run:

@@ -1,37 +1,66 @@
 """A run folder -> its summary, page and figures. A report needs no model, and imports no JAX."""
 
+import html
 import os
 from dataclasses import astuple, fields
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from eval.analysis.results import Results
 from eval.analysis.summary import Row
 from eval.report.page import render
-from eval.runs.folder import RunFolder
+from eval.report.sections import provenance
+from eval.runs.folder import RECALL, RunFolder
 from eval.runs.reading import reread_stored
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import claimed, local_path
 
-# A kind of run -> its function from the folder to the summary's rows and the page.
+# A kind of run -> the function that gives its page's verdict and sections, from its `Results`.
 _KINDS = {
-    "eval": "eval.report.comparison:report",
-    "paper": "eval.paper.report:report",
-    "sweep": "eval.search.sweep_report:report",
-    "tune": "eval.search.tune_report:report",
-    "trace": "eval.report.traces:report",
+    "eval": "eval.report.comparison:page",
+    "paper": "eval.paper.report:page",
+    "sweep": "eval.search.sweep_report:page",
+    "tune": "eval.search.tune_report:page",
+    "trace": "eval.report.traces:page",
 }
 
 
 class Report(NamedTuple):
-    page: Path  # in the run folder
+    """What a run found. A notebook displays it as its page.
+
+    Attributes:
+        page: The path of report.html, in the run folder.
+        title: The model and the task.
+        verdict: A headline, and then a few short lines.
+        rows: The summary of all the records in the folder, as in summary.csv.
+    """
+
+    page: Path
     title: str
-    verdict: list[str]  # a headline, and then a few short lines
-    rows: list[Row]  # the summary of all the records in the folder
+    verdict: list[str]
+    rows: list[Row]
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles do not reach the notebook."""
+        page = html.escape(self.page.read_text("utf-8"))
+        return f'<iframe srcdoc="{page}" width="100%" height="600" style="border: 0"></iframe>'
 
 
 def write_report(run_folder: str | os.PathLike[str], *, reread: bool = False) -> Report:
-    """With `reread`, replies that an earlier release read are first read by today's rules."""
+    """Write a run's summary, verdicts, page and figures again, from its stored records.
+
+    Args:
+        run_folder: Of any kind of run, which may be unfinished.
+        reread: First read by today's rules the replies that an earlier release read. A search's
+            schedule files are then marked as confirmed or not by that reading.
+
+    Returns:
+        The report.
+
+    Example:
+        >>> print(*write_report("runs/my-run").verdict, sep="\\n")  # doctest: +SKIP
+    """
     folder = RunFolder(local_path(run_folder))
     kind = folder.run()["settings"].get("kind")
     if kind not in _KINDS:
@@ -39,10 +68,16 @@ def write_report(run_folder: str | os.PathLike[str], *, reread: bool = False) ->
     if reread:
         with claimed(folder.path):
             reread_stored(folder)
-    rows, page = resolve_name(_KINDS[kind])(folder)
+    # The paper's recall is tested with its counting, and so shares the correction for many tests.
+    results = Results.read(folder, *(each for each in folder.nested() if each.path.name == RECALL))
+    page, rows = resolve_name(_KINDS[kind])(*results), results[0].rows
     if rows:
         folder.write_summary([field.name for field in fields(Row)], list(map(astuple, rows)))
     if page.verdicts:
         folder.write_verdicts([each.as_json() for each in page.verdicts])
-    folder.write_report(*render(page))
+    if page.findings:
+        folder.write_findings(page.findings)
+        if reread:
+            folder.relabel_schedules()
+    folder.write_report(*render(page._replace(sections=[*page.sections, provenance(results[0])])))
     return Report(folder.page, page.title, page.verdict, rows)

@@ -1,20 +1,17 @@
 """The page of `jaxloop count` and `jaxloop eval`."""
 
 from eval.analysis.results import Results
-from eval.analysis.summary import Row
 from eval.report import accounts, sections, verdict
 from eval.report.page import Page, Section
-from eval.runs.folder import RunFolder
 
 
-def report(folder: RunFolder) -> tuple[list[Row], Page]:
-    (results,) = Results.read(folder)
+def page(results: Results) -> Page:
     rows, methods, lengths = results.rows, results.methods, list(results.outcomes)
     ends = [row for row in rows if row.length in (lengths[0], lengths[-1])]
     replies = sections.samples(results, ends, 5 if len(lengths) == 1 else 2)
     said = [accounts.account(results, method) for method in methods[:-1]]
     paired = [*said, *accounts.caveat(results), *sections.comparisons(results)]
-    return rows, Page(
+    return Page(
         sections.title(results, "Looping"),
         verdict.opening(results, verdict.first_step(results)),
         [
@@ -24,7 +21,6 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
             sections.changes(results, results.verdicts),
             Section("Cost against quality", sections.cost(results, methods), folded=True),
             Section("The first replies", replies, folded=True),
-            sections.provenance(results),
         ],
         results.verdicts,
     )

@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
@@ -52,6 +52,7 @@ class Page(NamedTuple):
     verdict: list[str]  # a headline, and then a few short lines
     sections: Sequence[Section]
     verdicts: Sequence[Verdict] = ()  # for verdict.json
+    findings: dict[str, Any] | None = None  # of a finished search, for sweep.json or tune.json
 
 
 def render(page: Page) -> tuple[str, dict[str, bytes]]:

@@ -12,7 +12,7 @@ from eval.methods import BASELINE, CONSTANT, COT, is_loop
 from eval.report import plots, tables
 from eval.report.page import Block, Figure, Folded, Quotes, Section, Table
 from eval.report.plots import Axis
-from eval.runs.folder import Record
+from eval.runs.rows import Record
 from eval.tasks import by_letter
 
 ACCURACY, ERROR = Axis("Accuracy", "share"), Axis("Mean absolute error", "error")
@@ -99,9 +99,11 @@ def cost(results: Results, methods: list[str]) -> list[Block]:
         return []
     caption = (
         "Means for one item, over the items that all these methods answered. Steps are the layers "
-        "run for each token. FLOPs count the prompt and every chain; cache is their keys and "
+        "run for a prompt's token. FLOPs count the prompt and every chain; cache is their keys and "
         "values. Seconds are batched, and leave out compilation."
     )
+    if any(row.mean_passes for row in rows):
+        caption += f" {tables.PASSES}"
     blocks: list[Block] = [tables.summary_table(rows, tables.COST, caption)]
     costs: dict[str, tuple[str, Callable[[Row], float | None]]] = {
         "flops": ("GFLOPs an item", lambda row: row.flops / 1e9),

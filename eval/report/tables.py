@@ -11,6 +11,7 @@ from eval.report.page import Table
 from jaxloop.utils.units import with_prefix
 
 UNDEFINED = "-"
+PASSES = "Passes is the mean that a token used under @halt, whose later passes are still computed."
 
 
 def percent(share: float) -> str:
@@ -67,14 +68,33 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "cut off": _generated(lambda row: f"{row.cut_off}/{row.chains}"),
     "prose loss": lambda row: number(row.prose_loss),
     "steps": _spent(lambda row: str(row.steps)),
+    "passes": lambda row: number(row.mean_passes),
     "tokens": _generated(lambda row: f"{row.new_tokens:.1f}"),
     "FLOPs": _spent(lambda row: with_prefix(row.flops, "").strip()),
     "cache": _spent(lambda row: with_prefix(row.cache_bytes, "B")),
     "seconds": _spent(lambda row: number(row.seconds)),
 }
 QUALITY = (*takewhile("steps".__ne__, _COLUMNS),)
-COST = ("method", "n", "accuracy", "valid", "MAE", "steps", "tokens", "FLOPs", "cache", "seconds")
-BRIEF = (*(name for name in QUALITY if name != "MAE interval"), "tokens", "FLOPs", "seconds")
+COST = (
+    "method",
+    "n",
+    "accuracy",
+    "valid",
+    "MAE",
+    "steps",
+    "passes",
+    "tokens",
+    "FLOPs",
+    "cache",
+    "seconds",
+)
+BRIEF = (
+    *(name for name in QUALITY if name != "MAE interval"),
+    "passes",
+    "tokens",
+    "FLOPs",
+    "seconds",
+)
 
 
 def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = "") -> Table:

@@ -4,12 +4,11 @@ from collections import Counter
 from pathlib import Path
 
 from eval.analysis.results import Results
-from eval.analysis.summary import Row
-from eval.report import plots, sections
+from eval.report import plots
 from eval.report.page import Block, Figure, Page, Quotes, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number
-from eval.runs.folder import RunFolder, Trace
+from eval.runs.rows import Trace
 
 _BLOWS_UP = 3  # times the norm after the first pass
 _SETTLES = 0.5  # times the first change between passes
@@ -20,8 +19,8 @@ _FIGURES = {
 }
 
 
-def report(folder: RunFolder) -> tuple[list[Row], Page]:
-    (results,), traces = Results.read(folder), list(folder.read(Trace))
+def page(results: Results) -> Page:
+    traces = list(results.folder.read(Trace))
     figures: list[Block] = [
         Figure(
             f"trace-{name}",
@@ -34,14 +33,13 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
         if traces
     ]
     opening = ["The hidden state of the prompt's last token, on this one prompt."]
-    return [], Page(
+    return Page(
         f"A trace of {Path(results.settings['model']).name}",
         opening + [account(each, traces[0]) for each in traces[1:]],
         [
             Section("The prompt", [Quotes("", [("", results.settings["text"])])]),
             Section("Step by step", figures),
             *(Section(each.schedule, [table(each)]) for each in traces),
-            sections.provenance(results),
         ],
     )
 
@@ -58,7 +56,7 @@ def table(trace: Trace) -> Table:
     ]
     caption = (
         "Change and cosine are from the step before, and drift is the change since the same layer "
-        "last ran. The tokens are those that the final norm and the head would read there."
+        "last ran. The tokens are the logit lens: what the final norm and the head read there."
     )
     return Table(["step", "norm", "change", "drift", "cosine", "tokens"], [lines], caption)
 

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from eval.methods import COT_TOKENS, VOTE, Method, Style, Voting
 from eval.runs.batch import Batch, likeliest
-from eval.runs.folder import Record
 from eval.runs.reading import grade
+from eval.runs.rows import Record
 from eval.tasks import Item, replies
 from eval.tasks.prompts import Pair, Prompts
-from jaxloop import generate
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.errors import quote
+from jaxloop.generation.generating import generate_each
+from jaxloop.generation.sampling import Sampler
 from jaxloop.model.config import Config
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ class OwnAnswerer(Answerer):
         return self._score(batch) if batch.cell.scored else self._generate(batch)
 
     def warn_of_handicaps(self, methods: Sequence[Method]) -> None:
-        """Of whatever would make one of these methods look worse than it is."""
+        """Warn of whatever would make one of these methods look worse than it is."""
         prompts, styles = self._prompts, {method.style for method in methods}
         items = [item for length in self._task.lengths for item in self._task.items(length)]
         direct = self.prompt(Style.ANSWER, items[0])
@@ -139,6 +140,7 @@ class OwnAnswerer(Answerer):
                 batch.scored(
                     item,
                     own,
+                    found,
                     scores,
                     prompt=self.prompt(Style.ANSWER, item),
                     choices=list(self._task.choices_of(item)),
@@ -161,14 +163,14 @@ class OwnAnswerer(Answerer):
         def has_stopped(ids: list[int]) -> bool:
             return replies.stop_position(opened, chat.decode(ids), stops) is not None
 
-        generated = generate(
+        generated = generate_each(
             batch.model,
             [ids for ids in encoded for _ in range(count)],
             schedule=method.schedule,
             max_new_tokens=cell.budget,
             stop_ids=chat.stop_ids(self._config.stop_ids, stops),
             until=has_stopped if stops else None,
-            temperature=voting.temperature if method.name == VOTE else None,
+            sampler=Sampler(voting.temperature if method.name == VOTE else 0.0),
             seed=[seed_of(voting.seed, item.id, at) for item in batch.items for at in range(count)],
             batch_size=batch.size,
             stopwatch=batch.stopwatch,
@@ -176,7 +178,8 @@ class OwnAnswerer(Answerer):
         records = []
         for index, (item, prompt) in enumerate(zip(batch.items, prompts, strict=True)):
             own = generated[index * count : (index + 1) * count]
-            texts, tokens = zip(*(self._cut(prompt, ids, stops) for ids in own), strict=True)
+            texts, tokens = zip(*(self._cut(prompt, r.ids, stops) for r in own), strict=True)
+            kept = [r._replace(ids=r.ids[:size]) for r, size in zip(own, tokens, strict=True)]
             chains = [
                 {"reply": text, "finish": "length" if size == cell.budget else "stop"}
                 for text, size in zip(texts, tokens, strict=True)
@@ -185,7 +188,7 @@ class OwnAnswerer(Answerer):
             graded = grade(self._task, method.name, item, choices, prompt, chains)
             records.append(
                 batch.generated(
-                    item, len(encoded[index]), tokens, prompt=prompt, choices=choices, **graded
+                    item, len(encoded[index]), kept, prompt=prompt, choices=choices, **graded
                 )
             )
         return records

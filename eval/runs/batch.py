@@ -3,28 +3,30 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from eval.methods import Cell
-from eval.runs.folder import Record
+from eval.runs.rows import Record
 from eval.tasks import Item
 from eval.tasks.matching import READER
 from eval.tasks.prompts import Pair
 from jaxloop import Model
+from jaxloop.generation.engine import Generated
 from jaxloop.generation.scoring import score_each
 from jaxloop.generation.stopwatch import Stopwatch
-from jaxloop.runtime.footprint import cache_bytes, flops
-from jaxloop.runtime.placement import Placement
+from jaxloop.model.cost import Cost
 
 
 class Likelihood(NamedTuple):
     log_probability: float
     greedy: bool  # whether each token of the answer is the likeliest
+    extra_passes: int  # those after the first that @halt used, over all the tokens read
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each reads its own shared prefix, so no method is timed on another's work."""
+    """A batch reads its own shared prefix, so no method is timed on another's work."""
 
     model: Model
     cell: Cell
@@ -33,44 +35,66 @@ class Batch:
     stopwatch: Stopwatch
 
     def score(self, choices: Sequence[Sequence[Pair]]) -> list[list[Likelihood]]:
-        """Of each item's choices."""
+        """The likelihood of each choice of each item."""
         prompts, answers = zip(*(pair for pairs in choices for pair in pairs), strict=True)
         schedules, found = [self.cell.method.schedule], dict[int, Likelihood]()
         for each in score_each(
             self.model, prompts, answers, schedules, self.size, stopwatch=self.stopwatch
         ):
-            results = map(Likelihood, each.log_probabilities[0].tolist(), each.greedy.tolist())
+            assert each.extra_passes is not None
+            columns = each.log_probabilities[0], each.greedy, each.extra_passes
+            results = map(Likelihood, *(column.tolist() for column in columns))
             found.update(zip(each.rows, results, strict=True))
         in_order = (found[row] for row in range(len(found)))
         return [[next(in_order) for _ in pairs] for pairs in choices]
 
     def scored(
-        self, item: Item, pairs: Sequence[Pair], scores: Sequence[float], **fields: Any
+        self,
+        item: Item,
+        pairs: Sequence[Pair],
+        found: Sequence[Likelihood],
+        scores: Sequence[float],
+        **fields: Any,
     ) -> Record:
-        """An item's record. A prompt that its choices share is counted once."""
+        """An item's record. The cost of a prompt that its choices share is counted once."""
         answers = {tuple(prompt): 1 for prompt, _ in pairs}
         for prompt, answer in pairs:
             answers[tuple(prompt)] += max(0, len(answer) - 1)  # its last token is never fed in
         sizes = [(len(prompt), tokens) for prompt, tokens in answers.items()]
+        read = sum(len(prompt) + len(answer[:-1]) for prompt, answer in pairs)
+        extra_passes = sum(each.extra_passes for each in found) / read
         finite = [score if math.isfinite(score) else None for score in scores]
-        return self._record(item, sizes, new_tokens=0, finish="stop", scores=finite, **fields)
+        fields |= {"new_tokens": 0, "finish": "stop", "scores": finite}
+        return self._record(item, sizes, extra_passes, **fields)
 
     def generated(
-        self, item: Item, prompt_tokens: int, new_tokens: Sequence[int], **fields: Any
+        self, item: Item, prompt_tokens: int, replies: Sequence[Generated], **fields: Any
     ) -> Record:
-        """An item's record, from the number of tokens in each of its replies."""
-        sizes = [(prompt_tokens, min(tokens + 1, self.cell.budget)) for tokens in new_tokens]
-        return self._record(item, sizes, new_tokens=sum(new_tokens), **fields)
+        """An item's record, from its replies without any stop token or stop string."""
+        sizes = [(prompt_tokens, min(len(each.ids) + 1, self.cell.budget)) for each in replies]
+        extra = sum(sum(r.extra_passes[:n]) for r, (_, n) in zip(replies, sizes, strict=True))
+        extra_passes = extra / sum(prompt + chosen - 1 for prompt, chosen in sizes)
+        new_tokens = sum(len(each.ids) for each in replies)
+        return self._record(item, sizes, extra_passes, new_tokens=new_tokens, **fields)
 
-    def _record(self, item: Item, sizes: Sequence[tuple[int, int]], **fields: Any) -> Record:
-        steps, placement = len(self.cell.method.schedule.path), Placement.of(self.model)
+    @cached_property
+    def _cost(self) -> Cost:
+        return Cost(self.model)
+
+    def _record(
+        self, item: Item, sizes: Sequence[tuple[int, int]], extra_passes: float, **fields: Any
+    ) -> Record:
+        """`sizes` has each sequence's prompt and new tokens. `extra_passes` is a token's mean."""
+        schedule = self.cell.method.schedule
+        units = schedule.halting_units
         return Record(
             **item._asdict(),
             method=self.cell.method.name,
-            steps=steps,
-            flops=sum(flops(self.model.config, steps, *size) for size in sizes),
-            cache_bytes=sum(cache_bytes(placement, steps, *size) for size in sizes),
+            steps=len(schedule.path),
+            flops=sum(self._cost.flops(schedule, *size) for size in sizes),
+            cache_bytes=sum(self._cost.cache_bytes(schedule, *size) for size in sizes),
             reader=READER,
+            mean_passes=1 + extra_passes / units if units else None,
             **fields,
         )
 

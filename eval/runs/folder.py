@@ -4,118 +4,27 @@ import csv
 import hashlib
 import io
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
+from eval.runs.rows import Loss, Reading, Record, Scores, Timing, Trace, Training
 from eval.runs.settings import Settings, carried_on
-from eval.tasks.matchers import Answer
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule
-from jaxloop.utils.files import read_versioned, write_json, write_through, write_whole
+from jaxloop.utils.files import read_json, read_versioned, write_json, write_through, write_whole
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 RECALL, LATENCY = "recall", "latency"  # the run folders within the paper's
 
 T = TypeVar("T")
 Plan = Mapping[tuple[str, int | None], int]  # a method and a length -> the items asked for
-
-
-@dataclass(frozen=True)
-class Record:
-    """One item under one method. Its cost is that of all its chains."""
-
-    id: str | int
-    method: str
-    length: int | None
-    input: str
-    target: Answer
-    prompt: str  # the exact text given to the tokenizer
-    reply: str
-    prediction: Answer | None  # None if the reply is invalid
-    new_tokens: int  # without the stop token
-    finish: Literal["stop", "length"]
-    steps: int  # of one pass through the model
-    flops: int
-    cache_bytes: int
-    chains: list[dict[str, Any]] | None = None  # of a vote: each reply, prediction and finish
-    correct: bool | None = None  # version 1 has none, and compares `prediction` with `target`
-    choices: list[str] | None = None
-    scores: list[float | None] | None = None  # each choice's log-probability; None if it overflowed
-    correct_norm: bool | None = None  # when each score is divided by its choice's length
-    reader: int = 1  # the version of the rules that read the reply
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Later rules' reading of a record's replies, which stands in for its own fields."""
-
-    id: str | int
-    method: str
-    reader: int
-    reply: str
-    finish: Literal["stop", "length"]
-    prediction: Answer | None
-    correct: bool
-    chains: list[dict[str, Any]] | None
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One batch."""
-
-    method: str
-    length: int | None
-    size: int  # in items
-    compile_seconds: float
-    run_seconds: float
-    devices: int
-    device_kind: str
-    mesh: str
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Of a schedule, on a fixed text."""
-
-    schedule: str
-    tokens: int
-    nats: float  # a token
-
-
-@dataclass(frozen=True)
-class Scores:
-    """The log-probability of some items' answers, under one schedule."""
-
-    schedule: str
-    ids: list[str | int]
-    scores: list[float]
-    temperature: float | None = None  # if one was fitted
-
-
-@dataclass(frozen=True)
-class Training:
-    """Of one schedule's scales."""
-
-    schedule: str  # as it was given
-    scales: list[list[float]]
-    losses: list[float]  # of each update's items, before it
-
-
-@dataclass(frozen=True)
-class Trace:
-    """The hidden state of a prompt's last token: first its embedding, and then after each step."""
-
-    schedule: str
-    layers: list[int | None]
-    norm: list[float | None]  # None once it has overflowed
-    change: list[float | None]  # this and the next, from the state before
-    cosine: list[float | None]
-    drift: list[float | None]  # the change since this layer's last output
-    tokens: list[list[tuple[str, float]]]  # the likeliest, with their probabilities
 
 
 _LOGS: dict[type, str] = {
@@ -128,7 +37,9 @@ _LOGS: dict[type, str] = {
     Trace: "traces.jsonl",
 }
 _SUMMARY, _PAGE, _VERDICTS = "summary.csv", "report.html", "verdict.json"
-_FINDINGS = ("sweep.json", "tune.json", "schedule.json", "control.json")
+# A search's schedule files, and the key of its findings that says whether each was confirmed.
+_SCHEDULES = {"schedule.json": "confirmed", "control.json": "control_confirmed"}
+_FINDINGS = ("sweep.json", "tune.json", *_SCHEDULES)
 
 
 class RunFolder:
@@ -244,11 +155,29 @@ class RunFolder:
     def write_verdicts(self, verdicts: list[dict[str, Any]]) -> None:
         write_json(self.path / _VERDICTS, verdicts)
 
-    def write_findings(self, kind: str, findings: dict[str, Any], *schedules: Schedule) -> None:
-        """Of a sweep or a tuning, with the files of its schedule and of any control."""
-        write_json(self.path / f"{kind}.json", {"format_version": FORMAT_VERSION} | findings)
-        for name, schedule in zip(_FINDINGS[2:], schedules, strict=False):
-            schedule.save(self.path / name)
+    def write_findings(self, findings: dict[str, Any]) -> None:
+        """As sweep.json or tune.json."""
+        write_json(self._findings, {"format_version": FORMAT_VERSION} | findings)
+
+    def write_schedules(self, schedules: Iterable[Schedule]) -> None:
+        """A search's winner and any control, each marked as confirmed or not by the findings."""
+        findings = read_json(self._findings)
+        for (name, key), schedule in zip(_SCHEDULES.items(), schedules, strict=False):
+            if schedule.rule is None:
+                replace(schedule, confirmed=findings[key]).save(self.path / name)
+            else:
+                logger.warning("There is no %s, because a file cannot hold an update rule.", name)
+
+    def relabel_schedules(self) -> None:
+        """Mark the schedule files that are there as the findings now have them."""
+        findings = read_json(self._findings)
+        for name, key in _SCHEDULES.items():
+            if (path := self.path / name).exists() and key in findings:
+                write_json(path, read_json(path) | {"confirmed": findings[key]})
+
+    @property
+    def _findings(self) -> Path:
+        return self.path / f"{self.run()['settings']['kind']}.json"
 
     def _carried_on(self, settings: Settings) -> Settings:
         stored, recorded = self.run()["settings"], {record.method for record in self.records()}

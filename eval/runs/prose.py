@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from eval.runs.folder import Loss
+from eval.runs.rows import Loss
 from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.generation.scoring import score_each
@@ -18,8 +18,9 @@ def prose_ids(chat: Chat, config: Config) -> list[int]:
 
 
 def loss_on_prose(model: Model, chat: Chat, schedules: Sequence[Schedule]) -> list[Loss]:
+    """All the text counts as a prompt, so that `@on=prompt` loops it."""
     first, *rest = prose_ids(chat, model.config)
     return [
         Loss(str(each.schedule), len(rest), -each.log_probabilities.item() / len(rest))
-        for each in score_each(model, [[first]], [rest], schedules)
+        for each in score_each(model, [[first]], [rest], schedules, all_prompt=True)
     ]

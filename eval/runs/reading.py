@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from eval.methods import VOTE, is_reasoning
-from eval.runs.folder import Reading, Record, RunFolder
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Reading, Record
 from eval.runs.settings import Settings
 from eval.tasks import Item, Task, by_letter, replies
 from eval.tasks.catalogue import TASKS

@@ -1,12 +1,14 @@
 """The schedules that a sweep tries."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from itertools import combinations, islice, product
 from typing import Any, NamedTuple
 
 from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.update_rule import InitFn, UpdateFn, UpdateRule
 from jaxloop.utils.options import require_choice
 
 MAX_CANDIDATES = 50_000
@@ -20,23 +22,56 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Space:
-    """Every span in each kind, number of passes and damping. By default, `block:i:jx2`."""
+    """The grid of a sweep: every span in each kind, number of passes and damping.
+
+    Attributes:
+        kinds: block, layer or both.
+        passes: The numbers of passes to try.
+        dampings: Options to try beside none, as in `@step=1/r`, where r is the passes.
+        within: The layers that a span may cover.
+        min_span: The fewest layers in a span.
+        max_span: The most.
+        max_extra: The most steps beyond the plain model's.
+        update: An update rule for every candidate, as in `Schedule.with_update`.
+        init: Makes that rule's carry.
+
+    Example:
+        >>> [str(each.schedule) for each in Space(within="0:2", max_span=1).candidates(8)]
+        ['block:0:1x2', 'block:1:2x2']
+    """
 
     kinds: Sequence[str] = ("block",)
     passes: Sequence[int] = (2,)
-    dampings: Sequence[str] = ()  # beside none, as in `@step=1/r`, where r is the passes
+    dampings: Sequence[str] = ()
     within: str = "0:100%"
     min_span: int = 1
     max_span: int | None = None
-    max_extra: int | None = None  # steps beyond the plain model's
+    max_extra: int | None = None
+    update: UpdateFn | UpdateRule | None = field(default=None, repr=False)
+    init: InitFn | None = field(default=None, repr=False)
+
+    @classmethod
+    def recorded(cls, settings: dict[str, Any]) -> "Space":
+        """From its `settings` in a run folder, where an update rule has only its name."""
+        named: dict[str, Any] = (
+            {"update": UpdateRule(settings["update"])} if "update" in settings else {}
+        )
+        return cls(**settings | named)
+
+    @cached_property
+    def _rule(self) -> UpdateRule | None:
+        if self.update is None or isinstance(self.update, UpdateRule):
+            return self.update
+        return UpdateRule.of(self.update, self.init)
 
     @property
     def settings(self) -> dict[str, Any]:
-        lists = ("kinds", "passes", "dampings")
-        return asdict(self) | {name: require_list(name, getattr(self, name)) for name in lists}
+        settings = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        settings |= {n: require_list(n, settings[n]) for n in ("kinds", "passes", "dampings")}
+        return settings | ({"update": self._rule.name} if self._rule else {})
 
     def candidates(self, num_layers: int) -> list[Candidate]:
-        """The cheapest first, which so wins a tie. One layer's two spellings are one candidate."""
+        """The cheapest come first, and so win ties. Two spellings of one schedule count once."""
         texts = list(islice(self._texts(num_layers), MAX_CANDIDATES + 1))
         if not 0 < len(texts) <= MAX_CANDIDATES:
             many = f"over the limit of {MAX_CANDIDATES:,} candidates" if texts else "no candidate"
@@ -44,6 +79,7 @@ class Space:
         found: dict[object, Candidate] = {}
         for family, (start, stop) in texts:
             schedule = Schedule.parse(family.replace("i:j", f"{start}:{stop}"), num_layers)
+            schedule = schedule.with_rule(self._rule) if self._rule else schedule
             found.setdefault(schedule.steps, Candidate(schedule, family, (start, stop)))
         return sorted(found.values(), key=lambda each: len(each.schedule.path))
 

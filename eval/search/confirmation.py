@@ -1,7 +1,6 @@
 """The part of the page that a sweep and a tuning share: what the held-out items say."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from eval.analysis.results import Analysis, Results
@@ -10,8 +9,8 @@ from eval.methods import BASELINE
 from eval.report import accounts, sections, verdict
 from eval.report.page import Block, Section, Table
 from eval.report.tables import between, number, percent
-from eval.search.evidence import PLAIN, Evidence, Gain, ScoreTable
-from jaxloop.schedule import Schedule
+from eval.runs.rows import TEMPERED
+from eval.search.evidence import PLAIN, Evidence, Gain
 
 A = TypeVar("A", bound=Analysis)
 
@@ -41,11 +40,6 @@ def confirm(results: A, name: str, reference: str = BASELINE) -> tuple[A, Verdic
 
 def is_confirmed(found: Verdict | None) -> bool:
     return found is not None and found.accuracy.gain > 0
-
-
-def labelled(schedule: Schedule, results: Results, confirmed: bool) -> Schedule:
-    """For its file, which says nothing while the replies are as an earlier release read them."""
-    return replace(schedule, confirmed=None if results.is_outdated else confirmed)
 
 
 def opening(
@@ -80,10 +74,10 @@ def described(gain: Gain) -> str:
 
 def flattening(evidence: Evidence, name: str) -> str:
     """Whether a temperature explains the gain."""
-    beyond = evidence.gain(name, ScoreTable.TEMPERED)
+    beyond = evidence.gain(name, TEMPERED)
     text = (
         f"With only a temperature of {evidence.table.temperature:.3g}, fitted on the search items, "
-        f"the plain model gains {signed(evidence.gain(ScoreTable.TEMPERED).mean)}. "
+        f"the plain model gains {signed(evidence.gain(TEMPERED).mean)}. "
     )
     if beyond.test.sign > 0:
         return f"{text}{name} beats that by {described(beyond)}."
@@ -110,7 +104,7 @@ def heldout_sections(
 ) -> list[Section]:
     """`arms` gives a label for each schedule that was compared, and `said` opens the scores."""
     right, lines = accuracies(results), []
-    tempered = {ScoreTable.TEMPERED: f"plain, at temperature {evidence.table.temperature:.3g}"}
+    tempered = {TEMPERED: f"plain, at temperature {evidence.table.temperature:.3g}"}
     for name, label in ({PLAIN: "plain"} | tempered | dict(arms)).items():
         gain, share = evidence.gain(name), right.get(name if name in arms else BASELINE)
         change = [signed(gain.mean), between(gain.test.difference, signed)]

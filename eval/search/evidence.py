@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from eval.analysis import stats
-from eval.runs.folder import Scores
+from eval.runs.rows import TEMPERED, Scores
 from eval.runs.settings import Settings
 
 Id = str | int
@@ -17,8 +17,6 @@ PLAIN = "none"
 class ScoreTable:
     """Each schedule's score of each item."""
 
-    TEMPERED = "the plain model at its fitted temperature"
-
     def __init__(self, rows: Iterable[Scores]) -> None:
         self.scores: defaultdict[str, dict[Id, float]] = defaultdict(dict)
         self.temperature: float | None = None
@@ -26,8 +24,7 @@ class ScoreTable:
 
     def add(self, rows: Iterable[Scores]) -> None:
         for row in rows:
-            name = row.schedule if row.temperature is None else self.TEMPERED
-            self.scores[name].update(zip(row.ids, row.scores, strict=True))
+            self.scores[row.name].update(zip(row.ids, row.scores, strict=True))
             self.temperature = row.temperature or self.temperature
 
     def lacking(self, name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
@@ -57,7 +54,7 @@ class Evidence:
 
     def covers(self, names: Sequence[str]) -> bool:
         """Whether these, the plain model and its tempered form have scored every held-out item."""
-        every = (*names, PLAIN, ScoreTable.TEMPERED)
+        every = (*names, PLAIN, TEMPERED)
         return not any(self.table.lacking(name, self.heldout) for name in every)
 
     def gain(self, name: str, over: str = PLAIN) -> Gain:
@@ -78,8 +75,8 @@ class Evidence:
             **gain.findings,
             "likelier": gain.test.sign > 0,
             "temperature": self.table.temperature,
-            "temperature_gain": self.gain(ScoreTable.TEMPERED).mean,
-            "beyond_temperature": self.gain(name, ScoreTable.TEMPERED).findings,
+            "temperature_gain": self.gain(TEMPERED).mean,
+            "beyond_temperature": self.gain(name, TEMPERED).findings,
             "search_ids": sorted(self.settings["search_ids"], key=_in_order),
             "heldout_ids": sorted(self.heldout, key=_in_order),
         }

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from eval.report import Report
-from eval.runner import Out
+from eval.runs.runner import Out
 from eval.search.candidates import Space
 from eval.search.trial import Scorer, Trial
 from jaxloop.schedule import Schedule
@@ -25,12 +25,29 @@ def sweep(
     batch_size: int | None = None,
     **placing: Any,
 ) -> Report:
-    """With `exact`, no candidate is dropped early. The rest is as in `eval.runner.run`."""
+    """Find the best of a grid of schedules by successive halving, and test it on held-out items.
+
+    Args:
+        trial: From `Trial.prepare`.
+        space: The schedules to try; by default `block:i:jx2` for every span.
+        out: This, `batch_size` and `placing` are as in `eval.runner.run`.
+        exact: Score every candidate on every search item, and drop none early.
+
+    Returns:
+        The report. Beside its page are sweep.json and the winner's schedule.json.
+
+    Example:
+        >>> from eval.tasks.addition import Addition
+        >>> trial = Trial.prepare(Addition([1], samples=12), model, max_new_tokens=2)
+        >>> (sweep(trial, Space(within="0:2"), "swept").page.parent / "schedule.json").exists()
+        True
+    """
     candidates = [each.schedule for each in space.candidates(trial.plain.num_layers)]
     settings: dict[str, Any] = {"space": space.settings, "exact": exact}
     with trial.opened("sweep", out, batch_size, placing, **settings) as scorer:
-        scorer.confirm([search(scorer, candidates, exact=exact)])
-        return scorer.run.finish()
+        winner = search(scorer, candidates, exact=exact)
+        scorer.confirm([winner])
+        return scorer.finish([winner])
 
 
 def search(scorer: Scorer, candidates: list[Schedule], *, exact: bool) -> Schedule:
@@ -52,7 +69,7 @@ def search(scorer: Scorer, candidates: list[Schedule], *, exact: bool) -> Schedu
 
 
 def rounds(candidates: int, items: int) -> list[tuple[int, int]]:
-    """How many candidates see how many items. Each round keeps a third, on twice the items."""
+    """Successive halving, as (candidates, items): each round keeps a third, on twice the items."""
     plan, seen = [], _FIRST_ITEMS
     while candidates > _FINALISTS and seen < items:
         plan.append((candidates, seen))

@@ -1,4 +1,4 @@
-"""The page of `jaxloop sweep`, and its sweep.json and schedule file."""
+"""The page of `jaxloop sweep`, and its findings."""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from eval.analysis.results import Results
-from eval.analysis.summary import Row
 from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
-from eval.runs.folder import RunFolder, Scores
+from eval.runs.rows import Scores
 from eval.search import confirmation
 from eval.search.candidates import Candidate, Space
 from eval.search.confirmation import described, signed
@@ -37,32 +36,31 @@ class _Scored(NamedTuple):
         return len(self.candidate.schedule.path) - self.candidate.schedule.num_layers
 
 
-def report(folder: RunFolder) -> tuple[list[Row], Page]:
-    (results,) = Results.read(folder)
-    evidence = Evidence(results.settings, ScoreTable(folder.read(Scores)))
+def page(results: Results) -> Page:
+    evidence = Evidence(results.settings, ScoreTable(results.folder.read(Scores)))
     scored = _ranked(evidence)
     finished = (s for s in scored if confirmation.is_complete(results, evidence, [s.name]))
     opening, heldout, winner = confirmation.UNFINISHED, [], next(finished, None)
+    findings = None
     if winner is not None:
         name = winner.name
         results, found = confirmation.confirm(results, name)
         findings = confirmation.findings(results, evidence, found)
         every = [{"schedule": s.name, "items": s.items, "gain": s.gain} for s in scored]
-        schedule = confirmation.labelled(winner.candidate.schedule, results, findings["confirmed"])
-        folder.write_findings("sweep", findings | {"candidates": every}, schedule)
+        findings["candidates"] = every
         opening = confirmation.opening(results, found, name, "the plain model", _NEXT_STEPS)
         said = [_gains(evidence, winner, len(scored)), confirmation.flattening(evidence, name)]
         heldout = confirmation.heldout_sections(results, evidence, {name: name}, said)
     search = Section("The search", _search(evidence, scored, winner) if scored else [], True)
-    parts = [*heldout[:1], search, *heldout[1:], sections.provenance(results)]
+    parts = [*heldout[:1], search, *heldout[1:]]
     verdicts = results.verdicts if winner else ()
-    return results.rows, Page(sections.title(results, "A sweep of"), opening, parts, verdicts)
+    return Page(sections.title(results, "A sweep of"), opening, parts, verdicts, findings)
 
 
 def _ranked(evidence: Evidence) -> list[_Scored]:
     """Those that saw the most items first, and then by their gain."""
     settings, table, scored = evidence.settings, evidence.table, []
-    for candidate in Space(**settings["space"]).candidates(settings["config"]["num_layers"]):
+    for candidate in Space.recorded(settings["space"]).candidates(settings["config"]["num_layers"]):
         ours, plain = table.scores[str(candidate.schedule)], table.scores[PLAIN]
         if gains := [
             ours[i] - plain[i] for i in settings["search_ids"] if i in ours and i in plain

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -17,15 +17,17 @@ from scipy.special import logsumexp
 
 from eval.experiment import Experiment
 from eval.methods import BASELINE, Method
-from eval.runner import Out, Run, Runner
-from eval.runs.folder import Scores
+from eval.report import Report
+from eval.runs.models import AnyModel, Placing
+from eval.runs.rows import TEMPERED, Key, Scores
+from eval.runs.runner import Out, Run, Runner
 from eval.search.evidence import Id, ScoreTable
 from eval.tasks import Task
 from eval.tasks.generated import Dice
 from eval.tasks.prompts import Pair
-from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.scoring import Scored, score_each
+from jaxloop.runtime import hosts
 from jaxloop.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ _SCORES_A_WRITE = 32
 
 @dataclass(frozen=True)
 class Trial:
-    """Items that ask the same stay on one side, so that the search never sees a held-out one."""
+    """A task, split for a search. Items with the same prompt stay on one side of the split."""
 
     experiment: Experiment  # the baseline, on the held-out items
     texts: dict[Id, Pair]  # each prompt and its answer
@@ -51,13 +53,30 @@ class Trial:
     def prepare(
         cls,
         task: Task,
-        model: str | os.PathLike[str] | Source,
+        model: AnyModel,
         *,
         heldout: float = 0.5,
         seed: int = 0,
         **options: Any,
     ) -> Trial:
-        """`options` are `revision`, `raw`, `prompt`, `stop` and `max_new_tokens`."""
+        """Split a task's items into those that a search may see and those held out.
+
+        Args:
+            task: An instance of `eval.tasks.Task`.
+            model: A hub id, a folder or a `jaxloop.Model`.
+            heldout: The share of the distinct prompts to hold out.
+            seed: Of the split, and of the order of the search items.
+            **options: `revision`, `raw`, `prompt`, `stop`, `max_new_tokens` and `tokenizer`, as in
+                `Experiment.prepare`.
+
+        Returns:
+            The trial, for `sweep` or `tune`.
+
+        Example:
+            >>> from eval.tasks.addition import Addition
+            >>> len(Trial.prepare(Addition([1], samples=16), model, heldout=0.75).search)
+            4
+        """
         if not 0 < heldout < 1:
             raise InputError(f"The held-out share must be between 0 and 1, not {quote(heldout)}.")
         seed = require_integer("seed", seed, least=0)
@@ -97,7 +116,7 @@ class Trial:
 
     @contextmanager
     def opened(
-        self, kind: str, out: Out, batch_size: int | None, placing: dict[str, Any], **settings: Any
+        self, kind: str, out: Out, batch_size: int | None, placing: Placing, **settings: Any
     ) -> Iterator[Scorer]:
         """No setting of a search may change, or its held-out items would be looked at twice."""
         digest = hashlib.sha256(f"{self.texts}{self.wrong or ''}".encode()).hexdigest()[:16]
@@ -124,36 +143,52 @@ class Scorer:
         ids: Sequence[Id],
         advance: Callable[[int], None] = lambda _: None,
     ) -> None:
-        lacking = defaultdict(list)
-        for schedule in schedules:
-            lacking[self.table.lacking(str(schedule), ids)].append(schedule)
-        for wanted, group in lacking.items():
-            advance(len(group) * (len(ids) - len(wanted)))
-            results = self._score(group, wanted)
-            while chunk := list(islice(results, _SCORES_A_WRITE)):
-                self._store([_stored(each, wanted) for each in chunk])
-                advance(sum(len(each.rows) for each in chunk))
+        """Score these items under these schedules."""
+
+        def computed(lacking: list[tuple[Schedule, Id]]) -> Iterator[list[Scores]]:
+            ids_of, alike = defaultdict(list), defaultdict(list)
+            for schedule, id in lacking:
+                ids_of[schedule].append(id)
+            for schedule, own in ids_of.items():
+                alike[tuple(own)].append(schedule)
+            for wanted, group in alike.items():
+                results = self._score(group, wanted)
+                while chunk := list(islice(results, _SCORES_A_WRITE)):
+                    yield self._rows(chunk, wanted)
+
+        named = {str(schedule): schedule for schedule in schedules}
+        wanted: dict[Key, tuple[Schedule, Id]] = {
+            (n, id): (named[n], id) for n in named for id in ids
+        }
+        self.run.fill_in(Scores, wanted, computed, advance)
 
     def confirm(self, schedules: Sequence[Schedule]) -> None:
         """Score and answer the held-out items under these, the plain model, and that tempered."""
         trial, ids = self.trial, [id for group in self.trial.heldout for id in group]
         logger.info("Comparing on the %d held-out items", len(ids))
         self.fill([trial.plain, *schedules], ids)
-        if wanted := self.table.lacking(ScoreTable.TEMPERED, ids):
-            fits = self._score([trial.plain], trial.search, TEMPERATURES.tolist())
-            totals = np.sum([each.log_probabilities.sum(axis=1) for each in fits], axis=0)
-            best = float(TEMPERATURES[totals.argmax()])
-            tempered = self._score([trial.plain], wanted, [best])
-            self._store([_stored(each, wanted, best) for each in tempered])
+        self.run.fill_in(Scores, {(TEMPERED, id): id for id in ids}, self._tempered)
         methods = [Method(BASELINE, trial.plain), *(Method(str(s), s) for s in schedules)]
         self.run.fill(trial.experiment.of(list(dict.fromkeys(methods))))
+
+    def finish(self, schedules: Sequence[Schedule]) -> Report:
+        """Write the report, and then the files of the winner and any control."""
+        report = self.run.finish()
+        hosts.from_first(partial(self.run.folder.write_schedules, schedules))
+        return report
+
+    def _tempered(self, ids: list[Id]) -> Iterator[list[Scores]]:
+        """The plain model's scores at the temperature that is best on the search items."""
+        plain = [self.trial.plain]
+        fits = self._score(plain, self.trial.search, TEMPERATURES.tolist())
+        totals = np.sum([each.log_probabilities.sum(axis=1) for each in fits], axis=0)
+        best = float(TEMPERATURES[totals.argmax()])
+        yield self._rows(self._score(plain, ids, [best]), ids, best)
 
     def _score(
         self, schedules: Sequence[Schedule], ids: Sequence[Id], temperatures: Sequence[float] = (1,)
     ) -> Iterator[Scored]:
         """Its `rows` are positions in `ids`. An item comes once all its choices are scored."""
-        if not ids:
-            return
         runner, pairs, spans = self.run.runner, self.trial.pairs(ids), self.trial.rows(ids)
         owners = [at for at, rows in enumerate(spans) for _ in rows]
         waiting: defaultdict[Schedule, dict[int, np.ndarray]] = defaultdict(dict)
@@ -165,9 +200,13 @@ class Scorer:
                 scores = [_item_score([found.pop(row) for row in spans[at]]) for at in done]
                 yield each._replace(rows=done, log_probabilities=np.stack(scores, axis=1))
 
-    def _store(self, rows: list[Scores]) -> None:
-        self.run.append(*rows)
+    def _rows(
+        self, results: Iterable[Scored], ids: Sequence[Id], temperature: float | None = None
+    ) -> list[Scores]:
+        """As the folder stores them. They are added to the table too."""
+        rows = [_stored(each, ids, temperature) for each in results]
         self.table.add(rows)
+        return rows
 
 
 def _item_score(choices: list[np.ndarray]) -> np.ndarray:

@@ -10,19 +10,19 @@ import numpy as np
 import optax
 
 from eval.report import Report
-from eval.runner import Out
-from eval.runs.folder import Training
+from eval.runs.models import OnDisk
+from eval.runs.rows import Training, by_name
+from eval.runs.runner import Out
 from eval.search.recipe import Recipe
 from eval.search.trial import Trial
 from eval.tasks.generated import Dice
 from jaxloop import Model
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, quote
-from jaxloop.generation.likelihood import Texts, loss_and_gradient
+from jaxloop.generation.likelihood import ScoringBatch, loss_and_gradient
 from jaxloop.generation.scoring import batching, checked_pairs
-from jaxloop.model.recurrence import Steps
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.buckets import round_up
-from jaxloop.runtime.footprint import Workload
 from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import data_size, on_mesh
 from jaxloop.schedule import Schedule
@@ -42,7 +42,22 @@ def tune(
     batch_size: int | None = None,
     **placing: Any,
 ) -> Report:
-    """The loop and the control get the same items in the same order, and the same recipe."""
+    """Learn a loop's scales and a control's with no repeats, and compare them on held-out items.
+
+    Args:
+        trial: From `Trial.prepare`.
+        loop: The schedule, whose own scales are where the learning starts.
+        recipe: The budget, which the loop and the control each get, on the same items.
+        out: This, `batch_size` and `placing` are as in `eval.runner.run`.
+
+    Returns:
+        The report. Beside its page are tune.json, schedule.json and control.json.
+
+    Example:
+        >>> from eval.tasks.addition import Addition
+        >>> trial = Trial.prepare(Addition([1], samples=12), model)
+        >>> tune(trial, "layer:0:1x2@scale=0", Recipe(updates=20), "tuned")  # doctest: +SKIP
+    """
     looped, recipe = Schedule.parse(loop, trial.plain.num_layers), recipe.checked()
     if looped.path == trial.plain.path:
         raise InputError(
@@ -50,18 +65,20 @@ def tune(
         )
     if looped.learned:
         raise InputError("That schedule's scales are already learned, perhaps on held-out items.")
-    placing["layout"] = placing.get("layout") or "stacked"  # whose gradient copies no weights
+    if isinstance(trial.experiment.source, OnDisk):
+        placing["layout"] = placing.get("layout") or "stacked"  # whose gradient copies no weights
     settings: dict[str, Any] = {"loop": str(looped), "recipe": recipe._asdict()}
     with trial.opened("tune", out, batch_size, placing, **settings) as scorer:
-        run, learned = scorer.run, []
-        stored = {each.schedule: each for each in run.read(Training)}
-        for schedule in (trial.plain, looped):
-            if (training := stored.get(str(schedule))) is None:
-                training = train(run.runner.model, trial, schedule, recipe, batch_size)
-                run.append(training)
-            learned.append(schedule.with_scales(training.scales))
-        scorer.confirm(learned)
-        return run.finish()
+        run, arms = scorer.run, (trial.plain, looped)
+
+        def trained(lacking: list[Schedule]) -> Iterator[list[Training]]:
+            return ([train(run.runner.model, trial, each, recipe, batch_size)] for each in lacking)
+
+        run.fill_in(Training, by_name(arms), trained)
+        scales = {each.schedule: each.scales for each in run.read(Training)}
+        control, tuned = (schedule.with_scales(scales[str(schedule)]) for schedule in arms)
+        scorer.confirm([control, tuned])
+        return scorer.finish([tuned, control])
 
 
 def train(
@@ -70,10 +87,16 @@ def train(
     """From the schedule's own scales. An update too large for a batch is summed over several."""
     starts, ends = checked_pairs(model, *trial.pairs(trial.search))
     spans = trial.rows(trial.search)
-    steps, count, width = Steps.of(schedule), min(recipe.items, len(spans)), max(map(len, spans))
-    size, shared = batching(model, starts, ends, Workload(steps.size, 0, trained=True), batch_size)
+    steps, count, width = (
+        StepTable.of(schedule),
+        min(recipe.items, len(spans)),
+        max(map(len, spans)),
+    )
+    size, shared = batching(model, starts, ends, [schedule], batch_size, trained=True)
     size = round_up(min(max(1, size // width), count), data_size(model.mesh))  # in items
-    texts = Texts.of(starts, ends, shared, len(starts) + 1)  # one shape, and a row of padding
+    texts = ScoringBatch.of(
+        starts, ends, shared, len(starts) + 1
+    )  # one shape, and a row of padding
     table = np.array([[*rows, *[-1] * (width - len(rows))] for rows in (*spans, ())])
 
     def gradient_of(items: np.ndarray) -> Any:

@@ -1,44 +1,39 @@
-"""The page of `jaxloop tune`, and its tune.json and schedule files."""
+"""The page of `jaxloop tune`, and its findings."""
 
 from eval.analysis.results import Results
-from eval.analysis.summary import Row
 from eval.report import plots, sections
 from eval.report.page import Block, Figure, Page, Section
 from eval.report.plots import Axis
-from eval.runs.folder import RunFolder, Scores, Training
+from eval.runs.rows import Scores, Training
 from eval.search import confirmation
 from eval.search.confirmation import described, signed
 from eval.search.evidence import PLAIN, Evidence, ScoreTable
-from jaxloop.schedule import Schedule
+from jaxloop.schedule import recorded_schedule
 
 _REPEAT = "repeat it with another --seed, since one training may be lucky"
 _USE_CONTROL = "use control.json, which repeats no layer and beats the plain model"
 _KEEP_PLAIN = "keep the plain model, which tuning with no repeats is not shown to beat either"
 
 
-def report(folder: RunFolder) -> tuple[list[Row], Page]:
-    (results,) = Results.read(folder)
-    evidence = Evidence(results.settings, ScoreTable(folder.read(Scores)))
+def page(results: Results) -> Page:
+    evidence = Evidence(results.settings, ScoreTable(results.folder.read(Scores)))
     depth = results.settings["config"]["num_layers"]
-    trained = {"control" if t.schedule == PLAIN else "looped": t for t in folder.read(Training)}
+    trained = {
+        "control" if t.schedule == PLAIN else "looped": t for t in results.folder.read(Training)
+    }
     learned = {
-        arm: Schedule.parse(each.schedule, depth).with_scales(each.scales)
+        arm: recorded_schedule(each.schedule, depth).with_scales(each.scales)
         for arm, each in trained.items()
     }
     names = list(map(str, learned.values()))
-    opening, heldout = confirmation.UNFINISHED, []
+    opening, heldout, findings = confirmation.UNFINISHED, [], None
     if len(learned) == 2 and confirmation.is_complete(results, evidence, names):
         control, looped = str(learned["control"]), str(learned["looped"])
         results, found = confirmation.confirm(results, looped, control)
         findings = confirmation.findings(results, evidence, found)
         findings |= {"control": control, "control_gain": evidence.gain(control).mean}
         helps = confirmation.is_confirmed(results.verdict(control))
-        folder.write_findings(
-            "tune",
-            findings,
-            confirmation.labelled(learned["looped"], results, findings["confirmed"]),
-            confirmation.labelled(learned["control"], results, helps),
-        )
+        findings["control_confirmed"] = helps
         otherwise = _USE_CONTROL if helps else _KEEP_PLAIN
         opening = confirmation.opening(
             results, found, "the tuned loop", "its control", (_REPEAT, otherwise)
@@ -47,9 +42,9 @@ def report(folder: RunFolder) -> tuple[list[Row], Page]:
         said = [_gains(evidence, control, looped), confirmation.flattening(evidence, looped)]
         heldout = confirmation.heldout_sections(results, evidence, arms, said)
     training = Section("The training", _training(trained) if trained else [], folded=True)
-    parts = [*heldout[:1], training, *heldout[1:], sections.provenance(results)]
+    parts = [*heldout[:1], training, *heldout[1:]]
     title = sections.title(results, "Learned scales for")
-    return results.rows, Page(title, opening, parts, results.verdicts if heldout else ())
+    return Page(title, opening, parts, results.verdicts if heldout else (), findings)
 
 
 def _gains(evidence: Evidence, control: str, looped: str) -> str:

@@ -16,10 +16,12 @@ MAX_SHOTS = 1_000
 
 
 class Item(NamedTuple):
-    id: str | int  # its own within the task
-    length: int | None
-    input: str
-    target: Answer
+    """One question and its answer."""
+
+    id: str | int  # unique within the task
+    length: int | None  # which of the task's `lengths` it has
+    input: str  # what takes the place of {input} in the question
+    target: Answer  # the right answer; for multiple choice, its letter
 
 
 class Example(NamedTuple):
@@ -39,17 +41,34 @@ def by_letter(choices: Iterable[str]) -> dict[str, str]:
 
 
 class Task(ABC):
-    """Subclass this and write `items`. All else has a default."""
+    """A source of items. Subclass it and write `items`; all else has a default.
 
-    question = PLACEHOLDER  # the user's turn, before its instruction
-    result = "the result"  # what the instruction asks for
-    running = "Work in small steps, and write down the current state after each"  # for cot-counter
-    match = "exact"  # or numeric or choice; with `choices_of`, also letter or likelihood
+    Attributes:
+        question: The user's turn, with `{input}` for the item. An instruction follows it.
+        result: What that instruction asks for, as in `the number`.
+        running: What cot-counter is told to keep track of.
+        match: How a reply is read: exact, numeric or choice. With `choices_of`, also letter or
+            likelihood.
+        lengths: The sizes that its items come in, which reports show apart.
+
+    Example:
+        >>> class Doubles(Task):
+        ...     question, match = "What is twice {input}?", "numeric"
+        ...     def items(self, length):
+        ...         return [Item(n, None, str(n), 2 * n) for n in range(20)]
+        >>> Doubles().read("It is 8.", reasoning=False, cut_off=False)
+        8
+    """
+
+    question = PLACEHOLDER
+    result = "the result"
+    running = "Work in small steps, and write down the current state after each"
+    match = "exact"
     lengths: Sequence[int | None] = (None,)
 
     @abstractmethod
     def items(self, length: Any) -> Iterable[Item]:
-        """Those of one of `lengths`, and the same on every call."""
+        """The items of one of `lengths`. Every call must give the same ones."""
 
     @property
     def name(self) -> str:

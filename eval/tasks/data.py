@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -16,12 +16,14 @@ from eval.tasks import MAX_SHOTS, Example, Item, Task, answers
 from eval.tasks.choice import is_letter, listed_in
 from eval.tasks.columns import Cells, Columns, usual_choices
 from eval.tasks.matching import BY_PROBABILITY, MATCHERS
-from eval.tasks.rows import read_rows
+from eval.tasks.rows import read_rows, rows_in_memory
 from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.utils.files import local_path
 from jaxloop.utils.options import require_choice
 
 logger = logging.getLogger(__name__)
+
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 class _File(NamedTuple):
@@ -43,15 +45,29 @@ class ReadAsFile(Task):
 
 
 class Data(ReadAsFile):
-    """The rows of a file, or the first `samples`. Their ids count from 0.
+    """The rows of a file, or a list of dicts, as a task. Their ids count from 0.
 
-    The arguments are the flags of `jaxloop eval`. Shots that come from the file itself are its
-    first rows, and the items start after them.
+    Args:
+        data: The path of a CSV, TSV, JSON, JSONL or Parquet file, or a list of dicts.
+        prompt_column: A name, or a dotted path such as `question.stem`. By default `prompt`, or
+            else one of the names that benchmarks use.
+        answer_column: The same for the answers.
+        choices_column: One column with a list, or several, as in `A,B,C,D`.
+        columns: The names for a table with no header.
+        match: exact, numeric, choice, letter or likelihood; by default what the answers suit.
+        samples: Take only this many items.
+        shots: Worked examples before every item. They are the first rows, and the items follow.
+        shots_from: Another file or list, whose first rows are the shots.
+
+    Example:
+        >>> (item,) = Data([{"prompt": "1 + 1 =", "answer": 2}], match="numeric").items(None)
+        >>> item.input, item.target
+        ('1 + 1 =', '2')
     """
 
     def __init__(
         self,
-        data: str | os.PathLike[str],
+        data: Rows,
         *,
         prompt_column: str | None = None,
         answer_column: str | None = None,
@@ -60,9 +76,9 @@ class Data(ReadAsFile):
         match: str | None = None,
         samples: int | None = None,
         shots: int = 0,
-        shots_from: str | os.PathLike[str] | None = None,
+        shots_from: Rows | None = None,
     ) -> None:
-        self._path, shots = local_path(data), require_integer("shots", shots, 0, MAX_SHOTS)
+        self._name, shots = _name(data), require_integer("shots", shots, 0, MAX_SHOTS)
         samples = None if samples is None else require_integer("samples", samples)
         if match is not None:
             require_choice("matching", match, (*MATCHERS,))
@@ -70,9 +86,11 @@ class Data(ReadAsFile):
             raise InputError("--shots-from needs --shots, the number of its rows to show.")
         given, names = Columns(prompt_column, answer_column, choices_column), _names(columns)
         choices = None if match in (None, "choice") else match in BY_PROBABILITY
-        file = _read(self._path, given, names, choices)
+        file = _read(data, given, names, choices)
         if names and file.form in ("json", "jsonl", "parquet"):
-            raise InputError(f"--columns is for a table with no header. {data} has its own names.")
+            raise InputError(
+                f"--columns is for a table with no header. {self._name} has its own names."
+            )
         is_benchmark = file.by_usual_names or all("####" in row.answer for row in file.rows)
         self.match = match or _default_match(file, is_benchmark)
         self._as_written = self.match == "exact" and (match is not None or not is_benchmark)
@@ -88,10 +106,10 @@ class Data(ReadAsFile):
             raise InputError(f"--shots {shots} leaves none of the {len(self._all)} rows as items.")
         rows, examples = file.rows[:shots], self._all[:shots]
         if shots_from is not None:
-            rows = _read(local_path(shots_from), given, names, bool(self._choices)).rows
+            rows = _read(shots_from, given, names, bool(self._choices)).rows
             if len(rows) < shots:
                 raise InputError(
-                    f"--shots {shots} needs as many rows; {shots_from} has {len(rows)}."
+                    f"--shots {shots} needs as many rows; {_name(shots_from)} has {len(rows)}."
                 )
             examples = self._as_items(rows, [f"shot-{at}" for at in range(len(rows))])[:shots]
         self._examples = list(map(_example, examples, rows))
@@ -103,7 +121,7 @@ class Data(ReadAsFile):
     def settings(self) -> dict[str, Any]:
         rows = [(item.input, item.target, *self.choices_of(item)) for item in self._items]
         digest = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-        settings = {"data": str(self._path), "data_digest": digest[:16]}
+        settings = {"data": self._name, "data_digest": digest[:16]}
         if self._choices:
             return settings
         reading = "choices" if self.match == "choice" else "answer_lines"  # new rows may change it
@@ -157,9 +175,17 @@ def _names(columns: str | Sequence[str] | None) -> list[str] | None:
     return names
 
 
-def _read(path: Path, given: Columns, names: list[str] | None, choices: bool | None) -> _File:
+def _name(data: Rows) -> str:
+    return str(local_path(data)) if isinstance(data, str | os.PathLike) else "a list of rows"
+
+
+def _read(data: Rows, given: Columns, names: list[str] | None, choices: bool | None) -> _File:
     """`choices` says whether to look for them under the usual names. None leaves it to the file."""
-    rows = read_rows(path, given.header(names))
+    path = Path(_name(data))
+    if isinstance(data, str | os.PathLike):
+        rows = read_rows(path, given.header(names))
+    else:
+        rows = rows_in_memory(require_list("The rows", data))
     first = next(rows)
     found = given.found_in(first)
     by_usual_names = found[:2] != (given.prompt or "prompt", given.answer or "answer")

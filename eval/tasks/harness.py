@@ -104,9 +104,18 @@ class Document:
 
 
 class HarnessTask(Task):
-    """The arguments are the flags of `jaxloop eval`, and `name` is without `lm-eval:`.
+    """A task or group of lm-evaluation-harness, with its own prompts, filter and metric.
 
-    A seed of 0 gives the shots that the harness draws by default.
+    Args:
+        name: Its name in the harness, without `lm-eval:`.
+        include_path: A folder of your own tasks.
+        shots: Its `num_fewshot`; by default the task's own.
+        samples: Its `limit`.
+        seed: 0 gives the shots that the harness draws by default.
+        apply_chat_template: Without it, prompts are plain text.
+
+    Example:
+        >>> HarnessTask("hellaswag", samples=200)  # doctest: +SKIP
     """
 
     match = BY_HARNESS

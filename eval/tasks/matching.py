@@ -34,8 +34,9 @@ def read_answer(
     Returns:
         A line of text, a number, or a choice as `choices` spells it.
 
-    >>> read_answer("3 + 4 = 7. So the answer is 7.", "numeric")
-    7
+    Example:
+        >>> read_answer("3 + 4 = 7. So the answer is 7.", "numeric")
+        7
     """
     rule = matcher(match)
     if rule is not Choice:

@@ -82,8 +82,7 @@ class Prompts:
     def _pairs(self, item: Item, answers: Sequence[str]) -> list[Pair]:
         prompt, message = self.text(Style.ANSWER, item), self._message(Style.ANSWER, item)
         if self.chat.templated:
-            gap = "" if prompt[-1].isspace() else self.chat.gap
-            ends = [gap + answer.strip() for answer in answers]
+            ends = [self.chat.gap_after(prompt) + answer.strip() for answer in answers]
         else:
             ends = [self._spaced(item, message, answer) for answer in answers]
         start = self.chat.encode(prompt)

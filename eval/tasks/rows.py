@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile, islice, product
 from pathlib import Path
@@ -56,6 +56,22 @@ def read_rows(path: Path, header: Header) -> Iterator[Row]:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     if not count:
         raise InputError(f"{path} has no rows of data.")
+
+
+def rows_in_memory(rows: Sequence[Any]) -> Iterator[Row]:
+    """A list of dicts, read as the JSONL file of them would be."""
+    if not 0 < len(rows) <= MAX_ROWS:
+        raise InputError(f"Give from 1 to {MAX_ROWS:,} rows, not {len(rows):,}.")
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise InputError(f"Row {index} must be a dict with named fields, not {quote(row)}.")
+        text = json.dumps(dict(row), skipkeys=True, default=_as_plain)
+        yield Row(f"Row {index}", _JSON.decode(text), "jsonl")
+
+
+def _as_plain(value: Any) -> Any:
+    """NumPy's numbers and arrays are Python's, and anything else that JSON lacks is its text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def plain_name(text: str) -> str:

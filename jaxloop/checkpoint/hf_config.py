@@ -1,7 +1,13 @@
-"""config.json and generation_config.json <-> a Config, as transformers reads them."""
+"""config.json and generation_config.json <-> a Config, as transformers reads them.
+
+`AutoConfig` is not used: where torch is installed it imports that, which takes seconds. A test
+holds these defaults equal to its own.
+"""
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple
 from typing import Any, Literal, NamedTuple
 
 from jaxloop.checkpoint.source import CONFIG, GENERATION_CONFIG, Source
@@ -10,6 +16,8 @@ from jaxloop.model.config import Config
 from jaxloop.model.rope import RopeScaling
 from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.utils.files import read_json
+
+BLOCK = "jaxloop_block"  # the key that names a saved model's subclass of Block
 
 _SIZES = (
     "vocab_size",
@@ -57,8 +65,14 @@ _FAMILIES = {
 }
 
 
-def read_config(source: Source) -> Config:
+def read_config(source: Source, *, has_block: bool = False) -> Config:
+    """A model that was saved with a subclass of Block is refused, unless the caller `has_block`."""
     raw = read_json(source.folder / CONFIG)
+    if BLOCK in raw and not has_block:
+        raise InputError(
+            f"{source.name} was saved with layers of the class {raw[BLOCK]}, and a folder holds no "
+            "code. Give that class to jaxloop.load as block=, and the model to eval.evaluate."
+        )
     generation = source.folder / GENERATION_CONFIG
     stop_ids = read_json(generation).get("eos_token_id") if generation.exists() else None
     try:
@@ -80,6 +94,56 @@ def deepened(
     else:
         raw.pop("layer_types", None)
     return raw | ({"dtype": dtype, "torch_dtype": dtype} if dtype else {})
+
+
+def config_json(config: Config) -> dict[str, Any]:
+    """The config.json that reads back as `config`, in the first family that can express it."""
+    layers = range(config.num_layers)
+    raw: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.context_length,
+        "rms_norm_eps": config.norm_eps,
+        "attention_bias": config.output_bias,
+        "mlp_bias": config.mlp_bias,
+        "tie_word_embeddings": config.tied_head,
+        "eos_token_id": list(config.stop_ids) or None,
+        "rope_theta": config.rope_theta,  # in transformers 4's form, which 5 reads too
+        "rope_scaling": config.rope_scaling and _rope_json(config.rope_scaling),
+        "sliding_window": config.sliding_window,
+    }
+    types = [_SLIDING if layer in config.sliding_layers else _FULL for layer in layers]
+    by_layer = {"use_sliding_window": bool(config.sliding_layers), "layer_types": types}
+    for model_type, family in _FAMILIES.items():
+        named = {"architectures": [family.architecture], "model_type": model_type}
+        candidate = named | raw | (by_layer if family.window == "by layer" else {})
+        with suppress(InputError):
+            if _config(candidate) == config:
+                return candidate
+    raise InputError(
+        "No Hugging Face family has this config's mix of biases, norms, windows and RoPE, so no "
+        "config.json can describe it."
+    )
+
+
+def _rope_json(scaling: RopeScaling) -> dict[str, Any]:
+    kind, factor, original, slow, fast, size, whole_pairs = astuple(scaling)
+    own = {
+        "llama3": {"low_freq_factor": slow, "high_freq_factor": fast},
+        "yarn": {
+            "beta_slow": slow,
+            "beta_fast": fast,
+            "attention_factor": size,
+            "truncate": whole_pairs,
+        },
+    }.get(kind)
+    rest = own | {"original_max_position_embeddings": original} if own else {}
+    return {"rope_type": kind, "factor": factor} | rest
 
 
 def _config(raw: dict[str, Any]) -> Config:

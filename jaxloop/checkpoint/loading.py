@@ -1,5 +1,6 @@
 """`load`: any source -> a Model on a mesh."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,16 +13,20 @@ from jax.typing import DTypeLike
 
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.origin import Origin
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.store import Contents, Part, Store, stored_bytes
+from jaxloop.model.block import Block, check_overrides, new_layer
 from jaxloop.model.decoder import Model
 from jaxloop.model.layers import to_int8
-from jaxloop.model.parameters import Arrays, assemble
+from jaxloop.model.parameters import Arrays, arrays_of, assemble, quantized
 from jaxloop.runtime import hosts
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import mesh_text, on_mesh
 from jaxloop.utils.terminal import byte_progress
+
+logger = logging.getLogger(__name__)
 
 
 def load(
@@ -32,6 +37,7 @@ def load(
     quantize: str | None = None,
     layout: str | None = None,
     revision: str | None = None,
+    block: type[Block] | None = None,
 ) -> Model:
     """A trained model, sharded over a mesh. No pickle is loaded and no remote code runs.
 
@@ -39,29 +45,45 @@ def load(
         source: A hub id, a Hugging Face folder or a converted folder.
         dtype: float32 or bfloat16; by default float32 on a CPU and bfloat16 on accelerators.
         mesh: Text such as `data=2,model=4`, or a Mesh with those axes. By default, the least
-            model parallelism that fits, and the other devices for data.
+            tensor parallelism (`model`) that fits, and the other devices for data parallelism.
         quantize: `int8` holds every matrix as integers, with a scale for each output channel.
             All else, and all arithmetic, stays in `dtype`.
         layout: `stacked` holds each kind of weight in one array, and `separate` in an array for
             each layer. By default, the faster on this back end.
         revision: A branch, tag or commit of a hub id.
+        block: A subclass of `Block` for the layers. Parameters that it adds are read from the
+            checkpoint if they are there, and otherwise keep the values from its constructor.
+
+    Returns:
+        The model, which remembers where to find its tokenizer.
+
+    Example:
+        >>> model = jaxloop.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+        >>> model([[1, 2, 3]], schedule="layer:0:1x2").shape[:2]
+        (1, 3)
     """
+    if block is not None:
+        check_overrides(block)
     source = Source.find(source, revision)
-    placement = Placement.attached(read_config(source), dtype, mesh, quantize, layout)
-    return place(open_store(source), placement, source.name)
+    config = read_config(source, has_block=block is not None)
+    placement = Placement.attached(config, dtype, mesh, quantize, layout, block or Block)
+    model = place(open_store(source), placement, source.name)
+    model.origin = Origin(source)
+    return model
 
 
 def place(store: Store, placement: Placement, source_name: str) -> Model:
     """Each process reads the shards of its own devices, and holds at most one part on the way."""
-    contents = Contents(store, placement.config, source_name)
+    contents = Contents(store, placement.config, source_name, placement.block)
     placement, mesh = replace(placement, config=contents.config), placement.mesh
     assert isinstance(mesh, Mesh)
     with byte_progress("Loading", stored_bytes(store, contents.tensors)) as advance, on_mesh(mesh):
         read = partial(_read_part, store, placement, advance)
         outer = {name: array for part in contents.outer for name, array in read(part).items()}
-        each = map(read, contents.layers)
+        untrained = _initialiser(placement, contents.untrained, source_name)
+        each = ({**read(part), **untrained(at)} for at, part in enumerate(contents.layers))
         layers = list(each) if placement.layout == "separate" else _stack(each, placement)
-    return assemble(placement.config, mesh, placement.quantize, outer, layers)
+    return assemble(placement.abstract_model(), mesh, outer, layers)
 
 
 def agree_on_model(source: Source, placement: Placement) -> manifest.Identity:
@@ -98,7 +120,8 @@ def _read_part(
     targets = {p.name: placement.target(p) for p in placement.parameters}
     wanted = {}
     for tensor, name in part.items():
-        target = targets[name]  # one that will be integers is rounded once, from its stored bits
+        target = targets[name]
+        # A matrix bound for int8 is read as it is stored, so that it is rounded only once.
         dtype = store.tensors[tensor].dtype if target.dtype == jnp.int8 else target.dtype
         wanted[tensor] = target.update(dtype=dtype)
 
@@ -106,7 +129,9 @@ def _read_part(
     for tensor, array in store.read(wanted):
         name = part[tensor]
         if targets[name].dtype == jnp.int8:
-            if hosts.spans(placement.mesh):  # a row may too, and CPUs wait only 30 s for each other
+            # Finding a row's peak may involve other hosts, for which a CPU waits only 30 s. A host
+            # that read its shard sooner waits here instead.
+            if hosts.spans(placement.mesh):
                 hosts.gather(None)
             scale = name.removesuffix("weight") + "scale"
             shardings = targets[name].sharding, targets[scale].sharding
@@ -114,6 +139,29 @@ def _read_part(
         arrays[name] = array.block_until_ready()
         advance(stored_bytes(store, [tensor]))
     return arrays
+
+
+def _initialiser(
+    placement: Placement, names: list[str], source_name: str
+) -> Callable[[int], Arrays]:
+    """A function from a layer's index to these parameters, as the block's constructor has them."""
+    if not names:
+        return lambda _: {}
+    logger.warning(
+        "%s has no %s. They keep the values that %s gives them.",
+        *(source_name, ", ".join(names), placement.block.__name__),
+    )
+    wanted = {*names, *(name.removesuffix("weight") + "scale" for name in names)}  # under int8
+    shardings = {
+        p.name: placement.target(p).sharding for p in placement.parameters if p.name in wanted
+    }
+
+    def initial(layer: jax.Array) -> Arrays:
+        block = new_layer(placement.block, placement.config, jax.random.key(layer), placement.dtype)
+        arrays = arrays_of(quantized(block, placement.quantize))
+        return {name: arrays[name.removeprefix("layers.")] for name in shardings}
+
+    return jax.jit(initial, out_shardings=shardings)
 
 
 def _stack(layers: Iterable[Arrays], placement: Placement) -> Arrays:

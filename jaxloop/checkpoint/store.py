@@ -1,5 +1,6 @@
 """What the two stored formats have in common: named tensors, checked against the model's."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxloop.errors import InputError
+from jaxloop.model.block import Block
 from jaxloop.model.config import Config
 from jaxloop.model.parameters import parameters
 
@@ -31,14 +33,17 @@ class Store(Protocol):
 
 def tensor_name(parameter: str, layer: int) -> str:
     """As Hugging Face's checkpoints have it."""
-    name = parameter.replace("layers.", f"layers.{layer}.")
+    name = re.sub(r"^layers\.", f"layers.{layer}.", parameter)
+    name = name.replace(".base_module.", ".")  # the matrix that an `nnx.LoRA` wraps
     return name if name == _HEAD else f"model.{name}"
 
 
 class Contents:
     """Which of a store's tensors fills which parameter. Refuses a store that does not fit."""
 
-    def __init__(self, store: Store, config: Config, source_name: str) -> None:
+    def __init__(
+        self, store: Store, config: Config, source_name: str, block: type[Block] = Block
+    ) -> None:
         embedding = _EMBEDDING
         if config.tied_head and _HEAD in store.tensors:
             # As transformers does: tie to whichever is there, and untie two that differ.
@@ -46,11 +51,15 @@ class Contents:
                 embedding = _HEAD
             elif not _equal(store, _EMBEDDING, _HEAD):
                 config = replace(config, tied_head=False)
-        self.config = config
+        self.config, self._block = config, block
         # The head is apart from the embedding, as either is larger than a layer.
         self.outer = [{embedding: "embed_tokens.weight", "model.norm.weight": "norm.weight"}]
         self.outer += [] if config.tied_head else [{_HEAD: _HEAD}]
-        stacked = [parameter.name for parameter in parameters(config) if parameter.stacked]
+        stacked = [p.name for p in parameters(config, block=block) if p.stacked]
+        usual = {tensor_name(p.name, 0) for p in parameters(config)}
+        # What a subclass of Block adds, and the store lacks, keeps the value from its constructor.
+        self.untrained = [n for n in stacked if tensor_name(n, 0) not in {*usual, *store.tensors}]
+        stacked = [name for name in stacked if name not in self.untrained]
         self.layers = [
             {tensor_name(name, layer): name for name in stacked}
             for layer in range(config.num_layers)
@@ -59,26 +68,27 @@ class Contents:
         self._check(store.tensors, source_name)
 
     def _check(self, tensors: Shapes, source_name: str) -> None:
-        shapes = {p.name: p.tensor_shape for p in parameters(self.config)}
+        shapes = {p.name: p.tensor_shape for p in parameters(self.config, block=self._block)}
         expected = {name: shapes[parameter] for name, parameter in self.tensors.items()}
         unknown = [
             name
             for name in tensors
             if name not in expected and name != _HEAD and not name.endswith("rotary_emb.inv_freq")
         ]
+        described = "config.json" if self._block is Block else self._block.__name__
         missing = [name for name in expected if name not in tensors]
         for names, problem in ((missing, "is missing"), (unknown, "is unknown")):
             if names:
                 more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
                 raise InputError(
                     f"In {source_name}, the tensor {names[0]}{more} {problem}. "
-                    "The weights do not match config.json."
+                    f"The weights do not match {described}."
                 )
         for name, shape in expected.items():
             if tensors[name].shape != shape:
                 raise InputError(
                     f"In {source_name}, the tensor {name} has shape {tensors[name].shape}, "
-                    f"and config.json implies {shape}."
+                    f"and {described} implies {shape}."
                 )
 
 

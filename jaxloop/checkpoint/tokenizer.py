@@ -34,7 +34,18 @@ def load_tokenizer(
 ) -> PreTrainedTokenizerFast:
     """The transformers tokenizer of a hub id, a Hugging Face folder or a converted folder.
 
-    It follows the checkpoint's tokenizer.json, where `AutoTokenizer` may swap in other rules.
+    Args:
+        source: As in `load`.
+        revision: A branch, tag or commit of a hub id.
+
+    Returns:
+        A tokenizer that follows the checkpoint's tokenizer.json, where `AutoTokenizer` may swap in
+        other rules.
+
+    Example:
+        >>> tokenizer = jaxloop.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> tokenizer.decode(tokenizer.encode("Hello"))
+        'Hello'
     """
     from transformers import PreTrainedTokenizerFast  # slow, so a bad flag is refused first
 
@@ -76,9 +87,13 @@ class Chat:
             return self._render(*chain(*earlier), message, thinking=thinking)
         return "\n\n".join([*map("".join, earlier), message])
 
+    def gap_after(self, prompt: str) -> str:
+        """The space, if any, with which a reply to this prompt begins."""
+        return "" if prompt[-1:].isspace() else self._gap
+
     @cached_property
-    def gap(self) -> str:
-        """The space that stands before a reply: in plain text, and in templates like Mistral's."""
+    def _gap(self) -> str:
+        """A reply follows a space in plain text, and in templates like Mistral's."""
         return " " if not self.templated or " ~" in self._render("?", "~") else ""
 
     def _render(self, *turns: str, thinking: bool = False) -> str:

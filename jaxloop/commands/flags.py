@@ -29,6 +29,7 @@ percentage of the depth, and xR is the total number of passes.
   layer:1:2x2+block:4:6x2  several spans       0 1 1 2 3 4 5 4 5 6 7
   path:0:3,5,5,4:8         any order           0 1 2 5 5 4 5 6 7
   block:2:5x4@step=1/4     damped, as also by @anchor=0.5 and @scale=0.5
+  block:2:5x4@on=prompt    only the prompt loops; also @cache=first and @halt=0.05
   schedule.json            a file from sweep or tune
 """
 
@@ -73,7 +74,7 @@ MeshFlag = Annotated[
         "--mesh",
         metavar="SIZES",
         help="Devices on each axis, as in data=2,model=4.",
-        show_default="the least model parallelism that fits",
+        show_default="the least tensor parallelism that fits",
         callback=checked(parse_mesh),
     ),
 ]
@@ -127,7 +128,7 @@ BatchSize = Annotated[
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelOptions:
     model: ModelFlag = None
     revision: Revision = None
 
@@ -138,7 +139,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Placing:
+class DeviceOptions:
     """The arguments of `load`."""
 
     dtype: Dtype = None
@@ -148,7 +149,7 @@ class Placing:
 
 
 @dataclass(frozen=True)
-class Hosts:
+class HostOptions:
     coordinator: Annotated[
         str | None,
         Option(

@@ -21,7 +21,7 @@ Example:
 def command(
     prompt: Annotated[str, Argument(metavar="PROMPT", help="What the user says to the model.")],
     *,
-    checkpoint: flags.Checkpoint,
+    checkpoint: flags.ModelOptions,
     loops: flags.Loops = None,
     max_new_tokens: flags.MaxNewTokens = None,
     raw: flags.Raw = False,
@@ -35,8 +35,8 @@ def command(
         float | None, Option(metavar="P", help="Sample from the likeliest tokens, up to mass P.")
     ] = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="The seed for sampling.")] = 0,
-    placing: flags.Placing,
-    hosts: flags.Hosts,
+    device_options: flags.DeviceOptions,
+    hosts: flags.HostOptions,
 ) -> None:
     """Show one prompt's replies under several schedules, side by side.
 
@@ -65,9 +65,9 @@ def command(
             ids = chat.encode(chat.prompt(prompt))
             budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
             require_same({"loops": list(map(str, schedules))})
-            agree_on_model(source, Placement.attached(config, **asdict(placing)))
+            agree_on_model(source, Placement.attached(config, **asdict(device_options)))
 
-        loaded = load(source, **asdict(placing))
+        loaded = load(source, **asdict(device_options))
         replies = {}
         with progress_bar("Generating", len(schedules)) as advance:
             for schedule in schedules:

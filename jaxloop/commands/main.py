@@ -1,6 +1,10 @@
 """The `jaxloop` command."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -44,7 +48,20 @@ def _options(
     """Declares the flags that come before a command."""
 
 
+def _import_own(package: str) -> None:
+    """Import the package that was installed beside jaxloop, whatever comes first on `sys.path`.
+
+    Many users have an eval.py, a convert.py or a folder of such a name where they run a command.
+    """
+    spec = PathFinder.find_spec(package, [str(Path(__file__).parents[2])])
+    if spec and spec.loader and getattr(sys.modules.get(package), "__file__", None) != spec.origin:
+        sys.modules[package] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[package])
+
+
 def main() -> None:
+    _import_own("convert")
+    _import_own("eval")
     app = new_app(help=_HELP, no_args_is_help=True)
     app.callback()(_options)
     for name, module_name in _COMMANDS.items():

@@ -28,7 +28,7 @@ temporaries, and of the old cache while a larger one is filled."""
 
 def command(
     *,
-    checkpoint: flags.Checkpoint,
+    checkpoint: flags.ModelOptions,
     loops: flags.Loops = None,
     batch_size: Annotated[int, Option(metavar="N", min=1, help="Sequences in a batch.")] = 1,
     prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="Tokens in a prompt.")] = 192,
@@ -55,7 +55,7 @@ def command(
         float | None,
         Option(metavar="GB", help="The memory of each.", show_default="the attached ones'"),
     ] = None,
-    placing: flags.Placing,
+    device_options: flags.DeviceOptions,
 ) -> None:
     """Show a schedule's path, its memory on each device and its FLOPs.
 
@@ -64,7 +64,7 @@ def command(
     """
     from jaxloop.checkpoint.hf_config import read_config
 
-    mesh = placing.mesh
+    mesh = device_options.mesh
     if platform is not None:
         platform = require_choice("platform", platform.lower(), PLATFORMS)
     if device_memory is not None and not 0 < device_memory < 100_000:
@@ -76,9 +76,10 @@ def command(
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
     budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
 
+    from jaxloop.model.cost import Cost
     from jaxloop.model.parameters import parameter_count
     from jaxloop.runtime import backend
-    from jaxloop.runtime.footprint import Footprint, Workload, flops
+    from jaxloop.runtime.footprint import Footprint, Workload
     from jaxloop.runtime.placement import Placement
     from jaxloop.runtime.sharding import data_size, mesh_text
     from jaxloop.utils.terminal import print_figures
@@ -87,20 +88,22 @@ def command(
     if mesh is None and memory is None and (devices or 1) > 1:
         raise InputError("The default mesh follows the memory. Give --device-memory, or --mesh.")
     with backend.assuming(platform):
-        placement = Placement.unplaced(config, placing.dtype, placing.layout, placing.quantize)
+        placement = Placement.unplaced(
+            config, device_options.dtype, device_options.layout, device_options.quantize
+        )
         if mesh is None:
             placement = placement.fitted(devices or count, memory)
         else:
             placement = placement.on_abstract_mesh(*parse_mesh(mesh))
         footprint, weights = Footprint(placement), placement.weight_bytes()
-        table = []
+        cost, table = Cost(placement.abstract_model()), []
         for schedule in schedules:
-            workload = Workload(len(schedule.path), prompt_tokens, budget)
+            workload = Workload.of(schedule, prompt_tokens, budget)
             need = footprint.need(workload, -(-batch_size // data_size(placement.mesh)))
             total = weights + sum(need)
             row = [str(schedule), str(workload.steps)]
             row += [with_prefix(size, "B") for size in (weights, *need, total)]
-            row += [with_prefix(flops(config, *workload[:3]), "FLOP")]
+            row += [with_prefix(cost.flops(schedule, prompt_tokens, budget), "FLOP")]
             if memory is not None:
                 row += ["yes" if total <= memory else "no"]
                 row += [str(footprint.default_batch(workload, memory - weights))]

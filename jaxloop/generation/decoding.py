@@ -10,26 +10,30 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop.generation.sampling import Sampler
+from jaxloop.model import forward
 from jaxloop.model.attention_kernels import Kernel
-from jaxloop.model.decoder import Model, begin, extend
-from jaxloop.model.kv_cache import Cache
-from jaxloop.model.recurrence import Steps, Unrolled
+from jaxloop.model.decoder import Model
+from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.sharding import constrain, data_size
 
 
-class Job(NamedTuple):
+class DecodeParams(NamedTuple):
     """What is the same for every prompt. A new budget or new stop ids compile nothing."""
 
-    steps: Steps | Unrolled
+    table: StepTable
     budget: np.int32  # the most new tokens
     stop_ids: np.ndarray  # int32 [stops]
     sampler: Sampler
 
 
 class State(NamedTuple):
-    cache: Cache
+    """A batch of replies in progress."""
+
+    cache: KVCache
     tokens: jax.Array  # int32 [batch, capacity]: the new tokens; meaningless after a row's stop
-    chosen: jax.Array  # int32 []: how many each row has
+    extra_passes: jax.Array  # int32 [batch, capacity]: those that @halt used to get each token
+    chosen: jax.Array  # int32 []: how many new tokens each row has
     stopped: jax.Array  # bool [batch]
     seeds: jax.Array  # uint32 [batch, 2]: each row's key data, for sampling
 
@@ -37,6 +41,7 @@ class State(NamedTuple):
         return State(
             self.cache.sharded(mesh),
             constrain(self.tokens, mesh, ("batch", None)),
+            constrain(self.extra_passes, mesh, ("batch", None)),
             self.chosen,
             constrain(self.stopped, mesh, ("batch",)),
             constrain(self.seeds, mesh, ("batch", None)),
@@ -46,8 +51,8 @@ class State(NamedTuple):
 @partial(jax.jit, static_argnames="kernel")
 def prefill(
     model: Model,
-    job: Job,
-    prefix: Cache | None,
+    params: DecodeParams,
+    prefix: KVCache | None,
     ids: jax.Array,
     mask: jax.Array,
     seeds: jax.Array,
@@ -55,29 +60,28 @@ def prefill(
     kernel: Kernel | None,
 ) -> State:
     """Read `prefix` and `ids` into a cache that just holds them, and choose each first token."""
-    assert isinstance(job.steps, Steps)
-    logits, cache = begin(model, prefix, ids, mask, job.steps, kernel)
-    tokens = jnp.zeros(cache.mask.shape, jnp.int32)
-    state = State(cache, tokens, jnp.int32(0), jnp.zeros(len(ids), bool), seeds)
-    return _choose(job, state, logits).sharded(model.mesh)
+    output = forward.prefill(model, prefix, ids, mask, params.table, kernel)
+    zeros = jnp.zeros(output.cache.mask.shape, jnp.int32)
+    state = State(output.cache, zeros, zeros, jnp.int32(0), jnp.zeros(len(ids), bool), seeds)
+    return _choose(params, state, output).sharded(model.mesh)
 
 
 @partial(jax.jit, donate_argnames="state")
-def decode(model: Model, job: Job, state: State, fewest: np.int32) -> State:
+def decode(model: Model, params: DecodeParams, state: State, fewest: np.int32) -> State:
     """Choose tokens until the budget is spent, the cache is full or few rows go on.
 
-    Few is at most `fewest` on every device.
+    Few means that no device has more than `fewest` rows that have not stopped.
     """
 
     def goes_on(state: State) -> jax.Array:
         has_room = state.cache.filled < state.cache.capacity
         live = jnp.sum(~state.stopped.reshape(data_size(model.mesh), -1), axis=1)
-        return has_room & (state.chosen < job.budget) & (live.max() > fewest)
+        return has_room & (state.chosen < params.budget) & (live.max() > fewest)
 
     def next_token(state: State) -> State:
         last = state.tokens[:, state.chosen - 1, None]
-        logits, cache = extend(model, state.cache, last, job.steps)
-        return _choose(job, state._replace(cache=cache), logits).sharded(model.mesh)
+        output = forward.decode_step(model, state.cache, last, params.table)
+        return _choose(params, state, output).sharded(model.mesh)
 
     return jax.lax.while_loop(goes_on, next_token, state)
 
@@ -86,7 +90,7 @@ def decode(model: Model, job: Job, state: State, fewest: np.int32) -> State:
 def regroup(
     states: Sequence[State], rows: jax.Array, *, capacity: int, unstack: bool, mesh: Mesh | None
 ) -> State:
-    """One state of `capacity` columns from chosen rows of `states`, which are equally far on.
+    """Join some rows of `states`, which are equally far on, with room for `capacity` tokens.
 
     `rows` is int32 [data, kept]. It counts within each device's share of the states, taken in
     turn, so that no row moves between devices. -1 makes a row of padding.
@@ -103,20 +107,25 @@ def regroup(
 
     caches = [state.cache.unstacked() if unstack else state.cache for state in states]
     keys, values = jax.tree.map(partial(chosen, -4), *(cache[:2] for cache in caches))
-    mask, tokens, stopped, seeds = jax.tree.map(
-        partial(chosen, 0), *((s.cache.mask, s.tokens, s.stopped, s.seeds) for s in states)
-    )
+    by_row = ((s.cache.mask, s.tokens, s.extra_passes, s.stopped, s.seeds) for s in states)
+    mask, tokens, extra_passes, stopped, seeds = jax.tree.map(partial(chosen, 0), *by_row)
+    more_room = [(0, 0), (0, capacity - tokens.shape[1])]
     return State(
-        Cache(keys, values, mask, caches[0].filled).grown(capacity),
-        jnp.pad(tokens, [(0, 0), (0, capacity - tokens.shape[1])]),
+        KVCache(keys, values, mask, caches[0].filled).grown(capacity),
+        jnp.pad(tokens, more_room),
+        jnp.pad(extra_passes, more_room),
         states[0].chosen,
         stopped | (rows.ravel() < 0),
         seeds,
     ).sharded(mesh)
 
 
-def _choose(job: Job, state: State, logits: jax.Array) -> State:
-    token = job.sampler.choose(logits, state.seeds, state.chosen)
-    tokens = state.tokens.at[:, state.chosen].set(token)
-    stopped = state.stopped | jnp.isin(token, job.stop_ids)
-    return state._replace(tokens=tokens, chosen=state.chosen + 1, stopped=stopped)
+def _choose(params: DecodeParams, state: State, output: forward.Output) -> State:
+    token = params.sampler.choose(output.logits, state.seeds, state.chosen)
+    return state._replace(
+        cache=output.cache,
+        tokens=state.tokens.at[:, state.chosen].set(token),
+        extra_passes=state.extra_passes.at[:, state.chosen].set(output.extra_passes),
+        chosen=state.chosen + 1,
+        stopped=state.stopped | jnp.isin(token, params.stop_ids),
+    )

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxloop.generation.batching import pad_left
-from jaxloop.generation.decoding import Job, State, decode, prefill, regroup
+from jaxloop.generation.decoding import DecodeParams, State, decode, prefill, regroup
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.decoder import Model
-from jaxloop.model.kv_cache import Cache
-from jaxloop.model.recurrence import Steps, Unrolled
+from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime import backend
 from jaxloop.runtime.buckets import (
     bucket_rows,
@@ -21,47 +22,66 @@ from jaxloop.runtime.buckets import (
 )
 from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import data_size
+from jaxloop.schedule import Schedule
 
-_WORTH_A_PROGRAM = 768  # the tokens that a smaller batch must be able to save, on each device
-_NOBODY = -1
-_BETWEEN_LOOKS = 16  # tokens, if the host must look for the end of a reply
+_WORTH_A_PROGRAM = 768  # the tokens a device must save to repay compiling for a smaller batch
+_NOBODY = -1  # the request id of a row of padding, or of one whose reply has ended
+_BETWEEN_LOOKS = 16  # the tokens decoded between two calls of `until`
+
+
+class Generated(NamedTuple):
+    """One reply."""
+
+    ids: list[int]
+    # For each token chosen, the passes after the first that @halt used on the tokens just read:
+    # all the prompt's for the first token, and then one token's.
+    extra_passes: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Engine:
-    """Throughout, `owners` [data, rows] says whose reply each row of each device is writing."""
+    """Throughout, `request_ids` [data, rows] says which prompt each row of a device answers."""
 
     model: Model
-    job: Job
+    schedule: Schedule
+    params: DecodeParams
     batch_size: int
     stopwatch: Stopwatch
     until: Callable[[list[int]], bool] | None = None
 
-    def read_prefix(self, ids: np.ndarray) -> Cache:
-        """The cache of the tokens that all prompts begin with."""
-        return self._prefill(None, *pad_left([ids], 1), np.zeros((1, 2), np.uint32)).cache
+    def read_prefix(self, ids: np.ndarray) -> State:
+        """The state after the tokens that all prompts begin with."""
+        params = self.params._replace(table=self.params.table.for_prefix())
+        return self._prefill(params, None, *pad_left([ids], 1), np.zeros((1, 2), np.uint32))
 
     def answer(
-        self, prefix: Cache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray
-    ) -> list[list[int]]:
+        self, prefix: State | None, prompts: Sequence[np.ndarray], seeds: np.ndarray
+    ) -> list[Generated]:
         """Each prompt's new tokens. Those after a stop token mean nothing."""
-        job, mesh = decoding_job(self.model, self.job), self.model.mesh
-        budget = int(self.job.budget)
-        unrolled = isinstance(job.steps, Unrolled)
+        params, mesh = for_decoding(self.model, self.schedule, self.params), self.model.mesh
+        budget = int(self.params.budget)
+        unrolled = params.table.unrolled is not None
         rows = rows_a_device(len(prompts), self.batch_size, data_size(mesh))
-        states, owners = self._read_prompts(prefix, prompts, seeds, rows)
+        states, request_ids = self._read_prompts(prefix and prefix.cache, prompts, seeds, rows)
         width, shape = states[0].cache.capacity, None
-        replies: dict[int, list[int]] = {}
+        replies: dict[int, Generated] = {}
+        in_prefix = 0 if prefix is None else to_host(prefix.extra_passes)[0, 0]
 
         while True:
-            tokens, stopped = _progress(states, len(owners))
-            replies.update(zip(owners.ravel().tolist(), tokens.tolist(), strict=True))
-            owners = np.where(stopped, _NOBODY, owners)
+            tokens, extra_passes, stopped = _progress(states, len(request_ids))
+            extra_passes[:, 0] += in_prefix
+            so_far = map(Generated, tokens.tolist(), extra_passes.tolist())
+            replies.update(zip(request_ids.ravel().tolist(), so_far, strict=True))
+            request_ids = np.where(stopped, _NOBODY, request_ids)
             if self.until is not None:
-                ended = [at for at in owners[owners != _NOBODY] if self.until(replies[at])]
-                owners = np.where(np.isin(owners, ended), _NOBODY, owners)
-                job = job._replace(budget=np.int32(min(budget, tokens.shape[1] + _BETWEEN_LOOKS)))
-            chosen, live = tokens.shape[1], (owners != _NOBODY).sum(axis=1).max()
+                ended = [
+                    at for at in request_ids[request_ids != _NOBODY] if self.until(replies[at].ids)
+                ]
+                request_ids = np.where(np.isin(request_ids, ended), _NOBODY, request_ids)
+                params = params._replace(
+                    budget=np.int32(min(budget, tokens.shape[1] + _BETWEEN_LOOKS))
+                )
+            chosen, live = tokens.shape[1], (request_ids != _NOBODY).sum(axis=1).max()
             if chosen == budget or live == 0:
                 return [replies[index] for index in range(len(prompts))]
 
@@ -69,48 +89,55 @@ class Engine:
                 rows = _smaller(rows, budget - chosen)
             capacity = cache_capacity(width, budget, chosen)
             if shape != (rows, capacity):
-                kept, owners = _live_first(owners, rows)
+                kept, request_ids = _live_first(request_ids, rows)
                 settings = {"capacity": capacity, "unstack": unrolled, "mesh": mesh}
                 states = [self.stopwatch.run(regroup, states, kept, **settings)]
                 shape = rows, capacity
             # Unrolled code compiles slowly, so it drops rows only when its cache grows anyway.
             fewest = np.int32(0 if unrolled else _smaller(rows, budget - chosen))
-            states = [self.stopwatch.run(decode, self.model, job, states.pop(), fewest)]
+            states = [self.stopwatch.run(decode, self.model, params, states.pop(), fewest)]
 
     def _read_prompts(
-        self, prefix: Cache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray, rows: int
+        self, prefix: KVCache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray, rows: int
     ) -> tuple[list[State], np.ndarray]:
         """Prefill in equal groups, so that working memory does not grow with the batch."""
         data = data_size(self.model.mesh)
         ids, mask = pad_left(prompts, len(prompts))
         group = prefill_rows(rows, ids.shape[1])
-        owners = np.arange(round_up(len(prompts), data * group)).reshape(-1, data).T
-        owners[owners >= len(prompts)] = _NOBODY  # such a row repeats the last prompt
-        groups = (part.ravel() for part in np.split(owners, owners.shape[1] // group, axis=1))
-        return [self._prefill(prefix, ids[at], mask[at], seeds[at]) for at in groups], owners
+        request_ids = np.arange(round_up(len(prompts), data * group)).reshape(-1, data).T
+        request_ids[request_ids >= len(prompts)] = _NOBODY  # such a row repeats the last prompt
+        groups = (
+            part.ravel() for part in np.split(request_ids, request_ids.shape[1] // group, axis=1)
+        )
+        states = [self._prefill(self.params, prefix, ids[at], mask[at], seeds[at]) for at in groups]
+        return states, request_ids
 
-    def _prefill(self, prefix: Cache | None, *arrays: np.ndarray) -> State:
+    def _prefill(self, params: DecodeParams, prefix: KVCache | None, *arrays: np.ndarray) -> State:
         kernel = backend.attention_kernel(self.model.dtype, self.model.config.head_dim)
         state: State = self.stopwatch.run(
-            prefill, self.model, self.job, prefix, *arrays, kernel=kernel
+            prefill, self.model, params, prefix, *arrays, kernel=kernel
         )
         return state
 
 
-def decoding_job(model: Model, job: Job) -> Job:
-    """With its steps unrolled, where that pays."""
-    assert isinstance(job.steps, Steps)
-    sizes = job.steps.size, model.config.num_layers, int(job.budget)
-    if model.layout == "separate" and backend.unrolls(*sizes, quantized=bool(model.quantize)):
-        return job._replace(steps=Unrolled.of(job.steps))
-    return job
+def for_decoding(model: Model, schedule: Schedule, params: DecodeParams) -> DecodeParams:
+    """With the steps that a reply's tokens run, unrolled where that pays."""
+    sizes = len(schedule.reply_steps), model.config.num_layers, int(params.budget)
+    unroll = model.layout == "separate" and backend.unrolls(*sizes, quantized=bool(model.quantize))
+    return params._replace(table=StepTable.for_decoding(schedule, unroll=unroll))
 
 
-def _progress(states: Sequence[State], data: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens [data * rows, chosen] and who has stopped [data, rows], in the owners' order."""
-    chosen, parts = to_host((states[0].chosen, [(s.tokens, s.stopped) for s in states]))
-    tokens = np.hstack([tokens[:, :chosen].reshape(data, -1, chosen) for tokens, _ in parts])
-    return tokens.reshape(-1, chosen), np.hstack([each.reshape(data, -1) for _, each in parts])
+def _progress(states: Sequence[State], data: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens and extra passes [data * rows, chosen], and which rows stopped [data, rows]."""
+    by_row = [(s.tokens, s.extra_passes, s.stopped) for s in states]
+    chosen, parts = to_host((states[0].chosen, by_row))
+    tokens, extra_passes, stopped = zip(*parts, strict=True)
+
+    def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        by_device = np.hstack([each[:, :chosen].reshape(data, -1, chosen) for each in arrays])
+        return by_device.reshape(-1, chosen)
+
+    return joined(tokens), joined(extra_passes), np.hstack([s.reshape(data, -1) for s in stopped])
 
 
 def _smaller(rows: int, tokens_left: int) -> int:
@@ -119,9 +146,9 @@ def _smaller(rows: int, tokens_left: int) -> int:
     return half if (rows - half) * tokens_left >= _WORTH_A_PROGRAM else 0
 
 
-def _live_first(owners: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which `rows` of each device to keep, with -1 for padding, and the owners of those."""
-    owners = np.pad(owners, [(0, 0), (0, rows)], constant_values=_NOBODY)
-    kept = np.argsort(owners == _NOBODY, axis=1, kind="stable")[:, :rows]
-    owners = np.take_along_axis(owners, kept, axis=1)
-    return np.where(owners == _NOBODY, -1, kept).astype(np.int32), owners
+def _live_first(request_ids: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which `rows` of each device to keep, with -1 for padding, and their request ids."""
+    request_ids = np.pad(request_ids, [(0, 0), (0, rows)], constant_values=_NOBODY)
+    kept = np.argsort(request_ids == _NOBODY, axis=1, kind="stable")[:, :rows]
+    request_ids = np.take_along_axis(request_ids, kept, axis=1)
+    return np.where(request_ids == _NOBODY, -1, kept).astype(np.int32), request_ids

@@ -1,18 +1,20 @@
 """`score`: the log-probability of given continuations, under one schedule or many."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxloop.errors import InputError
 from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
-from jaxloop.generation.likelihood import Texts, advance, embedded, read
+from jaxloop.generation.likelihood import ScoringBatch, advance, read, start
 from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.generation.text import as_rows, chat_for, encode_pair, require_texts
 from jaxloop.model.decoder import Model
-from jaxloop.model.recurrence import Steps
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.buckets import rows_a_device
 from jaxloop.runtime.footprint import Footprint, Workload
 from jaxloop.runtime.hosts import require_same_call, to_host
@@ -22,7 +24,7 @@ from jaxloop.schedule import Schedule
 
 Ids = Sequence[Sequence[int]]
 
-_WORTH_SHARING = 48  # tokens saved, to repay reading the weights again for the prefix
+_WORTH_SHARING = 48  # the tokens that sharing a prefix must save, to repay a pass of its own
 
 
 class Scored(NamedTuple):
@@ -32,24 +34,50 @@ class Scored(NamedTuple):
     rows: list[int]
     log_probabilities: np.ndarray  # [temperatures, rows]
     greedy: np.ndarray  # bool [rows]: whether each token of the continuation is the likeliest
+    extra_passes: np.ndarray | None = None  # [rows]: those after the first that @halt used
 
 
 def score(
     model: Model,
-    prompts: Ids,
-    continuations: Ids,
+    prompts: str | Sequence[str] | Ids,
+    continuations: str | Sequence[str] | Ids,
     *,
     schedule: str | Schedule | None = None,
     batch_size: int | None = None,
-) -> list[float]:
-    """For each prompt, the natural log of its continuation's probability, summed over the tokens.
+    tokenizer: Any = None,
+    chat: bool = False,
+) -> Any:
+    """The log-probability of each continuation after its prompt.
 
-    Prompts and continuations are lists of token ids of any lengths. An empty continuation scores 0.
+    Args:
+        model: From `jaxloop.load`, or a `jaxloop.Model`.
+        prompts: One text, a list of texts, or lists of token ids, of any lengths.
+        continuations: One for each prompt, in the same form. A text is joined to its prompt as it
+            is, so begin a new word with a space. Under `@on=prompt` it is the reply.
+        schedule: The order of the layers; by default the plain model.
+        batch_size: By default chosen from the free memory.
+        tokenizer: A transformers tokenizer, for texts; by default that of the model's checkpoint.
+        chat: Put each prompt into the chat template, so that its continuation starts the reply.
+
+    Returns:
+        A list of natural logs, each summed over a continuation's tokens, or one number for one
+        text. An empty continuation scores 0.
+
+    Example:
+        >>> scores = jaxloop.score(model, ["The capital of France is"] * 2, [" Paris", " Rome"])
+        >>> max(scores) < 0
+        True
     """
+    starts, ends = as_rows("prompts", prompts), as_rows("continuations", continuations)
+    if text := chat_for(model, starts, tokenizer, chat=chat):
+        require_texts("continuations", ends)
+        _require_as_many(starts, ends)
+        pairs = [encode_pair(text, *pair) for pair in zip(starts, ends, strict=True)]
+        starts, ends = [ids for ids, _ in pairs], [ids for _, ids in pairs]
     parsed, totals = Schedule.parse(schedule, model.config.num_layers), dict[int, float]()
-    for scored in score_each(model, prompts, continuations, [parsed], batch_size):
+    for scored in score_each(model, starts, ends, [parsed], batch_size):
         totals.update(zip(scored.rows, scored.log_probabilities[0].tolist(), strict=True))
-    return [totals[row] for row in range(len(totals))]
+    return totals[0] if isinstance(prompts, str) else [totals[row] for row in range(len(totals))]
 
 
 def score_each(
@@ -60,11 +88,14 @@ def score_each(
     batch_size: int | None = None,
     temperatures: Sequence[float] = (1.0,),
     stopwatch: Stopwatch | None = None,
+    *,
+    all_prompt: bool = False,
 ) -> Iterator[Scored]:
-    """Every schedule on every batch, all through one program.
+    """Every schedule on every batch, through one program for each update rule.
 
-    The plain model runs once on a batch, and each schedule starts from its state at the step
-    where the two part. The tokens that all prompts begin with are read once for a batch.
+    The plain model runs once on a batch, and each schedule forks from its state at the step where
+    the two part. The tokens that all prompts begin with are read once for a batch. With
+    `all_prompt`, `@on=prompt` loops the continuations' tokens too.
     """
     starts, ends = checked_pairs(model, prompts, continuations)
     names = list(map(str, schedules))
@@ -72,23 +103,24 @@ def score_each(
     if not starts:
         return
     plain = Schedule.parse(None, model.config.num_layers)
-    trunk, *tables = Steps.alike([plain, *schedules])
-    forks = [_steps_in_common(plain, schedule) for schedule in schedules]
-    order, heats = np.argsort(forks, kind="stable"), np.asarray(temperatures, np.float32)
-    size, shared = batching(model, starts, ends, Workload(trunk.size, 0), batch_size)
+    size, shared = batching(model, starts, ends, [plain, *schedules], batch_size)
     data, run = data_size(model.mesh), stopwatch.run if stopwatch else operator.call
+    heats, groups = np.asarray(temperatures, np.float32), _forks(plain, schedules)
     for rows in by_length([len(a) + len(b) for a, b in zip(starts, ends, strict=True)], size):
         padded = data * rows_a_device(len(rows), size, data)
-        texts = Texts.of([starts[row] for row in rows], [ends[row] for row in rows], shared, padded)
-        with on_mesh(model.mesh):
-            streams, reached = run(embedded, model, texts, trunk), 0
-        for at in order:
+        batch = ScoringBatch.of([starts[r] for r in rows], [ends[r] for r in rows], shared, padded)
+        if all_prompt:
+            batch = batch._replace(is_reply=np.zeros_like(batch.is_reply))
+        for trunk, forks in groups:
             with on_mesh(model.mesh):
-                streams = run(advance, model, texts, trunk, reached, forks[at], streams)
-                reached, end = forks[at], len(schedules[at].path)
-                final = run(advance, model, texts, tables[at], reached, end, streams)
-                totals, greedy = to_host(run(read, model, texts, final, heats))
-            yield Scored(schedules[at], rows, totals[:, : len(rows)], greedy[: len(rows)])
+                progress, reached = run(start, model, batch, trunk), 0
+            for fork, schedule, table in forks:
+                with on_mesh(model.mesh):
+                    progress = run(advance, model, batch, trunk, (reached, fork), progress)
+                    final = run(advance, model, batch, table, (fork, len(schedule.path)), progress)
+                    results = to_host(run(read, model, batch, final, heats))
+                reached = fork
+                yield Scored(schedule, rows, *(each[..., : len(rows)] for each in results))
 
 
 def checked_pairs(
@@ -96,10 +128,9 @@ def checked_pairs(
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     starts = as_token_lists(prompts, "prompts", model.config)
     ends = as_token_lists(continuations, "continuations", model.config, may_be_empty=True)
-    if len(starts) != len(ends):
-        raise InputError(f"There are {len(starts)} prompts but {len(ends)} continuations.")
-    for start, end in zip(starts, ends, strict=True):
-        model.config.check_context(len(start), max(0, len(end) - 1))  # the last is never fed in
+    _require_as_many(starts, ends)
+    for prompt, end in zip(starts, ends, strict=True):
+        model.config.check_context(len(prompt), max(0, len(end) - 1))  # the last is never fed in
     return starts, ends
 
 
@@ -107,14 +138,43 @@ def batching(
     model: Model,
     starts: Sequence[np.ndarray],
     ends: Sequence[np.ndarray],
-    workload: Workload,
+    schedules: Sequence[Schedule],
     batch_size: int | None,
+    *,
+    trained: bool = False,
 ) -> tuple[int, int]:
-    """The size of a batch, and the tokens that all prompts share. The texts give the lengths."""
-    longest = max(len(start) + len(end) for start, end in zip(starts, ends, strict=True))
-    workload = workload._replace(prompt=longest, scored=max(1, *map(len, ends)))
-    size = Footprint(Placement.of(model)).batch_size(workload, len(starts), batch_size)
-    return size, shared_prefix(starts, _WORTH_SHARING)
+    """The size of a batch, and the length of the prefix that its rows share."""
+    longest = max(len(prompt) + len(end) for prompt, end in zip(starts, ends, strict=True))
+    workload = Workload.to_score(schedules, longest, max(1, *map(len, ends)), trained=trained)
+    footprint, shared = Footprint(Placement.of(model)), shared_prefix(starts, _WORTH_SHARING)
+    size = footprint.batch_size(workload, len(starts), batch_size)
+    return size, shared if shared and footprint.holds_prefix(workload.steps, shared) else 0
+
+
+def _require_as_many(prompts: Sequence[Any], continuations: Sequence[Any]) -> None:
+    if len(prompts) != len(continuations):
+        raise InputError(
+            f"There are {len(prompts)} prompts but {len(continuations)} continuations."
+        )
+
+
+class _Fork(NamedTuple):
+    step: int  # the first at which it differs from the plain model
+    schedule: Schedule
+    table: StepTable
+
+
+def _forks(plain: Schedule, schedules: Sequence[Schedule]) -> list[tuple[StepTable, list[_Fork]]]:
+    """For each update rule, the plain model's table and its schedules, earliest fork first."""
+    by_rule = defaultdict(list)
+    for schedule in schedules:
+        by_rule[schedule.rule].append(schedule)
+    groups = []
+    for rule, group in by_rule.items():
+        trunk, *tables = StepTable.alike([plain, *group], rule)
+        forks = map(_Fork, (_steps_in_common(plain, each) for each in group), group, tables)
+        groups.append((trunk, sorted(forks, key=lambda fork: fork.step)))
+    return groups
 
 
 def _steps_in_common(first: Schedule, second: Schedule) -> int:

@@ -1,13 +1,12 @@
-"""The weights of grouped-query self-attention. `mixing` has the attention between them."""
+"""The weights of grouped-query self-attention. `attention_kernels` has the softmax."""
 
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxloop.model.attention_kernels import Heads
+from jaxloop.model.attention_kernels import QKV
 from jaxloop.model.config import Config
 from jaxloop.model.layers import Linear, RMSNorm
 from jaxloop.model.positions import Positions
@@ -15,7 +14,7 @@ from jaxloop.model.positions import Positions
 
 class Attention(nnx.Module):
     def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = partial(Linear, dtype=dtype, rngs=rngs)
+        linear = partial(Linear, dtype=dtype, rngs=rngs, float32_output=True)
         hidden = config.hidden_size
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         self.q_proj = linear((q_size, hidden), ("heads", None), bias=config.qkv_bias)
@@ -27,22 +26,22 @@ class Attention(nnx.Module):
         self.k_norm = norm() if config.qk_norm else None
         self.head_dim = config.head_dim
 
-    def split(self, x: jax.Array, positions: Positions) -> Heads:
+    def project_qkv(self, x: jax.Array, positions: Positions) -> QKV:
         """The queries, keys and values of `x` [batch, time, hidden]."""
         batch, time, _ = x.shape
 
         def heads(projection: Linear, norm: RMSNorm | None = None) -> jax.Array:
             # Still in float32: Qwen's large q and k biases should be rounded once, after RoPE.
-            y = projection(x, jnp.float32).reshape(batch, time, -1, self.head_dim).swapaxes(1, 2)
+            y = projection(x).reshape(batch, time, -1, self.head_dim).swapaxes(1, 2)
             return y if norm is None else norm(y)
 
-        return Heads(
+        return QKV(
             positions.rotate(heads(self.q_proj, self.q_norm)).astype(x.dtype),
             positions.rotate(heads(self.k_proj, self.k_norm)).astype(x.dtype).mT,
             heads(self.v_proj).astype(x.dtype),
         )
 
-    def join(self, mixed: jax.Array) -> jax.Array:
-        """Float32 [batch, time, hidden] from the mixed values [batch, heads, time, head_dim]."""
-        batch, _, time, _ = mixed.shape
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, time, -1), jnp.float32)
+    def project_output(self, attn_output: jax.Array) -> jax.Array:
+        """Float32 [batch, time, hidden] from attention's output [batch, heads, time, head_dim]."""
+        batch, _, time, _ = attn_output.shape
+        return self.o_proj(attn_output.swapaxes(1, 2).reshape(batch, time, -1))

@@ -1,35 +1,52 @@
-"""One decoder layer."""
+"""One decoder layer, and the contract that a subclass of it may rely on."""
 
-from functools import partial
-from typing import Any
+import inspect
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxloop.errors import InputError, quote
+from jaxloop.model import rope
 from jaxloop.model.attention import Attention
-from jaxloop.model.attention_kernels import Heads, attend
+from jaxloop.model.attention_kernels import QKV, attend
 from jaxloop.model.config import Config
 from jaxloop.model.inputs import as_mask
-from jaxloop.model.layers import Linear, RMSNorm
-from jaxloop.model.positions import Positions
+from jaxloop.model.layers import RMSNorm
+from jaxloop.model.mlp import MLP
+from jaxloop.model.positions import AttentionSpec, Positions
 
-
-class MLP(nnx.Module):
-    def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
-        hidden, wide = config.hidden_size, config.intermediate_size
-        self.gate_proj = linear((wide, hidden), ("mlp", None))
-        self.up_proj = linear((wide, hidden), ("mlp", None))
-        self.down_proj = linear((hidden, wide), (None, "mlp"))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), jnp.float32)
+Scales = tuple[ArrayLike, ArrayLike] | jax.Array  # of attention's branch, and of the MLP's
 
 
 class Block(nnx.Module):
-    """One decoder layer. Its attributes have the names that checkpoints give their tensors."""
+    """One decoder layer. Its attributes have the names that checkpoints give their tensors.
+
+    A model runs a layer in two halves, `project_qkv` and `finish`, and between them writes the KV
+    cache and attends. A subclass may override any method but `__call__`, and may add or replace
+    parameters and submodules in `__init__`. An override must treat each token on its own, because
+    decoding gives it one token at a time.
+
+    Args:
+        config: The model's shape.
+        rngs: Draws the random weights.
+        dtype: Of the weights. The residual stream is float32 in any model, because rounding it at
+            each step would lose the most where a loop is deepest.
+
+    Example:
+        >>> class HalfMLP(jaxloop.Block):
+        ...     def mlp_branch(self, x):
+        ...         return 0.5 * super().mlp_branch(x)
+        >>> changed = jaxloop.load("HuggingFaceTB/SmolLM2-135M-Instruct", block=HalfMLP)
+        >>> type(changed.layer(0)).__name__
+        'HalfMLP'
+    """
+
+    # The last module of each branch, into whose tensors an export folds that branch's scale.
+    branch_ends: ClassVar[tuple[str, str]] = ("o_proj", "down_proj")
+    layer_index = 0  # `model.layer(i)` sets it, so that a call uses that layer's window and RoPE
 
     def __init__(self, config: Config, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
@@ -39,24 +56,103 @@ class Block(nnx.Module):
         self.mlp = MLP(config, dtype=dtype, rngs=rngs)
 
     def __call__(
-        self, x: ArrayLike, attention_mask: ArrayLike | None = None, *, layer: int = 0
+        self, x: ArrayLike, attention_mask: ArrayLike | None = None, *, layer: int | None = None
     ) -> jax.Array:
-        """Run causally on `x` [batch, time, hidden], with the window of that `layer`, if any."""
-        x = jnp.asarray(x)
-        mask = as_mask(attention_mask, x.shape[:2])
-        positions = Positions.of(self.config, mask, 0, x.shape[1])
-        heads = self.before_mixing(x, positions)
-        return self.after_mixing(x, attend(heads, heads.read, positions, layer)).astype(x.dtype)
+        """Run this layer alone, causally and with no KV cache. A model never calls this.
 
-    def before_mixing(self, x: jax.Array, positions: Positions) -> Heads:
-        return self.self_attn.split(self.input_layernorm(x), positions)
+        Args:
+            x: Hidden states [batch, time, hidden].
+            attention_mask: [batch, time], with 0 for padding.
+            layer: The layer whose window and RoPE to use. By default, the one that
+                `model.layer(i)` was asked for, or else the first.
 
-    def after_mixing(self, x: jax.Array, mixed: jax.Array, scales: Any = None) -> jax.Array:
-        """The layer's output, from its input `x`, attention's mixed values and two scales.
+        Returns:
+            The new hidden states, in the shape and dtype of `x`.
 
-        The residual stream is float32 in any model. Rounding it at each step would lose the most
-        where a loop is deepest.
+        Example:
+            >>> states = model.hidden_states([[1, 2, 3]])
+            >>> bool(jnp.allclose(model.layer(0)(states[0]), states[1], atol=1e-4))
+            True
         """
-        attention, mlp = (1, 1) if scales is None else scales
-        x += attention * self.self_attn.join(mixed)
-        return x + mlp * self.mlp(self.post_attention_layernorm(x))
+        x = jnp.asarray(x)
+        specs = list(map(self.attention_spec, range(self.config.num_layers)))
+        positions = Positions.of(specs, as_mask(attention_mask, x.shape[:2]), 0, x.shape[1])
+        positions = positions._replace(layer=self.layer_index if layer is None else layer)
+        qkv = self.project_qkv(x, positions)
+        return self.finish(x, attend(qkv, qkv.read, positions)).astype(x.dtype)
+
+    def project_qkv(self, x: jax.Array, positions: Positions) -> QKV:
+        """The first half: the queries, keys and values of `x` [batch, time, hidden], after RoPE.
+
+        `positions` has `rotate`, which applies RoPE, `position_ids`, and the index of this `layer`.
+        """
+        return self.self_attn.project_qkv(self.input_layernorm(x), positions)
+
+    def finish(self, x: jax.Array, attn_output: jax.Array, scales: Scales = (1, 1)) -> jax.Array:
+        """The second half: the layer's input `x`, with each branch added at its scale."""
+        x += scales[0] * self.attention_branch(attn_output)
+        return x + scales[1] * self.mlp_branch(x)
+
+    def attention_branch(self, attn_output: jax.Array) -> jax.Array:
+        """What attention adds to the residual stream, from [batch, heads, time, head_dim]."""
+        return self.self_attn.project_output(attn_output)
+
+    def mlp_branch(self, x: jax.Array) -> jax.Array:
+        """What the MLP adds to the residual stream `x` [batch, time, hidden]."""
+        return self.mlp(self.post_attention_layernorm(x))
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        """The RoPE and the sliding window of the layer with this index. It is not traced."""
+        config = self.config
+        return AttentionSpec(
+            rope.frequencies(config.head_dim, config.rope_theta, config.rope_scaling),
+            config.sliding_window if layer in config.sliding_layers else None,
+        )
+
+    def flops_per_token(self) -> int:
+        """Of its weights' matmuls. Override it if a token uses only some, as with experts."""
+        return _matmul_flops(self)
+
+    def kv_flops_per_token(self) -> int:
+        """The part of those that makes keys and values, which `@cache=first` saves."""
+        return _matmul_flops([self.self_attn.k_proj, self.self_attn.v_proj])
+
+
+def _matmul_flops(modules: Any) -> int:
+    return 2 * sum(array.size for array in jax.tree.leaves(modules) if array.ndim >= 2)
+
+
+def check_overrides(block: object) -> None:
+    """Refuse a class with an override that a model would never run."""
+    if not (isinstance(block, type) and issubclass(block, Block)):
+        raise InputError(f"block must be a subclass of jaxloop.Block, not {quote(block)}.")
+    for name in ("__call__", "before_mixing", "after_mixing"):  # the last two are former names
+        if inspect.getattr_static(block, name, None) is not vars(Block).get(name):
+            raise InputError(
+                f"{block.__name__}.{name} would never run: a model runs a layer in two halves, "
+                "with the KV cache between them. Override project_qkv, attention_branch, "
+                "mlp_branch or finish instead."
+            )
+
+
+def new_layer(block: type[Block], config: Config, key: jax.Array, dtype: DTypeLike) -> Block:
+    """One layer with random weights. Refuses a subclass that a model could not run."""
+    check_overrides(block)
+    try:
+        inspect.signature(block.__init__).bind(None, config, rngs=None, dtype=dtype)
+    except TypeError as error:
+        raise InputError(
+            f"{block.__name__}.__init__ must take (config, *, rngs, dtype): {error}."
+        ) from None
+    layer = block(config, rngs=nnx.Rngs(key), dtype=dtype)
+    if nnx.state(layer, nnx.RngState):
+        raise InputError(
+            f"{block.__name__} holds a random generator, which would not advance between steps. "
+            "Use rngs only to draw weights in __init__."
+        )
+    # A model builds its layers under a trace, where Flax takes a bare array for a static value.
+    for _, module in list(nnx.iter_modules(layer)):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(module, name, nnx.data(value))
+    return layer

@@ -17,7 +17,32 @@ def as_stop_ids(ids: Iterable[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The shape of a decoder. `jaxloop.load` reads it from the checkpoint's own files."""
+    """The shape of a decoder. `jaxloop.load` reads it from the checkpoint's own files.
+
+    Attributes:
+        vocab_size: The rows of the embedding.
+        hidden_size: The width of the residual stream.
+        intermediate_size: The width of the MLP.
+        num_layers: The depth.
+        num_heads: The query heads.
+        num_kv_heads: The key/value heads, which groups of query heads share.
+        head_dim: The width of a head.
+        context_length: The most tokens in a prompt and its reply.
+        rope_theta: The base of RoPE's frequencies.
+        rope_scaling: Linear, Llama 3's or YaRN, if any.
+        norm_eps: Of every RMS norm.
+        qk_norm: Whether each head's queries and keys have an RMS norm, before RoPE.
+        qkv_bias: Whether those three projections have biases; likewise `output_bias`, `mlp_bias`.
+        tied_head: Whether the head uses the embedding's matrix.
+        sliding_window: The tokens that a sliding layer sees, the query's own included.
+        sliding_layers: The layers that have that window.
+        stop_ids: The tokens that end a reply.
+
+    Example:
+        >>> sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+        >>> jaxloop.Config(**sizes, num_layers=4, num_heads=4, num_kv_heads=2).context_length
+        32768
+    """
 
     vocab_size: int
     hidden_size: int
@@ -30,12 +55,12 @@ class Config:
     rope_theta: float = 1e6
     rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-6
-    qk_norm: bool = False  # an RMS norm on each head's queries and keys, before RoPE
+    qk_norm: bool = False
     qkv_bias: bool = True
     output_bias: bool = False
     mlp_bias: bool = False
     tied_head: bool = False
-    sliding_window: int | None = None  # the tokens that a sliding layer sees, with the query's
+    sliding_window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     stop_ids: tuple[int, ...] = ()
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,49 +12,60 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.model.attention_kernels import Kernel
-from jaxloop.model.block import Block
+from jaxloop.errors import require_integer
+from jaxloop.model.block import Block, new_layer
 from jaxloop.model.config import Config
-from jaxloop.model.inputs import as_ids_and_mask
-from jaxloop.model.kv_cache import Cache
+from jaxloop.model.forward import forward
+from jaxloop.model.inputs import as_inputs_and_mask, as_scales
 from jaxloop.model.layers import Linear, RMSNorm
-from jaxloop.model.positions import Positions
-from jaxloop.model.recurrence import (
-    Layers,
-    Setting,
-    Steps,
-    Stream,
-    Unrolled,
-    each_hidden,
-    run_steps,
-)
-from jaxloop.runtime.sharding import constrain, for_caller, on_mesh, sharding_for
+from jaxloop.model.layouts import Layers, layer_at
+from jaxloop.model.step_table import StepTable
+from jaxloop.runtime.sharding import for_caller, on_mesh, sharding_for
 from jaxloop.schedule import Schedule
+
+if TYPE_CHECKING:
+    from jaxloop.checkpoint.origin import Origin
 
 
 class Model(nnx.Module):
     """A Qwen, Llama or Mistral decoder that runs its layers in any order.
 
     The constructor draws random weights; `jaxloop.load` gives trained ones, on a mesh.
+
+    Args:
+        config: The model's shape.
+        rngs: Draws the weights.
+        dtype: Of the weights: float32 or bfloat16.
+        block: The class of its layers: `Block`, or a subclass of it.
+
+    Example:
+        >>> random = jaxloop.Model(model.config, rngs=nnx.Rngs(0))
+        >>> random.layout
+        'stacked'
     """
 
-    def __init__(self, config: Config, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
-        table = partial(
-            Linear, (config.vocab_size, config.hidden_size), ("vocab", None), dtype=dtype, rngs=rngs
-        )
+    def __init__(
+        self,
+        config: Config,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        block: type[Block] = Block,
+    ) -> None:
+        shape, axes = (config.vocab_size, config.hidden_size), ("vocab", None)
+        table = partial(Linear, shape, axes, float32_output=True, dtype=dtype, rngs=rngs)
         keys = jax.random.split(rngs.params(), config.num_layers)
         self.config = config
         self.mesh: Mesh | None = None
+        self.origin: Origin | None = None  # the checkpoint that `load` read
         self.embed_tokens = table()
-        self.layers: Layers = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key), dtype=dtype))(
-            keys
-        )
+        self.layers: Layers = nnx.vmap(lambda key: new_layer(block, config, key, dtype))(keys)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
         self.lm_head = None if config.tied_head else table()
 
     @property
     def dtype(self) -> np.dtype:
-        return self.norm.weight[...].dtype
+        return self.norm.weight.dtype  # type: ignore[no-any-return]
 
     @property
     def layout(self) -> str:
@@ -66,115 +77,95 @@ class Model(nnx.Module):
 
     def __call__(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         *,
         schedule: str | Schedule | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        scales: ArrayLike | None = None,
     ) -> jax.Array:
-        """The logits, float32 [batch, time, vocab]. Padding on either side changes nothing."""
-        return _run(_logits, self, input_ids, attention_mask, schedule)
+        """Run a schedule on whole sequences. Every token counts as part of a prompt.
+
+        Args:
+            input_ids: Integers [batch, time].
+            attention_mask: [batch, time], with 0 for padding, which may stand anywhere.
+            schedule: The order of the layers; by default the plain model.
+            inputs_embeds: Embeddings [batch, time, hidden], in place of `input_ids`.
+            scales: [steps, 2]: what multiplies the outputs of attention and the MLP at each step,
+                in place of the schedule's own scales. `jax.grad` reaches them.
+
+        Returns:
+            The logits, float32 [batch, time, vocab].
+
+        Example:
+            >>> schedule = jaxloop.Schedule.parse("block:1:3x2", model.config.num_layers)
+            >>> def logit(scales):
+            ...     return model([[1, 2, 3]], schedule=schedule, scales=scales)[0, -1, 4]
+            >>> scales = jnp.ones((len(schedule.path), 2))
+            >>> jax.grad(logit)(scales).shape == scales.shape
+            True
+        """
+        return self._run(input_ids, inputs_embeds, attention_mask, schedule, scales, collect=False)
 
     def hidden_states(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         *,
         schedule: str | Schedule | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        scales: ArrayLike | None = None,
     ) -> jax.Array:
-        """Float32 [steps + 1, batch, time, hidden]: the embeddings, then each step's output."""
-        return _run(_hidden_states, self, input_ids, attention_mask, schedule)
+        """The residual stream at every step of a schedule.
 
+        Args:
+            input_ids: This and the other arguments are those of calling the model.
 
-def steps_for(model: Model, schedule: str | Schedule | None) -> Steps:
-    return Steps.of(Schedule.parse(schedule, model.config.num_layers))
+        Returns:
+            Float32 [steps + 1, batch, time, hidden]: the embeddings, and then each step's output,
+            after any update rule and before the final norm.
 
+        Example:
+            >>> states = model.hidden_states([[1, 2, 3]], schedule="layer:0:1x3")
+            >>> len(states) - model.config.num_layers
+            3
+        """
+        return self._run(input_ids, inputs_embeds, attention_mask, schedule, scales, collect=True)
 
-def embed(model: Model, ids: jax.Array, mask: jax.Array) -> jax.Array:
-    hidden = model.embed_tokens.rows(jnp.where(mask, ids, 0))  # padding may hold any id
-    return constrain(hidden, model.mesh, ("batch", None, None))
+    def layer(self, index: int) -> Block:
+        """One layer, in either layout, to read or to call.
 
+        Args:
+            index: From 0, or negative to count from the end.
 
-def head(model: Model, hidden: jax.Array) -> jax.Array:
-    """Float32 logits from hidden states [batch, time, hidden]."""
-    table = model.embed_tokens if model.lm_head is None else model.lm_head
-    return constrain(table(model.norm(hidden), jnp.float32), model.mesh, ("batch", None, "vocab"))
+        Returns:
+            A `Block`. In the stacked layout it has a copy of the weights, so to change the model,
+            write to `model.layers`.
 
+        Example:
+            >>> model.layer(-1).input_layernorm.weight.shape == (model.config.hidden_size,)
+            True
+        """
+        depth = self.config.num_layers
+        return layer_at(self.layers, require_integer("The layer", index, -depth, depth - 1) % depth)
 
-def begin(
-    model: Model,
-    prefix: Cache | None,
-    ids: jax.Array,
-    mask: jax.Array,
-    steps: Steps,
-    kernel: Kernel | None = None,
-) -> tuple[jax.Array, Cache]:
-    """The logits [batch, vocab] after each prompt, and a cache that just holds the prompts.
-
-    `prefix` is such a cache of one row: the tokens that come before `ids` in every prompt.
-    """
-    batch, time = ids.shape
-    whole = mask if prefix is None else jnp.hstack([jnp.repeat(prefix.mask, batch, axis=0), mask])
-    width = whole.shape[1]
-    cache = Cache.empty(model.config, steps.size, batch, width, model.dtype).marked(whole)
-    positions = Positions.of(model.config, whole, width - time, time)
-    setting = Setting(model.layers, positions, model.mesh, prefix, kernel)
-    return _cached_pass(model, setting, steps, embed(model, ids, mask), cache)
-
-
-def extend(
-    model: Model, cache: Cache, ids: jax.Array, steps: Steps | Unrolled
-) -> tuple[jax.Array, Cache]:
-    """Append tokens to the cache; return the logits [batch, vocab] after the last, and the cache.
-
-    The caller sees to it that they fit.
-    """
-    mask = jnp.ones(ids.shape, bool)
-    cache = cache.marked(mask)
-    positions = Positions.of(model.config, cache.mask, cache.filled, ids.shape[1])
-    setting = Setting(model.layers, positions, model.mesh)
-    return _cached_pass(model, setting, steps, embed(model, ids, mask), cache)
-
-
-def _cached_pass(
-    model: Model, setting: Setting, steps: Steps | Unrolled, hidden: jax.Array, cache: Cache
-) -> tuple[jax.Array, Cache]:
-    hidden, written, _ = run_steps(
-        setting, steps, Stream.start(hidden, steps, cache.sharded(model.mesh))
-    )
-    assert written is not None
-    filled = (setting.positions.columns[-1] + 1).astype(jnp.int32)
-    return head(model, hidden[:, -1:])[:, 0], written._replace(filled=filled)
-
-
-def _whole(model: Model, mask: jax.Array) -> Setting:
-    return Setting(model.layers, Positions.of(model.config, mask, 0, mask.shape[1]), model.mesh)
-
-
-def _run(
-    program: Callable[[Model, jax.Array, jax.Array, Steps], jax.Array],
-    model: Model,
-    input_ids: ArrayLike,
-    attention_mask: ArrayLike | None,
-    schedule: str | Schedule | None,
-) -> jax.Array:
-    steps = steps_for(model, schedule)
-    ids, mask = as_ids_and_mask(input_ids, attention_mask, model.config)
-    if model.mesh is not None:  # they may be on the caller's own, unfactored mesh
-        ids, mask = jax.device_put(
-            (ids, mask), sharding_for(model.mesh, ids.shape, ("batch", None))
-        )
-    with on_mesh(model.mesh):
-        result = program(model, ids, mask, steps)
-    return for_caller(result)
-
-
-@jax.jit
-def _logits(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
-    first = Stream.start(embed(model, ids, mask), steps)
-    return head(model, run_steps(_whole(model, mask), steps, first).hidden)
-
-
-@jax.jit
-def _hidden_states(model: Model, ids: jax.Array, mask: jax.Array, steps: Steps) -> jax.Array:
-    first = Stream.start(embed(model, ids, mask), steps)
-    return jnp.concatenate([first.hidden[None], each_hidden(_whole(model, mask), steps, first)])
+    def _run(
+        self,
+        input_ids: ArrayLike | None,
+        inputs_embeds: ArrayLike | None,
+        attention_mask: ArrayLike | None,
+        schedule: str | Schedule | None,
+        scales: ArrayLike | None,
+        *,
+        collect: bool,
+    ) -> jax.Array:
+        table = StepTable.of(Schedule.parse(schedule, self.config.num_layers))
+        if scales is not None:
+            table = table.with_scales(as_scales(scales, table.size))
+        inputs, mask = as_inputs_and_mask(input_ids, inputs_embeds, attention_mask, self.config)
+        if self.mesh is not None:  # they may be on the caller's own mesh, whose axes differ
+            by_row = sharding_for(self.mesh, mask.shape, ("batch", None))
+            inputs, mask = jax.device_put((inputs, mask), by_row)
+        with on_mesh(self.mesh):
+            result = forward(self, inputs, mask, table, collect=collect)
+        return for_caller(result)

@@ -1,4 +1,4 @@
-"""Checks on token ids and masks. They run on the host, because XLA clamps a bad index silently."""
+"""Checks on a model's inputs. They run on the host, because XLA clamps a bad index silently."""
 
 from typing import Any
 
@@ -19,22 +19,52 @@ def as_mask(attention_mask: Any, shape: tuple[int, ...]) -> jax.Array:
     return mask
 
 
-def as_ids_and_mask(
-    input_ids: Any, attention_mask: Any, config: Config
+def as_inputs_and_mask(
+    input_ids: Any, inputs_embeds: Any, attention_mask: Any, config: Config
 ) -> tuple[jax.Array, jax.Array]:
-    """Checked [batch, time] arrays. Of some, only the shapes and types can be checked."""
+    """Int32 ids or float32 embeddings, and their mask. Traced values cannot be checked."""
+    if (input_ids is None) == (inputs_embeds is None):
+        raise InputError("Give exactly one of input_ids and inputs_embeds.")
+    inputs = _as_ids(input_ids) if inputs_embeds is None else _as_embeddings(inputs_embeds, config)
+    with jax.ensure_compile_time_eval():
+        mask = as_mask(attention_mask, inputs.shape[:2])
+        if _is_visible(mask):
+            real = np.asarray(mask)
+            if inputs_embeds is None and _is_visible(inputs):
+                check_vocabulary(np.asarray(inputs)[real], config)
+            if inputs_embeds is not None or _is_visible(inputs):
+                config.check_context(int(real.sum(axis=1).max()))
+    return jnp.asarray(inputs, jnp.int32 if inputs_embeds is None else jnp.float32), mask
+
+
+def as_scales(scales: Any, steps: int) -> jax.Array:
+    array = jnp.asarray(scales, jnp.float32)
+    if array.shape != (steps, 2):
+        raise InputError(f"scales must have shape [{steps} steps, 2], not {array.shape}.")
+    return array
+
+
+def _as_ids(input_ids: Any) -> jax.Array | np.ndarray:
     ids = _as_array(input_ids, "input_ids")
     if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise InputError(
             f"input_ids must be integers of shape [batch, time], not {ids.dtype} of {ids.shape}."
         )
-    with jax.ensure_compile_time_eval():
-        mask = as_mask(attention_mask, ids.shape)
-        if all(map(_is_visible, (ids, mask))):
-            real = np.asarray(mask)
-            check_vocabulary(np.asarray(ids)[real], config)
-            config.check_context(int(real.sum(axis=1).max()))
-    return jnp.asarray(ids, jnp.int32), mask
+    return ids
+
+
+def _as_embeddings(inputs_embeds: Any, config: Config) -> jax.Array | np.ndarray:
+    x = _as_array(inputs_embeds, "inputs_embeds")
+    if (
+        x.shape[2:] != (config.hidden_size,)
+        or not x.size
+        or not jnp.issubdtype(x.dtype, jnp.floating)
+    ):
+        raise InputError(
+            f"inputs_embeds must be floats of shape [batch, time, {config.hidden_size}], not "
+            f"{x.dtype} of {x.shape}."
+        )
+    return x
 
 
 def check_vocabulary(ids: np.ndarray, config: Config) -> None:
@@ -46,7 +76,7 @@ def check_vocabulary(ids: np.ndarray, config: Config) -> None:
 
 
 def _is_visible(array: jax.Array | np.ndarray) -> bool:
-    """A trace hides an array's values, and so do other hosts."""
+    """Whether this host can read its values: it is not traced, and no other host holds a part."""
     if isinstance(array, jax.core.Tracer):
         return False
     return isinstance(array, np.ndarray) or array.is_fully_addressable

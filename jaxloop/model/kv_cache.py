@@ -1,4 +1,4 @@
-"""The key/value cache: one slot for each step of the schedule."""
+"""The KV cache: a slot for each step of the schedule that makes keys and values."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.model.attention_kernels import Heads
+from jaxloop.model.attention_kernels import QKV
 from jaxloop.model.config import Config
-from jaxloop.runtime.backend import cache_dtype
 from jaxloop.runtime.sharding import constrain
 
 CACHE_AXES = ("batch", "heads", None, None)
@@ -24,31 +23,36 @@ def cache_shape(config: Config, slots: int, batch: int, capacity: int) -> tuple[
     return slots, batch, config.num_kv_heads, capacity, config.head_dim
 
 
-class Cache(NamedTuple):
-    """All rows write at the same column, and the mask hides the padding that this takes."""
+class KVCache(NamedTuple):
+    """Prompts are padded on the left, so every row writes at the same cache position."""
 
     keys: Slots  # a slot is [batch, kv_heads, head_dim, capacity]
     values: Slots  # a slot is [batch, kv_heads, capacity, head_dim]
-    mask: jax.Array  # bool [batch, capacity]: the columns that hold a real token
-    filled: jax.Array  # int32 []: the next column to write
+    mask: jax.Array  # bool [batch, capacity]: the cache positions that hold a real token
+    filled: jax.Array  # int32 []: the next cache position to write
 
     @classmethod
     def empty(
         cls, config: Config, slots: int, batch: int, capacity: int, dtype: DTypeLike
-    ) -> Cache:
+    ) -> KVCache:
+        """`dtype` is how it is stored, as `backend.cache_dtype` chooses."""
         # Zeros, because a masked NaN would still poison the product with the values.
-        zeros = jnp.zeros(cache_shape(config, slots, batch, capacity), cache_dtype(dtype))
+        zeros = jnp.zeros(cache_shape(config, slots, batch, capacity), dtype)
         return cls(zeros.mT, zeros, jnp.zeros((batch, capacity), bool), jnp.int32(0))
+
+    @property
+    def slots(self) -> int:
+        return len(self.keys)
 
     @property
     def capacity(self) -> int:
         return self.mask.shape[1]
 
-    def sharded(self, mesh: Mesh | None) -> Cache:
+    def sharded(self, mesh: Mesh | None) -> KVCache:
         keys, values = jax.tree.map(lambda x: constrain(x, mesh, CACHE_AXES), self[:2])
-        return Cache(keys, values, constrain(self.mask, mesh, ("batch", None)), self.filled)
+        return KVCache(keys, values, constrain(self.mask, mesh, ("batch", None)), self.filled)
 
-    def grown(self, capacity: int) -> Cache:
+    def grown(self, capacity: int) -> KVCache:
         def pad(x: jax.Array, axis: int) -> jax.Array:
             widths = [(0, 0)] * x.ndim
             widths[axis] = 0, capacity - self.capacity
@@ -56,29 +60,41 @@ class Cache(NamedTuple):
 
         keys = jax.tree.map(lambda x: pad(x, -1), self.keys)
         values = jax.tree.map(lambda x: pad(x, -2), self.values)
-        return Cache(keys, values, pad(self.mask, -1), self.filled)
+        return KVCache(keys, values, pad(self.mask, -1), self.filled)
 
-    def unstacked(self) -> Cache:
+    def unstacked(self) -> KVCache:
         return self._replace(keys=tuple(self.keys), values=tuple(self.values))
 
-    def marked(self, mask: jax.Array) -> Cache:
+    def marked(self, mask: jax.Array) -> KVCache:
         """With `mask` [batch, time] saying which of the tokens about to be written are real."""
         marks = jax.lax.dynamic_update_slice_in_dim(self.mask, mask, self.filled, axis=1)
         return self._replace(mask=marks)
 
-    def write(self, slot: ArrayLike, heads: Heads) -> Cache:
-        """With the new keys and values added to a slot, in place."""
-        stored = cache_dtype(heads.keys.dtype)
-        keys = _written(self.keys, slot, heads.keys.view(stored), (0, 0, 0, self.filled))
-        values = _written(self.values, slot, heads.values.view(stored), (0, 0, self.filled, 0))
+    def write(self, slot: ArrayLike, qkv: QKV) -> KVCache:
+        """With the new keys and values written into a slot, at `filled`. XLA does it in place."""
+        keys = _written(self.keys, slot, self._as_stored(qkv.keys), (0, 0, 0, self.filled))
+        values = _written(self.values, slot, self._as_stored(qkv.values), (0, 0, self.filled, 0))
+        return self._replace(keys=keys, values=values)
+
+    def fill(self, slot: ArrayLike, qkv: QKV) -> KVCache:
+        """`write` for a whole slot at once. It does nothing if the cache has no such slot."""
+        keys, values = jax.tree.map(
+            lambda slots, new: slots.at[slot].set(self._as_stored(new), mode="drop"),
+            (self.keys, self.values),
+            (qkv.keys, qkv.values),
+        )
         return self._replace(keys=keys, values=values)
 
     def read(self, slot: ArrayLike, start: ArrayLike, size: int) -> tuple[jax.Array, jax.Array]:
-        """The keys and values in `size` columns of a slot."""
+        """The keys and values at `size` cache positions of a slot."""
         keys = _cut(self.keys, slot, start, size, -1)
         values = _cut(self.values, slot, start, size, -2)
         dtype = jnp.bfloat16 if keys.dtype == jnp.uint16 else keys.dtype
         return keys.view(dtype), values.view(dtype)
+
+    def _as_stored(self, x: jax.Array) -> jax.Array:
+        stored = self.keys[0].dtype if isinstance(self.keys, tuple) else self.keys.dtype
+        return x.view(stored) if stored == jnp.uint16 else x.astype(stored)
 
 
 def _cut(slots: Slots, slot: ArrayLike, start: ArrayLike, size: int, axis: int) -> jax.Array:

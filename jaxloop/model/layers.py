@@ -18,7 +18,7 @@ _FEW_ROWS = 128
 def contract(
     subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """An einsum with a result in `dtype`, whose float32 inputs no GPU or TPU may round."""
+    """An einsum with a result in `dtype`. Float32 inputs keep full precision on a GPU or TPU."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
@@ -32,7 +32,10 @@ def to_int8(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class Linear(nnx.Module):
-    """A matrix stored as [out, in], as checkpoints store it. Every use of a matrix is here."""
+    """A matrix stored as [out, in], as checkpoints store it, in a float dtype or in int8.
+
+    It is called with its input alone, so that `nnx.LoRA` or any other module can take its place.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class Linear(nnx.Module):
         axes: Axes,
         *,
         bias: bool = False,
+        float32_output: bool = False,
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
@@ -47,13 +51,14 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(weight, axes=axes)
         self.bias = nnx.Param(jnp.zeros(shape[0], dtype), axes=axes[:1]) if bias else None
         self.scale: nnx.Param[jax.Array] | None = nnx.data(None)  # of each row of an int8 weight
+        self.float32_output = float32_output
 
     def quantize(self) -> None:
         (weight, scale), axes = to_int8(self.weight[...]), self.weight.axes
         self.weight, self.scale = nnx.Param(weight, axes=axes), nnx.Param(scale, axes=axes[:1])
 
     def rows(self, ids: jax.Array) -> jax.Array:
-        """In float32. An id past the matrix, which a trace hides from any check, gives NaN."""
+        """The embedding lookup, in float32. An id out of range gives NaN, not another's row."""
 
         def take(table: nnx.Param[jax.Array]) -> jax.Array:
             return table[...].at[ids].get(mode="fill", wrap_negative_indices=False)
@@ -61,18 +66,19 @@ class Linear(nnx.Module):
         rows = take(self.weight).astype(jnp.float32)
         return rows if self.scale is None else rows * take(self.scale)[..., None]
 
-    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        """The product with `x`, which has the model's dtype, in that or else in `dtype`."""
-        # Integers are exact in either dtype, and their scales wait for the far smaller product.
-        weight, dtype = self.weight[...].astype(x.dtype), dtype or x.dtype
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """The product with `x`, in the dtype of `x` unless `float32_output` is set."""
+        dtype = jnp.float32 if self.float32_output else x.dtype
+        # int8 converts exactly. Its scales multiply the product, which is far smaller than it.
+        weight = self.weight[...].astype(x.dtype)
         if on_cpu() and 1 < x.size // x.shape[-1] <= _FEW_ROWS:
-            # XLA repacks the right operand, so that should be the small one. The barrier keeps it
-            # from swapping them back.
+            # XLA's CPU matmul repacks its right operand, so the few rows go on the right. The
+            # optimisation barrier keeps XLA from swapping the operands back.
             product = contract("oi,mi->om", weight, x.reshape(-1, x.shape[-1]))
             product = jax.lax.optimization_barrier(product)
             y: jax.Array = product.T.reshape(*x.shape[:-1], -1)
         else:
-            # A float32 result that is rounded at once is wasted traffic, but a CPU's fastest path.
+            # A CPU is fastest with a float32 result. An accelerator needs one only to add a bias.
             wide = on_cpu() or self.bias is not None
             y = contract("...i,oi->...o", x, weight, jnp.float32 if wide else dtype)
         if self.scale is not None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jaxloop.model.block import Block
 from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
 from jaxloop.model.layers import Linear
+from jaxloop.model.layouts import is_variable
 from jaxloop.runtime.sharding import Axes
 
 M = TypeVar("M", bound=nnx.Module)
@@ -21,7 +22,7 @@ Arrays = Mapping[str, jax.Array]
 
 
 class Parameter(NamedTuple):
-    """As the stacked layout holds it."""
+    """One array of a model, as the stacked layout holds it."""
 
     name: str  # its attribute path in the Model, as in `layers.mlp.up_proj.weight`
     shape: tuple[int, ...]  # with a leading axis of layers, if it is stacked
@@ -40,11 +41,12 @@ class Parameter(NamedTuple):
 
 @cache
 def parameters(
-    config: Config, dtype: str = "float32", quantize: str | None = None
+    config: Config, dtype: str = "float32", quantize: str | None = None, block: type[Block] = Block
 ) -> tuple[Parameter, ...]:
+    """One that declares no `axes`, as a subclass's may not, is replicated on every device."""
     return tuple(
-        Parameter(name, variable.shape, variable.axes, variable.dtype)
-        for name, variable in _variables(_abstract_model(config, dtype, quantize)).items()
+        Parameter(name, variable.shape, getattr(variable, "axes", ()), variable.dtype)
+        for name, variable in variables(abstract_model(config, dtype, quantize, block)).items()
     )
 
 
@@ -52,47 +54,58 @@ def parameter_count(config: Config) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters(config))
 
 
-def assemble(
-    config: Config,
-    mesh: Mesh,
-    quantize: str | None,
-    outer: Arrays,
-    layers: Arrays | Sequence[Arrays],
+def abstract_model(
+    config: Config, dtype: str = "float32", quantize: str | None = None, block: type[Block] = Block
 ) -> Model:
-    """A Model around arrays named as its parameters: stacked, or a mapping for each layer."""
-    model = _abstract_model(config, "float32", quantize)
-    model.mesh = mesh
+    """A Model with a shape and a dtype in the place of each array."""
 
-    def block(arrays: Arrays) -> Block:
-        assert isinstance(model.layers, Block)
-        return _filled(nnx.clone(model.layers), arrays, "layers.")
-
-    model.layers = block(layers) if isinstance(layers, Mapping) else nnx.List(map(block, layers))
-    return _filled(model, outer)
-
-
-def _filled(module: M, arrays: Arrays, prefix: str = "") -> M:
-    variables = _variables(module)
-    for name, array in arrays.items():
-        variables[name.removeprefix(prefix)].set_value(array)
-    return module
-
-
-def _abstract_model(config: Config, dtype: str, quantize: str | None) -> Model:
     def build() -> Model:
-        model = Model(config, rngs=nnx.Rngs(0), dtype=dtype)
-        for _, node in list(nnx.iter_graph(model)):
-            if quantize and isinstance(node, Linear):
-                node.quantize()
-        return model
+        return quantized(Model(config, rngs=nnx.Rngs(0), dtype=dtype, block=block), quantize)
 
     model: Model = jax.eval_shape(build)
     return model
 
 
-def _variables(module: nnx.Module) -> dict[str, nnx.Param[jax.Array]]:
-    return {
-        ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(module)
-        if isinstance(node, nnx.Param)
-    }
+def quantized(module: M, quantize: str | None) -> M:
+    for _, node in list(nnx.iter_graph(module)):
+        if quantize and isinstance(node, Linear):
+            node.quantize()
+    return module
+
+
+def assemble(
+    abstract: Model, mesh: Mesh, outer: Arrays, layers: Arrays | Sequence[Arrays]
+) -> Model:
+    """Fill an abstract model with arrays named as its parameters: stacked, or for each layer."""
+
+    def block(arrays: Arrays) -> Block:
+        assert isinstance(abstract.layers, Block)
+        return _filled(abstract.layers, arrays, "layers.")
+
+    model = _filled(abstract, outer)
+    model.mesh = mesh
+    model.layers = block(layers) if isinstance(layers, Mapping) else nnx.List(map(block, layers))
+    return model
+
+
+def variables(module: nnx.Module) -> dict[str, Any]:
+    """Each `nnx.Variable` or bare array in a module, by its attribute path."""
+    leaves = jax.tree.leaves_with_path(module, is_leaf=is_variable)
+    return {_name(path): leaf for path, leaf in leaves}
+
+
+def arrays_of(module: nnx.Module) -> dict[str, jax.Array]:
+    found = variables(module).items()
+    return {name: leaf.get_value() if is_variable(leaf) else leaf for name, leaf in found}
+
+
+def _filled(module: M, arrays: Arrays, prefix: str = "") -> M:
+    def fill(path: Any, leaf: Any) -> Any:
+        return jax.tree.map(lambda old: arrays.get(prefix + _name(path), old), leaf)
+
+    filled: M = jax.tree.map_with_path(fill, module, is_leaf=is_variable)
+    return filled
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

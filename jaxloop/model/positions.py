@@ -1,7 +1,8 @@
-"""Where the tokens stand: their rotary angles, and which keys each may see."""
+"""Where the tokens stand: their position ids, their RoPE angles, and which keys each may see."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,46 +10,65 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloop.model import rope
-from jaxloop.model.config import Config
+from jaxloop.model.rope import Rope
+
+
+class AttentionSpec(NamedTuple):
+    """What may differ between the layers of one model, apart from their weights."""
+
+    rope: Rope | None  # None for a layer with no position embedding
+    window: int | None = None  # the tokens that a query sees, its own included; None for all
 
 
 class Positions(NamedTuple):
-    """Computed once for a pass: positions do not advance between steps.
+    """Computed once for all the steps of a schedule, since looping does not move a token.
 
-    A token sees the real tokens up to its own column, or in a sliding layer the last of them.
+    Each layer's `AttentionSpec` is held as arrays, which a scan over the layers can index.
     """
 
-    mask: jax.Array  # bool [batch, keys]: the columns that hold a real token
-    columns: jax.Array  # int32 [time]: those of this pass's tokens, which are consecutive
-    ranks: jax.Array  # int32 [batch, time]: the number of real tokens before each
-    cos: jax.Array  # float32 [batch, time, head_dim / 2]
+    mask: jax.Array  # bool [batch, keys]: the cache positions that hold a real token
+    cache_positions: jax.Array  # int32 [time]: those of the new tokens, which are consecutive
+    position_ids: jax.Array  # int32 [batch, time]: the number of real tokens before each
+    cos: jax.Array  # float32 [RoPE tables, batch, time, head_dim / 2]
     sin: jax.Array
-    windows: jax.Array | None  # int32 [layers]: the real tokens that each sees, if any misses some
+    rope_tables: jax.Array | None  # int32 [layers]: the table that each uses, if there are several
+    windows: jax.Array | None  # int32 [layers], if any window is shorter than the keys
+    layer: ArrayLike = 0  # the index of the layer that is running
 
     @classmethod
-    def of(cls, config: Config, mask: jax.Array, start: jax.Array | int, time: int) -> Positions:
-        """For the `time` columns from `start`. Padding changes no token's angles."""
-        ranks = jax.lax.dynamic_slice_in_dim(jnp.cumsum(mask, axis=1) - 1, start, time, axis=1)
-        speeds, size = rope.frequencies(config.head_dim, config.rope_theta, config.rope_scaling)
-        angles = ranks[..., None].astype(jnp.float32) * np.asarray(speeds, np.float32)
-        width, windows = mask.shape[1], None
-        if config.sliding_layers and (window := config.sliding_window or width) < width:
-            sliding = np.isin(range(config.num_layers), config.sliding_layers)
-            windows = jnp.where(sliding, window, width)
-        cos, sin = size * jnp.cos(angles), size * jnp.sin(angles)
-        return cls(mask, start + jnp.arange(time), ranks, cos, sin, windows)
+    def of(
+        cls, specs: Sequence[AttentionSpec], mask: jax.Array, start: jax.Array | int, time: int
+    ) -> Positions:
+        """For `time` new tokens from cache position `start`. Padding changes no token's angles."""
+        ids = jax.lax.dynamic_slice_in_dim(jnp.cumsum(mask, axis=1) - 1, start, time, axis=1)
+        tables, width = list(dict.fromkeys(spec.rope for spec in specs)), mask.shape[1]
+        pairs = max(len(table.frequencies) if table else 1 for table in tables)
+        speeds, sizes = zip(*(table or Rope((0.0,) * pairs) for table in tables), strict=True)
+        angles = ids[..., None].astype(jnp.float32) * np.array(speeds, np.float32)[:, None, None]
+        size = jnp.array(sizes, np.float32)[:, None, None, None]
+        windows = [min(spec.window or width, width) for spec in specs]
+        return cls(
+            mask,
+            start + jnp.arange(time),
+            ids,
+            size * jnp.cos(angles),
+            size * jnp.sin(angles),
+            jnp.array([tables.index(spec.rope) for spec in specs]) if len(tables) > 1 else None,
+            jnp.array(windows) if min(windows) < width else None,
+        )
 
-    def first_seen(self, layer: ArrayLike) -> jax.Array | None:
-        """Int32 [batch, time]: the first column in each token's window. Padding takes no room."""
+    def window_starts(self) -> jax.Array | None:
+        """Int32 [batch, time]: the first cache position that each token sees, skipping padding."""
         if self.windows is None:
             return None
-        counts, passed = jnp.cumsum(self.mask, axis=1), self.ranks + 1 - self.windows[layer]
-        first: jax.Array = jax.vmap(jnp.searchsorted)(counts, passed + 1)
-        return first
+        tokens_so_far = jnp.cumsum(self.mask, axis=1)
+        left_behind = self.position_ids + 1 - self.windows[self.layer]
+        starts: jax.Array = jax.vmap(jnp.searchsorted)(tokens_so_far, left_behind + 1)
+        return starts
 
     def rotate(self, x: jax.Array) -> jax.Array:
-        """RoPE on `x` [batch, heads, time, head_dim], computed in float32."""
-        cos, sin = self.cos[:, None], self.sin[:, None]
+        """This layer's RoPE on `x` [batch, heads, time, head_dim], computed in float32."""
+        table = 0 if self.rope_tables is None else self.rope_tables[self.layer]
+        cos, sin = self.cos[table][:, None], self.sin[table][:, None]
         low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)

@@ -1,195 +1,183 @@
-"""A schedule as compiled recurrence: a table of steps, one step function, and its drivers."""
+"""A schedule as compiled recurrence: `run_step` runs one layer, and `run_steps` is the one loop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxloop.model.attention_kernels import Heads, Kernel, Read, attend, attend_fused
-from jaxloop.model.block import Block
-from jaxloop.model.kv_cache import Cache
+from jaxloop.model.attention_kernels import QKV, Kernel, ReadKV, attend, attend_fused
+from jaxloop.model.between_passes import LoopState, end_pass, start_unit
+from jaxloop.model.block import Block, Scales
+from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.layouts import Layers, with_layer
 from jaxloop.model.positions import Positions
-from jaxloop.runtime import backend
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.sharding import constrain
-from jaxloop.schedule import Schedule
-from jaxloop.schedule.notation import Step
+from jaxloop.schedule.steps import Step
 
 T = TypeVar("T")
 
-# The two layouts: one Block whose parameters have a leading axis of layers, or a Block for each.
-Layers = Block | nnx.List[Block]
-
-_COLUMN_TYPES = np.int32, np.float32, bool, np.float32, bool, np.float32  # of a Step's fields
+_REUSED_KV = "reused_kv"
 
 
-class Blend(NamedTuple):
-    """The columns for `@step` and `@anchor`, named as in a `Step`."""
-
-    opens: ArrayLike  # bool [steps]
-    size: ArrayLike  # float32 [steps]
-    keeps: ArrayLike  # bool [steps]
-    anchor: ArrayLike  # float32 [steps]
-
-
-class Steps(NamedTuple):
-    """A row for each step. It is data, so schedules of one length share a compiled program.
-
-    Columns that would change nothing are left out, and then cost nothing.
-    """
-
-    layer: ArrayLike  # int32 [steps]
-    slot: ArrayLike  # int32 [steps]: never shared, as if the layers were copied out
-    scales: ArrayLike | None = None  # float32 [steps, 2]
-    blend: Blend | None = None
-
-    @classmethod
-    def of(cls, schedule: Schedule) -> Steps:
-        return next(cls.alike([schedule]))
-
-    @classmethod
-    def alike(cls, schedules: Sequence[Schedule]) -> Iterator[Steps]:
-        """Tables of one shape, for one program. The shorter ones end in rows that must not run."""
-        longest = max(len(schedule.steps) for schedule in schedules)
-        scaled, blended = any(s.scaled for s in schedules), any(s.blended for s in schedules)
-        for schedule in schedules:
-            rows = [*schedule.steps, *[Step(0)] * (longest - len(schedule.steps))]
-            layer, scales, *blend = map(np.array, zip(*rows, strict=True), _COLUMN_TYPES)
-            slot = np.arange(longest, dtype=np.int32)
-            yield cls(layer, slot, scales if scaled else None, Blend(*blend) if blended else None)
-
-    @property
-    def size(self) -> int:
-        return np.size(self.slot)
-
-    def row(self, index: ArrayLike) -> Steps:
-        row: Steps = jax.tree.map(lambda column: column[index], self)
-        return row
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Unrolled:
-    """The same rows as constants, so that the program names each step's weights and slot."""
-
-    rows: tuple[Steps, ...]
-
-    @classmethod
-    def of(cls, steps: Steps) -> Unrolled:
-        def constant(cell: np.ndarray) -> Any:
-            return tuple(cell.tolist()) if cell.ndim else cell.item()
-
-        return cls(tuple(jax.tree.map(constant, steps.row(at)) for at in range(steps.size)))
-
-
-class Setting(NamedTuple):
-    """What all the steps of a pass share."""
+class Context(NamedTuple):
+    """What is the same at every step."""
 
     layers: Layers
     positions: Positions
     mesh: Mesh | None
-    prefix: Cache | None = None  # of one row: the tokens before every row's own
+    prefix: KVCache | None = None  # of one row: the tokens that come before every row's own
     kernel: Kernel | None = None  # for fused attention
+    is_reply: ArrayLike = False  # bool [batch, time]: the tokens that @on=prompt does not loop
 
 
-class Stream(NamedTuple):
+class Carry(NamedTuple):
     """What one step hands to the next."""
 
-    hidden: jax.Array  # float32 [batch, time, hidden]
-    cache: Cache | None
-    kept: tuple[jax.Array, jax.Array] | None  # for a blend: the pass's input, and the anchor
+    hidden: jax.Array  # float32 [batch, time, hidden]: the residual stream
+    cache: KVCache | None
+    loop: LoopState | None  # None if nothing happens between the schedule's passes
 
     @classmethod
-    def start(
-        cls, hidden: jax.Array, steps: Steps | Unrolled, cache: Cache | None = None
-    ) -> Stream:
-        blend = (steps if isinstance(steps, Steps) else steps.rows[0]).blend
-        return cls(hidden, cache, None if blend is None else (hidden, hidden))
+    def start(cls, hidden: jax.Array, table: StepTable, cache: KVCache | None) -> Carry:
+        return cls(hidden, cache, start_unit(table, hidden) if table.uses("ends_pass") else None)
+
+    def extra_passes(self, mask: ArrayLike) -> jax.Array:
+        """Int32 [batch]: the passes after the first that each row's tokens used under `@halt`."""
+        if self.loop is None or self.loop.extra_passes is None:
+            return jnp.zeros(len(self.hidden), jnp.int32)
+        return self.loop.extra_passes.sum(axis=1, where=mask)
+
+    def sharded(self, mesh: Mesh | None) -> Carry:
+        by_row = partial(constrain, mesh=mesh, axes=("batch", None, None))
+        loop = self.loop
+        if loop is not None:
+            x, first_output = jax.tree.map(by_row, (loop.x, loop.first_output))
+            loop = loop._replace(x=x, first_output=first_output)
+        return Carry(by_row(self.hidden), self.cache and self.cache.sharded(mesh), loop)
 
 
-def with_layer(layers: Layers, index: ArrayLike, method: Callable[..., T], *inputs: Any) -> T:
-    """Call a method of layer `index`. This alone knows how each layout finds a layer."""
-    if isinstance(layers, Block):
-        layers, inputs = _tied(layers, inputs)
-        return method(jax.tree.map(lambda stacked: stacked[index], layers), *inputs)
-    method = cast(Callable[..., T], jax.jit(method))  # traced once, and not once for each layer
-    if isinstance(index, int):
-        layer, inputs = _tied(layers[index], inputs)
-        return method(layer, *inputs)
-    result: T = jax.lax.switch(index, [partial(method, layer) for layer in layers], *inputs)
+def run_steps(
+    context: Context,
+    table: StepTable,
+    carry: Carry,
+    *,
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    collect: bool = False,
+    remat: bool = False,
+) -> tuple[Carry, jax.Array | None]:
+    """Run a table's steps in order. Every forward pass, prefill, decoding step and score does.
+
+    Args:
+        context: The layers and the tokens' positions.
+        table: The schedule.
+        carry: The state before the first step.
+        bounds: Run only the rows from one index to another. They may be traced, so that one
+            program serves every schedule of a sweep, but then there is no gradient.
+        collect: Also return the hidden state after each step, [steps, batch, time, hidden].
+        remat: For a gradient, keep only each step's input, and compute the rest again.
+
+    Returns:
+        The state after the last step, and what was collected or None.
+    """
+
+    def visit(carry: Carry, row: dict[str, Any]) -> tuple[Carry, jax.Array | None]:
+        carry = run_step(context, table, Step(**row), carry)
+        return carry, carry.hidden if collect else None
+
+    def visit_row(index: jax.Array, carry: Carry) -> Carry:
+        return visit(carry, {name: column[index] for name, column in table.columns.items()})[0]
+
+    assert (bounds is None and table.unrolled is None) or not (collect or remat)
+    if bounds is not None:
+        return jax.lax.fori_loop(*bounds, visit_row, carry), None
+    if table.unrolled is not None:
+        for step in table.unrolled:
+            carry = run_step(context, table, step, carry)
+        return carry, None
+    # Without this policy, a step that reads one slot would keep the whole cache for the gradient.
+    policy = jax.checkpoint_policies.save_only_these_names(_REUSED_KV)
+    body = jax.checkpoint(visit, prevent_cse=False, policy=policy) if remat else visit
+    return jax.lax.scan(body, carry, table.columns)
+
+
+def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Carry:
+    """Run one layer, and the update rule if a pass ends there. `step`'s fields may be traced."""
+    x, cache, loop = carry
+    if loop is not None:
+        loop = _cond(step.starts_unit, partial(start_unit, table, x), lambda same: same, loop)
+
+    positions = context.positions._replace(layer=step.layer)
+    qkv = _queries_keys_values(context.layers, step, x, positions, cache)
+    if context.prefix is not None:
+        prefix = context.prefix.read(step.slot, 0, context.prefix.capacity)
+        qkv = qkv.after(*(each.astype(qkv.queries.dtype) for each in prefix))
+
+    # The KV cache is written here, outside `with_layer`, because XLA copies what a switch updates.
+    if cache is not None:
+        has_every_slot = cache.slots >= table.prefix_slots
+        cache = cache.write(step.slot, qkv) if has_every_slot else cache.fill(step.slot, qkv)
+
+    # A prefill has all its keys at hand. Reading them back would make XLA copy the whole cache.
+    read: ReadKV = qkv.read
+    if cache is not None and qkv.keys.shape[-1] < cache.capacity:
+        read = partial(cache.read, step.slot)
+    if context.kernel is None or positions.windows is not None:
+        attn_output = attend(qkv, read, positions)
+    else:
+        attn_output = attend_fused(qkv, read, positions, context.kernel, context.mesh)
+    x = with_layer(context.layers, step.layer, _finish, x, attn_output, step.scales)
+
+    if loop is not None:
+        update = partial(end_pass, table, step, context.is_reply)
+        x, loop = _cond(step.ends_pass, update, lambda *same: same, x, loop)
+    return Carry(x, cache, loop).sharded(context.mesh)
+
+
+def _queries_keys_values(
+    layers: Layers, step: Step, x: jax.Array, positions: Positions, cache: KVCache | None
+) -> QKV:
+    """Under `@cache=first`, a later pass computes only queries, and takes the rest from `cache`."""
+
+    def computed(*_: jax.Array) -> QKV:
+        return with_layer(layers, step.layer, _project_qkv, x, positions)
+
+    def reused(*keys_and_values: jax.Array) -> QKV:
+        queries = with_layer(layers, step.layer, _project_queries, x, positions)
+        return QKV(queries, *(each.astype(queries.dtype) for each in keys_and_values))
+
+    if step.reuses_kv is False:
+        return computed()
+    assert cache is not None
+    stored = cache.read(step.slot, positions.cache_positions[0], x.shape[1])
+    return _cond(step.reuses_kv, reused, computed, *checkpoint_name(stored, _REUSED_KV))
+
+
+def _cond(flag: Any, if_true: Callable[..., T], if_false: Callable[..., T], *operands: Any) -> T:
+    """`lax.cond`, or a plain `if` where the flag is a constant."""
+    if isinstance(flag, bool):
+        return if_true(*operands) if flag else if_false(*operands)
+    result: T = jax.lax.cond(flag, if_true, if_false, *operands)
     return result
 
 
-def _tied(weights: Block, inputs: T) -> tuple[Block, T]:
-    """Keeps XLA from converting weights ahead of their step, and holding that wider copy."""
-    if any(backend.converts(array.dtype) for array in jax.tree.leaves(weights)):
-        weights, inputs = jax.lax.optimization_barrier((weights, inputs))
-    return weights, inputs
+# These look their methods up on the instance, so that a subclass's overrides run.
 
 
-def step(
-    setting: Setting, row: Steps, stream: Stream, shared: Heads | None = None
-) -> tuple[Stream, Heads]:
-    """The one step function. It also returns its heads, which as `shared` are another's prefix.
-
-    The cache stays outside `with_layer`, because XLA copies whatever a switch updates.
-    """
-    (layers, positions, mesh, prefix, kernel), (hidden, cache, kept) = setting, stream
-    heads = with_layer(layers, row.layer, Block.before_mixing, hidden, positions)
-    if shared is not None:
-        heads = heads.after(shared.keys, shared.values)
-    if prefix is not None:
-        heads = heads.after(*prefix.read(row.slot, 0, prefix.capacity))
-    if cache is not None:
-        cache = cache.write(row.slot, heads)
-    # A prefill never reads back what it wrote, for which XLA would copy the whole cache.
-    read: Read = heads.read
-    if cache is not None and heads.keys.shape[-1] < cache.capacity:
-        read = partial(cache.read, row.slot)
-    if kernel is None or positions.windows is not None:
-        mixed = attend(heads, read, positions, row.layer)
-    else:
-        mixed = attend_fused(heads, read, positions, kernel, mesh)
-    output = with_layer(layers, row.layer, Block.after_mixing, hidden, mixed, row.scales)
-    if row.blend is not None and kept is not None:
-        opens, size, keeps, anchor = row.blend
-        kept = jnp.where(opens, hidden, kept[0]), jnp.where(keeps, output, kept[1])
-        output = _toward(_toward(kept[0], output, size), kept[1], anchor)
-    output, kept = jax.tree.map(lambda x: constrain(x, mesh, ("batch", None, None)), (output, kept))
-    return Stream(output, cache and cache.sharded(mesh), kept), heads
+def _project_qkv(block: Block, x: jax.Array, positions: Positions) -> QKV:
+    return QKV(*block.project_qkv(x, positions))
 
 
-def _toward(start: jax.Array, end: jax.Array, share: ArrayLike) -> jax.Array:
-    """Exact at both ends, even if the other end has overflowed."""
-    return jnp.where(share == 1, end, jnp.where(share == 0, start, start + share * (end - start)))
+def _project_queries(block: Block, x: jax.Array, positions: Positions) -> jax.Array:
+    return _project_qkv(block, x, positions).queries  # XLA drops the unused projections
 
 
-def run_steps(setting: Setting, steps: Steps | Unrolled, stream: Stream) -> Stream:
-    """Visit every row in order."""
-
-    def visit(stream: Stream, row: Steps) -> tuple[Stream, None]:
-        return step(setting, row, stream)[0], None
-
-    if isinstance(steps, Steps):
-        return jax.lax.scan(visit, stream, steps)[0]
-    for row in steps.rows:
-        stream, _ = visit(stream, row)
-    return stream
-
-
-def each_hidden(setting: Setting, steps: Steps, stream: Stream) -> jax.Array:
-    """The hidden state after each step."""
-
-    def visit(stream: Stream, row: Steps) -> tuple[Stream, jax.Array]:
-        stream, _ = step(setting, row, stream)
-        return stream, stream.hidden
-
-    return jax.lax.scan(visit, stream, steps)[1]
+def _finish(block: Block, x: jax.Array, attn_output: jax.Array, scales: Scales) -> jax.Array:
+    return block.finish(x, attn_output, scales).astype(x.dtype)

@@ -1,15 +1,19 @@
-"""How fast each pair of a head's channels turns with the position. Plain Python."""
+"""The frequencies of RoPE, the rotary position embedding, with its scalings. Plain Python."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from functools import cache
+from typing import Literal, NamedTuple
 
 from jaxloop.errors import InputError, require_fields
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Pairs are slowed by `factor`: all of them if it is linear, and else only the slow ones."""
+    """Divides frequencies by `factor`: all of them if it is linear, and else only the low ones.
+
+    A *pair* is two channels of a head that rotate together. Run folders store these field names.
+    """
 
     kind: Literal["linear", "llama3", "yarn"]
     factor: float
@@ -40,14 +44,17 @@ class RopeScaling:
         return float(min(1, max(0, share)))
 
 
-def frequencies(
-    head_dim: int, theta: float, scaling: RopeScaling | None
-) -> tuple[list[float], float]:
-    """Radians a position for each pair, and the size of the rotation."""
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]  # radians a position, for each pair of channels
+    size: float = 1.0  # multiplies the rotated queries and keys: YaRN's attention factor
+
+
+@cache
+def frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> Rope:
     pairs = head_dim // 2
-    plain = [theta ** (-pair / pairs) for pair in range(pairs)]
+    plain = tuple(theta ** (-pair / pairs) for pair in range(pairs))
     if scaling is None:
-        return plain, 1.0
+        return Rope(plain)
     shares = (scaling.slowed(pair, pairs, theta) for pair in range(pairs))
-    scaled = zip(plain, shares, strict=True)
-    return [speed * (1 - share + share / scaling.factor) for speed, share in scaled], scaling.size
+    factors = (1 - share + share / scaling.factor for share in shares)
+    return Rope(tuple(a * b for a, b in zip(plain, factors, strict=True)), scaling.size)

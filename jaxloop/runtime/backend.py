@@ -58,9 +58,15 @@ def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
     return np.dtype(require_choice("dtype", dtype, DTYPES))
 
 
-def cache_dtype(dtype: DTypeLike) -> DTypeLike:
-    """A CPU holds bfloat16 as its bits, or XLA would convert the whole cache at each update."""
-    return jnp.uint16 if on_cpu() and dtype == jnp.bfloat16 else dtype
+def cache_dtype(dtype: DTypeLike, *, differentiable: bool = False) -> DTypeLike:
+    """How the KV cache of a model in `dtype` is stored.
+
+    On a CPU, XLA would convert a whole bfloat16 cache at each update. So there it holds the raw
+    bits or, where a gradient may pass through it, float32.
+    """
+    if on_cpu() and dtype == jnp.bfloat16:
+        return np.float32 if differentiable else np.uint16
+    return dtype
 
 
 def converts(dtype: DTypeLike) -> bool:

@@ -1,19 +1,18 @@
-"""What a job costs, from the config alone, and the batch size that follows from it."""
+"""The memory plan: what a job needs, from the config alone, and the batch size that follows."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import InputError, require_integer
-from jaxloop.model.config import Config
 from jaxloop.model.kv_cache import CACHE_AXES, cache_shape
-from jaxloop.model.parameters import parameters
 from jaxloop.runtime import backend, hosts
 from jaxloop.runtime.buckets import (
     bucket_tokens,
@@ -24,8 +23,11 @@ from jaxloop.runtime.buckets import (
 )
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size
+from jaxloop.schedule import Schedule
 
 _SHARE = 0.6  # of the memory that one row leaves free, at most, for a default batch
+_PREFIX_SHARE = 0.2  # of the free memory, at most, for the KV cache of a prefix that scores share
+_SCORING_CACHES = 3  # at once: the plain model's, from which schedules fork, and two in `advance`
 
 
 class Workload(NamedTuple):
@@ -36,6 +38,20 @@ class Workload(NamedTuple):
     budget: int = 0
     scored: int = 0  # the last tokens of `prompt` that are scored
     trained: bool = False  # with a gradient, for which each step's input is kept
+    slots: int | None = None  # of the KV cache; by default one a step to generate, and 0 to score
+
+    @classmethod
+    def of(cls, schedule: Schedule, prompt: int, budget: int) -> "Workload":
+        return cls(len(schedule.path), prompt, budget, slots=schedule.slots)
+
+    @classmethod
+    def to_score(
+        cls, schedules: Sequence[Schedule], tokens: int, scored: int, *, trained: bool = False
+    ) -> "Workload":
+        """Under any of these schedules. Only `@cache=first` keeps keys and values to score."""
+        reuses_kv = any(step.reuses_kv for each in schedules for step in each.steps)
+        slots = max(each.slots for each in schedules) if reuses_kv else None
+        return cls(max(len(each.path) for each in schedules), tokens, 0, scored, trained, slots)
 
 
 class Need(NamedTuple):
@@ -56,16 +72,18 @@ class Footprint:
 
     def need(self, workload: Workload, rows: int) -> Need:
         """The worst of a batch's stages, if every reply spends its budget."""
-        steps, prompt, budget, scored, trained = workload
+        steps, prompt, budget, scored, trained, slots = workload
         width, on_tpu = bucket_tokens(prompt), backend.platform() == "tpu"
         if scored:
             a_pass = self._pass_bytes(rows, width, width, 3 * bucket_tokens(scored))
             inputs = steps * rows * width * self.placement.config.hidden_size * 4
-            return Need(0, 3 * (a_pass + inputs) if trained else a_pass)
+            cache = self._scoring_cache_bytes(slots or 0, rows, width)
+            return Need(cache, 3 * (a_pass + inputs) if trained else a_pass)
+        slots = slots or steps
         group = prefill_rows(rows, width)
-        caches = [self._cache_bytes(steps, round_up(rows, group), width)]
+        caches = [self._cache_bytes(slots, round_up(rows, group), width)]
         capacities = cache_capacities(width, budget)
-        caches += [self._cache_bytes(steps, rows, capacity) for capacity in capacities]
+        caches += [self._cache_bytes(slots, rows, capacity) for capacity in capacities]
         stages = [caches[0] + self._pass_bytes(group, width, width)]
         if capacities:
             last = caches[-1] * (2 if on_tpu else 1)  # a TPU copies it, to reorder its axes
@@ -77,7 +95,7 @@ class Footprint:
     def batch_size(
         self, workload: Workload, items: int, given: int | None = None, *, loaded: bool = True
     ) -> int:
-        """The user's size, or the one that cuts `items` into the fewest like batches that fit.
+        """The user's size, or the one that cuts `items` into the fewest equal batches that fit.
 
         Unless the model is `loaded`, room is left for its weights. Refuses a workload of which not
         even one sequence fits.
@@ -99,11 +117,22 @@ class Footprint:
         rows = _largest(backend.most_rows(), lambda n: self._peak_bytes(workload, n), room)
         return data_size(self.placement.mesh) * rows
 
+    def holds_prefix(self, steps: int, tokens: int) -> bool:
+        """Whether scoring has room to keep a shared prefix's KV cache beside a default batch."""
+        need = self._scoring_cache_bytes(steps, 1, bucket_tokens(tokens))
+        return need <= _PREFIX_SHARE * self._free_bytes()
+
+    def _scoring_cache_bytes(self, slots: int, rows: int, capacity: int) -> int:
+        dtype = self.placement.dtype
+        stored = np.dtype(backend.cache_dtype(dtype, differentiable=True))
+        widened = self._cache_bytes(slots, rows, capacity) * stored.itemsize // dtype.itemsize
+        return _SCORING_CACHES * widened
+
     def _peak_bytes(self, workload: Workload, rows: int) -> int:
         return sum(self.need(workload, rows))
 
-    def _cache_bytes(self, steps: int, rows: int, capacity: int) -> int:
-        shape = cache_shape(self.placement.config, steps, 1, capacity)
+    def _cache_bytes(self, slots: int, rows: int, capacity: int) -> int:
+        shape = cache_shape(self.placement.config, slots, 1, capacity)
         return 2 * rows * self.placement.held(shape, CACHE_AXES) * self.placement.dtype.itemsize
 
     def _pass_bytes(self, rows: int, time: int, keys: int, logits: int = 1) -> int:
@@ -169,18 +198,3 @@ class Footprint:
 def _largest(most: int, need: Callable[[int], int], free: float) -> int:
     """The largest size up to `most` whose need fits, or 0."""
     return bisect_right(range(1, most + 1), free, key=need)
-
-
-def flops(config: Config, steps: int, prompt_tokens: int, new_tokens: int) -> int:
-    """The matmul operations of one reply: causal attention, and the head only where it is read."""
-    matrices = (p.tensor_shape for p in parameters(config) if p.stacked and len(p.axes) == 2)
-    tokens = prompt_tokens + new_tokens - 1  # the last new token is never fed back
-    pairs = tokens * (tokens + 1) // 2
-    a_step = tokens * sum(map(math.prod, matrices)) + 2 * pairs * config.num_heads * config.head_dim
-    return 2 * (steps * a_step + new_tokens * config.vocab_size * config.hidden_size)
-
-
-def cache_bytes(placement: Placement, steps: int, prompt_tokens: int, new_tokens: int) -> int:
-    """The keys and values of one reply at its end, over all devices and with no padding."""
-    shape = cache_shape(placement.config, steps, 1, prompt_tokens + new_tokens - 1)
-    return 2 * math.prod(shape) * placement.dtype.itemsize

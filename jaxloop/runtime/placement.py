@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxloop.errors import InputError
+from jaxloop.model.block import Block
 from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
-from jaxloop.model.parameters import Parameter, parameters
+from jaxloop.model.parameters import Parameter, abstract_model, parameters
 from jaxloop.runtime import backend
 from jaxloop.runtime.sharding import (
     AnyMesh,
@@ -31,11 +32,14 @@ _WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
 
 @dataclass(frozen=True)
 class Placement:
+    """The arguments of `load`, resolved. It knows every array's shape, and holds none."""
+
     config: Config
     dtype: np.dtype
     mesh: AnyMesh | None = None
     layout: str = "stacked"
     quantize: str | None = None
+    block: type[Block] = Block
 
     @classmethod
     def of(cls, model: Model) -> Placement:
@@ -57,9 +61,11 @@ class Placement:
         mesh: str | Mesh | None = None,
         quantize: str | None = None,
         layout: str | None = None,
+        block: type[Block] = Block,
     ) -> Placement:
         """On the attached devices, as `load` has it. Refused if the weights alone cannot fit."""
-        unplaced, memory = cls.unplaced(config, dtype, layout, quantize), backend.device_memory()
+        unplaced = replace(cls.unplaced(config, dtype, layout, quantize), block=block)
+        memory = backend.device_memory()
         if mesh is None:
             mesh = mesh_text(unplaced.fitted(jax.device_count(), memory).mesh)
         devices = device_mesh(mesh, config)
@@ -78,7 +84,7 @@ class Placement:
         return replace(self, mesh=abstract_mesh(data, model, self.config))
 
     def fitted(self, devices: int, memory: int | None) -> Placement:
-        """With the least model parallelism that fits `memory` bytes a device; the rest is data."""
+        """The least tensor parallel mesh that fits `memory` bytes a device; the rest is data."""
         for model in (size for size in range(1, devices + 1) if devices % size == 0):
             placed = self.on_abstract_mesh(devices // model, model)
             if memory is None or placed.weight_bytes() <= _WEIGHTS_SHARE * memory:
@@ -91,7 +97,10 @@ class Placement:
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        return parameters(self.config, self.dtype.name, self.quantize)
+        return parameters(self.config, self.dtype.name, self.quantize, self.block)
+
+    def abstract_model(self) -> Model:
+        return abstract_model(self.config, self.dtype.name, self.quantize, self.block)
 
     def target(self, parameter: Parameter, *, stacked: bool = False) -> jax.ShapeDtypeStruct:
         """The array of a parameter in one layer, or `stacked` over all."""

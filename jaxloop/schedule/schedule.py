@@ -1,4 +1,4 @@
-"""A schedule: the steps that a model runs, from text or from a schedule file. Plain Python."""
+"""A schedule: the steps that a model runs, from text or from a schedule file."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from typing import Any
 
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.schedule import notation
-from jaxloop.schedule.notation import MAX_STEPS, Form, Step
+from jaxloop.schedule.notation import MAX_STEPS
+from jaxloop.schedule.spans import Form
+from jaxloop.schedule.steps import Step, count_slots, for_replies, with_slots
+from jaxloop.schedule.update_rule import InitFn, UpdateFn, UpdateRule
 from jaxloop.utils.files import local_path, read_versioned, write_json
 
 logger = logging.getLogger(__name__)
@@ -27,17 +30,39 @@ FORMAT_VERSION = 1  # of a schedule file
 class Schedule:
     """The order in which a model of `num_layers` layers runs them. Make one with `parse`.
 
-    It is hashable, and its `str` is its canonical text.
+    It is immutable and hashable, and its `str` is its canonical text.
+
+    Attributes:
+        path: The layer that each step runs.
+        confirmed: Whether the search that wrote its file confirmed it; None if no search did.
+
+    Example:
+        >>> Schedule.parse("block:1:3x2", num_layers=4).path
+        (0, 1, 2, 1, 2, 3)
     """
 
     num_layers: int
     _form: Form
     learned: tuple[tuple[float, float], ...] = ()  # each step's two scales, in place of `@scale`
-    confirmed: bool | None = field(default=None, compare=False)  # by the search that found it
+    confirmed: bool | None = field(default=None, compare=False)
+    rule: UpdateRule | None = None  # in place of @step and @anchor
 
     @classmethod
     def parse(cls, text: str | os.PathLike[str] | Schedule | None, num_layers: int) -> Schedule:
-        """Read the notation or a `.json` file, or check a Schedule. None is the plain model."""
+        """Read a schedule for a model of this depth.
+
+        Args:
+            text: The notation, the path of a `.json` schedule file, a Schedule to check against
+                the depth, or None for the plain model.
+            num_layers: The model's depth, as in `model.config.num_layers`.
+
+        Returns:
+            The schedule. A bad one raises an `InputError` that names the cause.
+
+        Example:
+            >>> str(Schedule.parse("layer:25%:50%x2@step=1/2", num_layers=8))
+            'layer:2:4x2@step=0.5'
+        """
         num_layers = require_integer("num_layers", num_layers, most=MAX_STEPS)
         if text is None:
             return cls(num_layers, Form())
@@ -56,36 +81,117 @@ class Schedule:
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
-        steps = tuple(self._form.steps(self.num_layers))
-        learned = zip(steps, self.learned, strict=False)
-        return tuple(step._replace(scales=scales) for step, scales in learned) or steps
+        """Those that a prompt's token runs."""
+        steps = list(self._form.steps(self.num_layers, custom_rule=self.rule is not None))
+        for index, scales in enumerate(self.learned):
+            steps[index] = steps[index]._replace(scales=scales)
+        return tuple(with_slots(steps))
+
+    @cached_property
+    def reply_steps(self) -> tuple[Step, ...]:
+        """Those that a reply's token runs, which are fewer under `@on=prompt`."""
+        return tuple(for_replies(self.steps))
 
     @cached_property
     def path(self) -> tuple[int, ...]:
-        """The layer that each step runs."""
         return tuple(step.layer for step in self.steps)
+
+    @cached_property
+    def slots(self) -> int:
+        """Of the KV cache that decoding needs."""
+        return count_slots(self.reply_steps)
+
+    @property
+    def halting_units(self) -> int:
+        return sum(len(span.units) for span in self._form.spans if span.options.halt)
 
     @property
     def scaled(self) -> bool:
         return any(step.scales != (1, 1) for step in self.steps)
 
     @property
-    def blended(self) -> bool:
-        """Whether it has `@step` or `@anchor`, which no copying of layers can express."""
-        return any(step.opens or step.keeps for step in self.steps)
+    def exportable(self) -> bool:
+        """Whether copies of layers, with scales folded into their weights, compute the same."""
+        return not any(step.ends_pass or step.reuses_kv for step in self.steps)
 
     def with_scales(self, scales: Iterable[Iterable[Any]]) -> Schedule:
-        """With a scale for attention and one for the MLP at each step."""
+        """Multiply the outputs of attention and the MLP at each step, in place of any `@scale`.
+
+        Args:
+            scales: A pair of numbers for each step of `path`: attention's scale, and the MLP's.
+                For a gradient with respect to them, call `model(..., scales=)` instead.
+
+        Returns:
+            A new schedule, whose text ends in a hash of the scales.
+
+        Example:
+            >>> half = Schedule.parse("model:x2", 1).with_scales([(1, 1), (0.5, 0.5)])
+            >>> half.learned
+            ((1.0, 1.0), (0.5, 0.5))
+        """
         try:
             pairs = tuple((float(attention), float(mlp)) for attention, mlp in scales)
         except (TypeError, ValueError, OverflowError):
             pairs = ()
         if len(pairs) != len(self.path) or not all(map(math.isfinite, sum(pairs, ()))):
-            raise InputError(f"The scales must be {len(self.path)} pairs of finite numbers.")
+            raise InputError(
+                f"The scales must be {len(self.path)} pairs of finite numbers. Under jax.grad or "
+                "jax.jit, give them to the model instead: model(ids, schedule=..., scales=...)."
+            )
         return replace(self, learned=pairs, confirmed=None)
 
+    def with_update(self, fn: UpdateFn, *, init: InitFn | None = None) -> Schedule:
+        """Replace the rule that follows every pass through a repeated unit, the last pass too.
+
+        Args:
+            fn: `fn(x, gx, carry, k)` returns the next `x` and the next carry. `x` is the pass's
+                input and `gx` its output, both float32 [batch, time, hidden], and `k` is the
+                pass's number from 0. JAX traces it, `k` included, and it must treat each token
+                on its own, because decoding gives it one token at a time.
+            init: Makes the carry, any pytree of arrays, from `x` at the start of each unit. By
+                default the carry starts as zeros like `x`.
+
+        Returns:
+            A new schedule, whose text ends in the rule's name and a hash of its code and values.
+            It cannot be saved or exported. A schedule with `@step` or `@anchor` is refused.
+
+        Example:
+            >>> def momentum(x, gx, velocity, k):
+            ...     velocity = 0.5 * velocity + (gx - x)
+            ...     return x + velocity / 3, velocity
+            >>> Schedule.parse("block:1:3x3", 4).with_update(momentum).path
+            (0, 1, 2, 1, 2, 1, 2, 3)
+        """
+        return self.with_rule(UpdateRule.of(fn, init))
+
+    def with_rule(self, rule: UpdateRule) -> Schedule:
+        """`with_update`, for a rule that already has its name."""
+        if not self._form.spans:
+            raise InputError(
+                f"{self} has no span for an update rule to follow. Use one such as block:2:5x2."
+            )
+        if any(span.options.step != 1 or span.options.anchor for span in self._form.spans):
+            raise InputError(
+                f"An update rule takes the place of @step and @anchor. Remove them from {self}."
+            )
+        return replace(self, rule=rule, confirmed=None)
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a schedule file, which `parse` reads."""
+        """Write a schedule file, which `parse` and `--loop` read.
+
+        Args:
+            path: The file, whose name should end in `.json`. One that exists is replaced.
+
+        Example:
+            >>> Schedule.parse("model:x2", 8).save("twice.json")
+            >>> str(Schedule.parse("twice.json", 8))
+            'model:x2'
+        """
+        if self.rule is not None:
+            raise InputError(
+                f"{self} cannot be saved, because a file cannot hold its update rule. Save it "
+                "without the rule, and call with_update after reading it."
+            )
         content = {"format_version": FORMAT_VERSION, "num_layers": self.num_layers}
         found = {} if self.confirmed is None else {"confirmed": self.confirmed}
         write_json(
@@ -95,7 +201,8 @@ class Schedule:
 
     def __str__(self) -> str:
         digest = hashlib.sha256(json.dumps(self.learned).encode()).hexdigest()
-        return str(self._form) + (f"@learned={digest[:8]}" if self.learned else "")
+        rule = f"@update={self.rule.name}" if self.rule else ""
+        return f"{self._form}{rule}" + (f"@learned={digest[:8]}" if self.learned else "")
 
     def __repr__(self) -> str:
         return f"Schedule.parse({str(self)!r}, num_layers={self.num_layers})"
@@ -103,7 +210,15 @@ class Schedule:
 
 def distinct_schedules(texts: Iterable[str | Schedule | None], num_layers: int) -> list[Schedule]:
     """In the order given, with two spellings of one schedule counted once."""
-    return list(dict.fromkeys(Schedule.parse(text, num_layers) for text in texts))
+    parsed = (Schedule.parse(text, num_layers) for text in texts)
+    return list({str(schedule): schedule for schedule in parsed}.values())
+
+
+def recorded_schedule(text: str, num_layers: int) -> Schedule:
+    """From its text in a run folder, for a report. An update rule keeps only its name."""
+    notation_text, _, rule = text.partition("@update=")
+    schedule = Schedule.parse(notation_text, num_layers)
+    return schedule.with_rule(UpdateRule(rule)) if rule else schedule
 
 
 def _read(path: Path) -> Schedule:

@@ -97,7 +97,9 @@ def test_mergekit_reads_the_recipe(saved, tmp_path, name):
     assert scales == [("o_proj", 0.5), ("down_proj", 0.5), (None, 1)]
 
 
-@pytest.mark.parametrize("option", ["@step=0.5", "@anchor=0.5"])
+@pytest.mark.parametrize(
+    "option", ["@step=0.5", "@anchor=0.5", "@halt=0.1", "@on=prompt", "@cache=first"]
+)
 def test_what_cannot_be_folded_is_refused_with_the_reason(cli, saved, tmp_path, option):
     result = cli("export", "out", "--model", saved(), "--loop", LOOP + option)
     assert (result.code, "with an earlier state" in result.err) == (2, True)

@@ -3,7 +3,8 @@
 import csv
 import json
 
-from eval.runs.folder import Record, RunFolder, Timing
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Record, Timing
 from eval.tasks.matching import READER
 
 DETAILS = {"started": "", "devices": 1, "device_kind": "cpu", "mesh": "data=1", "versions": {}}

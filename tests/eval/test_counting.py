@@ -79,7 +79,7 @@ def test_the_run_folder_says_how_it_was_made(count, folder, tmp_path):
 def test_a_finished_run_is_shown_again_and_never_overwritten(count, folder, out, monkeypatch):
     first = count("--out", out)
     before = contents(out)
-    monkeypatch.delattr(runner, "load")
+    monkeypatch.delattr("jaxloop.checkpoint.loading.load")
     assert count("--out", out, "--batch-size", "1").out == first.out
     for flags, named in [
         (["--seed", "1"], "seed 0, not 1"),

@@ -10,6 +10,7 @@ from convert.to_safetensors import to_safetensors
 from eval.search.trial import Trial
 from eval.tasks.harness import HarnessTask
 from jaxloop import InputError
+from jaxloop.generation.engine import Generated
 from tests.checkpoints import edit_json, save_random
 from tests.eval.folders import lines
 
@@ -172,7 +173,7 @@ def test_a_reply_is_what_follows_the_end_of_thinking(saved, monkeypatch, end):
 
     back_end = harness.LoopedLM(saved(), think_end_token=end)
     ids = back_end.tok_encode("3. Or 4</think><|im_start|> 7. And on")
-    monkeypatch.setattr(harness, "generate", lambda *_, **__: [ids, ids[:7]])
+    monkeypatch.setattr(harness, "generate_each", lambda *_, **__: map(Generated, [ids, ids[:7]]))
     replies = back_end.replies(None, [], back_end.decoding({"until": ["."]}))
     assert [reply.text for reply in replies] == ["7", "3"]
 
@@ -180,7 +181,7 @@ def test_a_reply_is_what_follows_the_end_of_thinking(saved, monkeypatch, end):
 def test_a_cache_serves_one_schedule(saved, tmp_path):
     from lm_eval.api.model import CachingLM
 
-    from eval.harness.back_end import LoopedLM
+    from eval.harness import LoopedLM
 
     for _ in range(2):
         CachingLM(LoopedLM(saved(), "none", mesh="data=1"), str(tmp_path / "cache"))
@@ -189,7 +190,7 @@ def test_a_cache_serves_one_schedule(saved, tmp_path):
 
 
 def test_thinking_is_the_templates_choice_unless_given(folder):
-    from eval.harness.back_end import LoopedLM
+    from eval.harness import LoopedLM
 
     (folder / "chat_template.jinja").write_text("{{ enable_thinking }}")
     chat = [{"role": "user", "content": "?"}]

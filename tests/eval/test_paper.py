@@ -4,7 +4,6 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from eval import runner
 from eval.paper.grid import PARTS, Grid, Size
 from eval.runs.prose import PROSE
 from tests import reference
@@ -65,7 +64,7 @@ def test_parts_add_up_in_one_folder_and_share_their_cells(cli, tmp_path, monkeyp
     assert ("Not run yet" in page, "unfinished" in page) == (False, False)
 
     before = contents(out)
-    monkeypatch.delattr(runner, "load")
+    monkeypatch.delattr("jaxloop.checkpoint.loading.load")
     assert cli(*command).code == 0
     assert contents(out) == before
     for path in out.rglob("*.jsonl"):

@@ -9,12 +9,11 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from eval import runner
 from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
 from eval.report import write_report
 from eval.report.traces import account
-from eval.runs.folder import Scores, Trace, Training
+from eval.runs.rows import Scores, Trace, Training
 from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
@@ -92,7 +91,7 @@ def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_pa
     assert (out / "scores.jsonl").read_bytes().count(b"\n") == stored.count(b"\n")
 
     before = contents(out)
-    monkeypatch.delattr(runner, "load")
+    monkeypatch.delattr("jaxloop.checkpoint.loading.load")
     assert cli(*command).code == 0
     changes = {"--passes=3": "space", "--seed=1": "seed 0, not 1", "--exact": "exact"}
     changes |= {"--samples=50": "items 60, not 50", "--heldout=0.25": "prompts 30, not 15"}
@@ -125,8 +124,8 @@ class Luck:
             scores = np.tile(self.of(each)[ids], (len(temperatures), 1))
             yield Scored(each, list(range(len(ids))), scores, None)
 
-    def append(self, *rows):
-        pass
+    def fill_in(self, _kind, wanted, compute, _advance=None):
+        list(compute(list(wanted.values())))
 
     def fill(self, experiment):
         ids = [item.id for item in experiment.items(None)]
@@ -169,6 +168,8 @@ def test_a_likelier_answer_that_is_right_less_often_is_not_confirmed(tmp_path, m
     assert write_report(tmp_path).verdict[0].startswith(f"Not confirmed: {loop} gives fewer right")
     found = json.loads((tmp_path / "sweep.json").read_text())
     assert (found["gain"], found["likelier"], found["confirmed"]) == (1, True, False)
+    assert not (tmp_path / "schedule.json").exists()  # which the search writes, and no report
+    folder.write_schedules([Schedule.parse(loop, 1)])
     assert Schedule.parse(tmp_path / "schedule.json", 1).confirmed is False
 
 
@@ -189,6 +190,7 @@ def test_a_tuned_loop_must_be_right_more_often_than_its_control(
     opening = write_report(tmp_path).verdict
     assert opening[0].startswith("Confirmed" if confirmed[0] else "Not confirmed")
     assert ("use control.json" in opening[-1]) == confirmed[1]
+    folder.write_schedules([Schedule.parse(text, 1) for text in reversed(scales)])
     files = (Schedule.parse(tmp_path / f"{name}.json", 1) for name in ("schedule", "control"))
     assert [each.confirmed for each in files] == confirmed
 

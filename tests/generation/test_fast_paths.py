@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import jaxloop
-from jaxloop import generate
+from jaxloop import Schedule, generate
 from jaxloop.generation.batching import shared_prefix
-from jaxloop.model.decoder import begin, extend, steps_for
-from jaxloop.model.kv_cache import Cache
+from jaxloop.model.forward import decode_step, prefill
+from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime import backend
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
@@ -119,9 +120,9 @@ def test_a_gpus_paths_with_xlas_kernel_in_cudnns_place(saved, theirs, monkeypatc
 def test_fused_attention_skips_any_padding(model):
     ids, mask = random_ids(3, 24), random_ids(3, 24, seed=1) > 80
     ids[:, :12], mask[:, :12], mask[:, -1] = ids[0, :12], mask[0, :12], True
-    fused, steps = jax.jit(begin, static_argnums=5), steps_for(model, LOOP)
-    _, prefix = fused(model, None, ids[:1, :12], mask[:1, :12], steps, "xla")
-    logits, _ = fused(model, prefix, ids[:, 12:], mask[:, 12:], steps, "xla")
+    fused, steps = jax.jit(prefill, static_argnums=5), StepTable.of(Schedule.parse(LOOP, 8))
+    _, prefix, _ = fused(model, None, ids[:1, :12], mask[:1, :12], steps, "xla")
+    logits, *_ = fused(model, prefix, ids[:, 12:], mask[:, 12:], steps, "xla")
     assert_close(logits, model(ids, mask, schedule=LOOP)[:, -1])
 
 
@@ -145,11 +146,11 @@ def test_where_cudnn_is_used(monkeypatch, platform, capability, dtype, head_dim,
 
 def test_decoding_reads_no_block_past_the_live_part_of_the_cache(model):
     """A masked NaN poisons the result of any attention that reads it."""
-    ids, steps = random_ids(1, 101), steps_for(model, None)
-    cache = Cache.empty(model.config, 8, 1, 256, model.dtype)
-    _, cache = jax.jit(extend)(model, cache, ids[:, :100], steps)
+    ids, steps = random_ids(1, 101), StepTable.of(Schedule.parse(None, 8))
+    cache = KVCache.empty(model.config, 8, 1, 256, model.dtype)
+    _, cache, _ = jax.jit(decode_step)(model, cache, ids[:, :100], steps)
     cache = cache._replace(values=cache.values.at[..., 128:, :].set(jnp.nan))
-    logits, _ = jax.jit(extend)(model, cache, ids[:, 100:], steps)
+    logits, *_ = jax.jit(decode_step)(model, cache, ids[:, 100:], steps)
     assert_close(logits, model(ids)[:, -1])
 
 

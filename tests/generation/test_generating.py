@@ -71,7 +71,7 @@ def test_nothing_to_do(model):
 @pytest.mark.parametrize(
     ("prompts", "settings", "message"),
     [
-        (["hello"], {}, "list of token ids, not 'hello'"),
+        ([["hello"]], {}, r"list of token ids, not \['hello'\]"),
         ([1, 2], {}, "list of token ids, not 1"),
         ([[1], []], {}, r"prompts\[1\] is empty"),
         ([[VOCAB]], {}, "outside the model's vocabulary"),

@@ -6,10 +6,8 @@ import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
 
-from jaxloop.model.attention_kernels import Heads, attend
-from jaxloop.model.decoder import embed, head
-from jaxloop.model.positions import Positions
-from jaxloop.model.recurrence import with_layer
+from jaxloop.model.attention_kernels import QKV, attend
+from jaxloop.model.forward import embed, head, positions_in
 from tests import reference
 from tests.checkpoints import FAMILIES, random_ids
 from tests.reference import assert_close
@@ -23,11 +21,11 @@ class Pair:
 
     def __init__(self, ours, theirs):
         self.ours, self.theirs = ours, theirs
-        self.our_layer = with_layer(ours.layers, LAYER, lambda layer: layer)
+        self.our_layer = ours.layer(LAYER)
         self.their_layer = theirs.model.layers[LAYER]
         self.x = np.random.default_rng(0).normal(size=(BATCH, TIME, ours.config.hidden_size))
         self.our_x, self.their_x = jnp.float32(self.x), torch.tensor(self.x).float()
-        self.positions = Positions.of(ours.config, MASK, 0, TIME)
+        self.positions = positions_in(ours, MASK, 0, TIME)._replace(layer=LAYER)
         types = getattr(theirs.config, "layer_types", None)
         window = getattr(theirs.config, "sliding_window", None)
         slides = window and (not types or types[LAYER] == "sliding_attention")
@@ -59,13 +57,13 @@ def test_norm(pair, scale):
 def test_rope(pair, start):
     x = torch.randn(BATCH, 3, TIME, pair.ours.config.head_dim, generator=torch.manual_seed(0))
     cos, sin = pair.theirs.model.rotary_emb(x, start + torch.arange(TIME)[None])
-    positions = Positions.of(pair.ours.config, jnp.ones((BATCH, start + TIME), bool), start, TIME)
+    positions = positions_in(pair.ours, jnp.ones((BATCH, start + TIME), bool), start, TIME)
     assert_close(positions.rotate(jnp.asarray(x)), apply_rotary_pos_emb(x, x, cos, sin)[0])
 
 
 def test_attention(pair):
-    heads = pair.our_layer.self_attn.split(pair.our_x, pair.positions)
-    ours = pair.our_layer.self_attn.join(attend(heads, heads.read, pair.positions, LAYER))
+    heads = pair.our_layer.self_attn.project_qkv(pair.our_x, pair.positions)
+    ours = pair.our_layer.self_attn.project_output(attend(heads, heads.read, pair.positions))
     assert_close(ours, pair.their_layer.self_attn(pair.their_x, **pair.context)[0])
 
 
@@ -75,15 +73,15 @@ def test_bfloat16_attention_keeps_large_scores_exact(model):
     qkv = torch.stack([noise[0] / 4 + 8, noise[1] / 4 + 8, noise[2]]).bfloat16().double()
     exact = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
     queries, keys, values = jnp.asarray(qkv.numpy(), jnp.bfloat16)
-    heads = Heads(queries, keys.mT, values)
-    ours = attend(heads, heads.read, Positions.of(model.config, MASK, 0, TIME))
+    heads = QKV(queries, keys.mT, values)
+    ours = attend(heads, heads.read, positions_in(model, MASK, 0, TIME))
     assert_close(ours, exact, tolerance=0.01)
 
 
 def test_bfloat16_rope_keeps_far_positions_exact(saved, loaded):
     x, at = torch.ones(1, 1, 1, 16), torch.tensor([[1999]])
     cos, sin = reference.load(saved()).model.rotary_emb(x, at)
-    positions = Positions.of(loaded().config, jnp.ones((1, 2000), bool), 1999, 1)
+    positions = positions_in(loaded(), jnp.ones((1, 2000), bool), 1999, 1)
     ours = positions.rotate(jnp.ones(x.shape, jnp.bfloat16))
     assert_close(ours, apply_rotary_pos_emb(x, x, cos, sin)[0])
 
@@ -95,6 +93,9 @@ def test_mlp(pair):
 def test_block(pair):
     assert_close(
         pair.our_layer(pair.our_x, layer=LAYER), pair.their_layer(pair.their_x, **pair.context)
+    )
+    np.testing.assert_array_equal(
+        pair.our_layer(pair.our_x), pair.our_layer(pair.our_x, layer=LAYER)
     )
 
 

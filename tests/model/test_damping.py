@@ -7,9 +7,9 @@ import torch
 
 import jaxloop
 from jaxloop import Schedule
-from jaxloop.generation.likelihood import Texts, advance, loss_and_gradient
+from jaxloop.generation.likelihood import ScoringBatch, advance, loss_and_gradient
 from jaxloop.generation.scoring import score_each
-from jaxloop.model.recurrence import Steps
+from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
 from tests.reference import assert_close
@@ -83,8 +83,8 @@ def test_learned_scales_and_their_gradient_through_a_shared_prefix(saved, model)
     total = -sum(map(reference.log_probability, [theirs] * 2, prompts, ends))
     total.backward()
 
-    texts = Texts.of(list(map(np.array, prompts)), list(map(np.array, ends)), 270, 3)
-    loss, gradient = loss_and_gradient(model, texts, Steps.of(schedule), scales)
+    texts = ScoringBatch.of(list(map(np.array, prompts)), list(map(np.array, ends)), 270, 3)
+    loss, gradient = loss_and_gradient(model, texts, StepTable.of(schedule), scales)
     assert_close(loss, total.detach())
     assert_close(gradient, learned.grad)
     assert_close(
@@ -93,10 +93,10 @@ def test_learned_scales_and_their_gradient_through_a_shared_prefix(saved, model)
 
 
 def test_a_gradient_keeps_one_hidden_state_for_each_step(model):
-    texts = Texts.of(list(random_ids(4, 64)), list(random_ids(4, 1)), 0, 4)
+    texts = ScoringBatch.of(list(random_ids(4, 64)), list(random_ids(4, 1)), 0, 4)
 
     def temporaries(passes):
-        steps = Steps.of(Schedule.parse(f"model:x{passes}", 8))
+        steps = StepTable.of(Schedule.parse(f"model:x{passes}", 8))
         scales = jax.ShapeDtypeStruct((steps.size, 2), np.float32)
         program = loss_and_gradient.lower(model, texts, steps, scales).compile()
         return program.memory_analysis().temp_size_in_bytes

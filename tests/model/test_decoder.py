@@ -8,9 +8,10 @@ import pytest
 from flax import nnx
 
 import jaxloop
-from jaxloop import InputError
-from jaxloop.model.decoder import extend, steps_for
-from jaxloop.model.kv_cache import Cache
+from jaxloop import InputError, Schedule
+from jaxloop.model.forward import decode_step
+from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.step_table import StepTable
 from tests.checkpoints import VOCAB, random_ids
 from tests.reference import assert_close
 
@@ -45,11 +46,11 @@ def test_positions_skip_a_hole_in_the_mask(model):
 
 
 def test_cached_decoding_equals_a_full_pass(model):
-    steps = steps_for(model, "block:2:5x2")
-    cache = Cache.empty(model.config, 11, 2, 16, model.dtype)
+    steps = StepTable.of(Schedule.parse("block:2:5x2", 8))
+    cache = KVCache.empty(model.config, 11, 2, 16, model.dtype)
     full = model(IDS[:, :10], schedule="block:2:5x2")
     for start, stop in [(0, 2), (2, 3), (3, 4), (4, 9), (9, 10)]:
-        logits, cache = jax.jit(extend)(model, cache, IDS[:, start:stop], steps)
+        logits, cache, _ = jax.jit(decode_step)(model, cache, IDS[:, start:stop], steps)
         assert_close(logits, full[:, stop - 1])
 
 

@@ -20,7 +20,7 @@ from jaxloop.commands import main
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "interface.json").read_text())
 # These now default to None, which finds the released value for any input that the release took.
-CHOSEN_BY_THE_INPUT = {"methods", "prompt_column", "answer_column", "match"}
+CHOSEN_BY_THE_INPUT = {"layer", "methods", "prompt_column", "answer_column", "match"}
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from eval import runner
 from tests.eval.folders import lines, summary, write_rows
 
 FLAGS = "--data rows.jsonl --raw --max-new-tokens 4 --mesh data=1 --out run".split()
@@ -73,9 +72,16 @@ def test_a_sweep_resumes_and_its_schedule_is_neither_confirmed_nor_not(
     gain = json.loads((run / "sweep.json").read_text())["gain"]
     assert cli("report", run).code == 0
     assert "confirmed" not in cli("plan", "--model", saved(), "--loop", run / "schedule.json").err
-    monkeypatch.delattr(runner, "load")
+    monkeypatch.delattr("jaxloop.checkpoint.loading.load")
     assert cli("sweep", "--model", saved(), *FLAGS, "--within", "2:3").code == 0
     found = json.loads((run / "sweep.json").read_text())
     assert (found["gain"], found["confirmed"], found["likelier"]) == (gain, False, False)
     noted = cli("plan", "--model", saved(), "--loop", run / "schedule.json").err
     assert noted.count("was not confirmed") == 1
+
+
+def test_only_reading_again_marks_a_released_schedule_file(cli, stored):
+    run = stored("sweep")
+    before = json.loads((run / "schedule.json").read_text())
+    assert cli("report", run, "--reread").code == 0
+    assert json.loads((run / "schedule.json").read_text()) == before | {"confirmed": False}

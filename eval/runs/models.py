@@ -1,0 +1,130 @@
+"""The model of an experiment: a checkpoint that is loaded when first needed, or one in memory."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Union
+
+import jaxloop
+from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.manifest import Identity
+from jaxloop.checkpoint.origin import checked_tokenizer, tokenizer_of
+from jaxloop.checkpoint.source import Source
+from jaxloop.errors import InputError
+
+if TYPE_CHECKING:  # JAX is imported late, so that a bad flag is refused at once
+    from jaxloop.runtime.placement import Placement
+
+Placing = dict[str, Any]  # `dtype`, `mesh`, `quantize` and `layout`, as in `jaxloop.load`
+AnyModel = Union[str, os.PathLike[str], Source, "jaxloop.Model", "ModelSource"]
+
+
+class ModelSource(ABC):
+    @staticmethod
+    def of(model: AnyModel, revision: str | None = None, tokenizer: Any = None) -> ModelSource:
+        if isinstance(model, ModelSource):
+            return model
+        if isinstance(model, str | os.PathLike | Source):
+            return OnDisk(Source.find(model, revision), tokenizer)
+        if not isinstance(model, jaxloop.Model):
+            raise InputError(
+                f"Give a hub id, a folder or a jaxloop.Model, not a {type(model).__name__}."
+            )
+        if revision is not None:
+            raise InputError("A revision pins a hub id, and this model is already in memory.")
+        return InMemory(model, tokenizer_of(model, tokenizer))
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def config(self) -> jaxloop.Config: ...
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def placement(self, placing: Placing) -> Placement: ...
+
+    @abstractmethod
+    def identity(self, placement: Placement) -> Identity:
+        """Which weights these are. Refused unless every process has the same."""
+
+    @abstractmethod
+    def load(self, placing: Placing) -> jaxloop.Model: ...
+
+
+@dataclass(frozen=True)
+class OnDisk(ModelSource):
+    source: Source
+    given_tokenizer: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def config(self) -> jaxloop.Config:
+        return read_config(self.source)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.given_tokenizer is not None:
+            return checked_tokenizer(self.given_tokenizer)
+        return jaxloop.load_tokenizer(self.source)
+
+    def placement(self, placing: Placing) -> Placement:
+        from jaxloop.runtime.placement import Placement
+
+        return Placement.attached(self.config, **placing)
+
+    def identity(self, placement: Placement) -> Identity:
+        from jaxloop.checkpoint.loading import agree_on_model
+
+        return agree_on_model(self.source, placement)
+
+    def load(self, placing: Placing) -> jaxloop.Model:
+        return jaxloop.load(self.source, **placing)
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory(ModelSource):
+    model: jaxloop.Model
+    given_tokenizer: Any
+
+    @property
+    def name(self) -> str:
+        origin = self.model.origin
+        return f"{origin.source.name if origin else 'a model'} (in memory)"
+
+    @property
+    def config(self) -> jaxloop.Config:
+        return self.model.config
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.given_tokenizer
+
+    def placement(self, placing: Placing) -> Placement:
+        from jaxloop.runtime.placement import Placement
+
+        for name in (name for name, value in placing.items() if value is not None):
+            raise InputError(f"This model is already in memory. Give {name}= to jaxloop.load.")
+        return Placement.of(self.model)
+
+    def identity(self, placement: Placement) -> Identity:
+        from jaxloop.checkpoint.saving import fingerprint
+        from jaxloop.runtime.hosts import require_same
+
+        found = fingerprint(self.model)
+        require_same({"a model of fingerprint": found})
+        return Identity(self.name, None, found)
+
+    def load(self, placing: Placing) -> jaxloop.Model:
+        return self.model

@@ -1,0 +1,130 @@
+"""The rows that a run folder stores, each type in a JSONL file of its own."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from eval.tasks.matchers import Answer
+from jaxloop.schedule import Schedule
+
+TEMPERED = "the plain model at its fitted temperature"  # the name of such `Scores`
+
+Key = tuple[str | int, ...]  # of one result, which a stored row lists in its `keys`
+
+
+def by_name(schedules: Iterable[Schedule]) -> dict[Key, Schedule]:
+    """Each schedule under the key of a row that is about it as a whole."""
+    return {(str(schedule),): schedule for schedule in schedules}
+
+
+@dataclass(frozen=True)
+class _OfASchedule:
+    schedule: str
+
+    @property
+    def keys(self) -> list[Key]:
+        return [(self.schedule,)]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One item under one method. Its cost is that of all its chains."""
+
+    id: str | int
+    method: str
+    length: int | None
+    input: str
+    target: Answer
+    prompt: str  # the exact text given to the tokenizer
+    reply: str
+    prediction: Answer | None  # None if the reply is invalid
+    new_tokens: int  # without the stop token
+    finish: Literal["stop", "length"]
+    steps: int  # of one pass through the model
+    flops: int
+    cache_bytes: int
+    chains: list[dict[str, Any]] | None = None  # of a vote: each reply, prediction and finish
+    correct: bool | None = None  # version 1 has none, and compares `prediction` with `target`
+    choices: list[str] | None = None
+    scores: list[float | None] | None = None  # each choice's log-probability; None if it overflowed
+    correct_norm: bool | None = None  # when each score is divided by its choice's length
+    reader: int = 1  # the version of the rules that read the reply
+    mean_passes: float | None = None  # under @halt: a token's passes through a unit that halts
+
+    @property
+    def keys(self) -> list[Key]:
+        return [(self.method, self.id)]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Later rules' reading of a record's replies, which stands in for its own fields."""
+
+    id: str | int
+    method: str
+    reader: int
+    reply: str
+    finish: Literal["stop", "length"]
+    prediction: Answer | None
+    correct: bool
+    chains: list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One batch."""
+
+    method: str
+    length: int | None
+    size: int  # in items
+    compile_seconds: float
+    run_seconds: float
+    devices: int
+    device_kind: str
+    mesh: str
+
+
+@dataclass(frozen=True)
+class Loss(_OfASchedule):
+    """A schedule's loss on the page of prose."""
+
+    tokens: int
+    nats: float  # a token
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The log-probability of some items' answers, under one schedule."""
+
+    schedule: str
+    ids: list[str | int]
+    scores: list[float]
+    temperature: float | None = None  # if one was fitted
+
+    @property
+    def name(self) -> str:
+        return self.schedule if self.temperature is None else TEMPERED
+
+    @property
+    def keys(self) -> list[Key]:
+        return [(self.name, id) for id in self.ids]
+
+
+@dataclass(frozen=True)
+class Training(_OfASchedule):
+    """The scales that were learned for a schedule, which is named as it was before them."""
+
+    scales: list[list[float]]
+    losses: list[float]  # of each update's items, before it
+
+
+@dataclass(frozen=True)
+class Trace(_OfASchedule):
+    """The hidden state of a prompt's last token: first its embedding, and then after each step."""
+
+    layers: list[int | None]
+    norm: list[float | None]  # None once it has overflowed
+    change: list[float | None]  # this and the next, from the state before
+    cosine: list[float | None]
+    drift: list[float | None]  # the change since this layer's last output
+    tokens: list[list[tuple[str, float]]]  # the likeliest, with their probabilities

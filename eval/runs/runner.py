@@ -1,0 +1,273 @@
+"""Fills a run folder. `Run.fill_in` is the one loop that computes what a folder lacks.
+
+On several hosts every process makes the same calls, and process 0 alone touches the folder.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+from eval.analysis.summary import Row
+from eval.experiment import Experiment
+from eval.methods import Cell, described, style_of
+from eval.report import Report, write_report
+from eval.runs.batch import Batch
+from eval.runs.folder import RunFolder
+from eval.runs.models import InMemory, Placing
+from eval.runs.prose import loss_on_prose
+from eval.runs.reading import reread
+from eval.runs.rows import Key, Loss, Record, Timing, by_name
+from eval.runs.settings import PLACES, Settings
+from eval.tasks import Item
+from eval.tasks.matching import READER
+from jaxloop import Model, __version__
+from jaxloop.commands.app import typed
+from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.runtime import hosts
+from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.sharding import mesh_text
+from jaxloop.schedule import Schedule
+from jaxloop.utils.files import claimed, local_path
+from jaxloop.utils.terminal import progress_bar
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Out = str | os.PathLike[str] | None
+_LIBRARIES = ("jax", "jaxlib", "flax", "orbax-checkpoint", "transformers", "tokenizers", "scipy")
+_CORRECTED = " An earlier release joined raw text wrongly, and the correction changes its tokens."
+
+
+class Runner:
+    """An experiment's model on its devices. The weights are read once, when first needed."""
+
+    def __init__(self, experiment: Experiment, batch_size: int | None, placing: Placing):
+        self._source, self._placing = experiment.source, placing
+        with hosts.together():
+            self.batch_size = None if batch_size is None else require_integer("batch", batch_size)
+            self.placement = self._source.placement(placing)
+            asked = {k: v for k, v in experiment.settings.items() if k not in PLACES}
+            hosts.require_same(asked["config"] | asked | {"batch_size": self.batch_size})
+            for cell in experiment.cells:  # so that what cannot fit is refused before any download
+                self.cell_batch(cell)
+
+    @cached_property
+    def model(self) -> Model:
+        logger.info("Loading %s in %s", self._source.name, self.placement.precision)
+        model = self._source.load(self._placing)
+        logger.info("Running on %(devices)d x %(device_kind)s, %(mesh)s", self.hardware)
+        return model
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        mesh, kind = self.placement.mesh, jax.devices()[0].device_kind
+        return {
+            "devices": 1 if mesh is None else mesh.size,
+            "device_kind": kind,
+            "mesh": mesh_text(mesh),
+        }
+
+    def cell_batch(self, cell: Cell) -> int:
+        """In sequences, of which an item takes one for each chain or choice."""
+        schedule, tokens = cell.method.schedule, cell.prompt_tokens + cell.scored
+        if cell.scored:
+            workload = Workload.to_score([schedule], tokens, cell.scored)
+        else:
+            workload = Workload.of(schedule, tokens, cell.budget)
+        loaded = "model" in vars(self) or isinstance(self._source, InMemory)
+        return Footprint(self.placement).batch_size(
+            workload, cell.items * cell.sequences, self.batch_size, loaded=loaded
+        )
+
+    @contextmanager
+    def opened(
+        self, experiment: Experiment, out: Out, kind: str = "eval", **more: Any
+    ) -> Iterator[Run]:
+        """Claim a folder for this experiment and `more` settings, unless it holds another run."""
+        with ExitStack() as claim:
+            with hosts.together():
+                path = None if out is None else local_path(out)
+                hosts.require_same({"kind": kind} | more)
+                settings = {"kind": kind} | self._weights | experiment.settings | more
+                named = hosts.from_first(lambda: str(path or RunFolder.default_path(settings)))
+                folder = RunFolder(Path(named))
+                if hosts.is_first():
+                    claim.enter_context(claimed(folder.path))
+                    folder.resume(settings)
+            yield Run(self, folder, settings)
+
+    def details(self) -> dict[str, Any]:
+        """What `run.json` records that may change when a run is carried on."""
+        versions = {"python": platform.python_version(), "jaxloop": __version__}
+        versions |= {library: metadata.version(library) for library in _LIBRARIES}
+        return {
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "loaded_from": self._source.name,
+            "batch_size": self.batch_size,
+            "layout": self.placement.layout,
+            "processes": jax.process_count(),
+            **self.hardware,
+            "versions": versions,
+        }
+
+    @cached_property
+    def _weights(self) -> Settings:
+        weights = self._source.identity(self.placement)
+        return {
+            "model": weights.name,
+            "revision": weights.revision,
+            "fingerprint": weights.fingerprint,
+            "dtype": self.placement.dtype.name,
+            "quantize": self.placement.quantize,
+        }
+
+
+@dataclass(frozen=True)
+class Run:
+    """A claimed folder, and the runner that fills it."""
+
+    runner: Runner
+    folder: RunFolder
+    settings: Settings
+    _stored_keys: dict[type, set[Key]] = field(default_factory=dict)  # by the type of row
+
+    def begin(self, cells: tuple[Cell, ...] = ()) -> None:
+        """Record the settings, and that these cells are asked for."""
+        settings = self.settings | described(cell.method for cell in cells)
+        plan = {cell.key: cell.items for cell in cells}
+        details = self.runner.details()
+        hosts.from_first(partial(self.folder.begin, settings, plan, typed.get(), details))
+
+    def read(self, kind: type[Any]) -> list[Any]:
+        """The stored rows of this type, in every process."""
+        stored = hosts.from_first(lambda: list(map(asdict, self.folder.read(kind))))
+        return [kind(**row) for row in stored]
+
+    def lacking(self, kind: type[Any], wanted: Mapping[Key, T]) -> list[T]:
+        """The work in `wanted` whose key no stored row of this type has."""
+        if kind not in self._stored_keys:
+            keys = hosts.from_first(lambda: [k for row in self.folder.read(kind) for k in row.keys])
+            self._stored_keys[kind] = set(map(tuple, keys))
+        return [work for key, work in wanted.items() if key not in self._stored_keys[kind]]
+
+    def fill_in(
+        self,
+        kind: type[Any],
+        wanted: Mapping[Key, T],
+        compute: Callable[[list[T]], Iterable[Sequence[Any]]],
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Compute the rows that the folder lacks, and store each group of them as it comes.
+
+        Args:
+            kind: The type of the rows, such as `Record`.
+            wanted: The key of each result, and the work that gives it.
+            compute: Takes the work that is lacking, if there is any, and yields groups of rows.
+            advance: A progress bar's, which counts keys.
+        """
+        lacking = self.lacking(kind, wanted)
+        advance(len(wanted) - len(lacking))
+        for rows in compute(lacking) if lacking else ():
+            hosts.from_first(partial(self.folder.append, *rows))
+            keys = [key for row in rows if type(row) is kind for key in row.keys]
+            self._stored_keys[kind].update(keys)
+            advance(len(keys))
+
+    def fill(self, experiment: Experiment, batch_size: int | None = None) -> None:
+        """Compute the records of its cells that the folder lacks."""
+        hosts.from_first(partial(self._require_same_items, experiment))
+        wanted: dict[Key, tuple[Cell, Item]] = {
+            (cell.method.name, item.id): (cell, item)
+            for cell in experiment.cells
+            for item in experiment.items(cell.length)
+        }
+        total = len(wanted)
+        if done := total - len(self.lacking(Record, wanted)):
+            logger.info("%s already holds %d of the %d records.", self.folder.path, done, total)
+        model = self.runner.model if done < total else None  # a failure leaves no run.json
+        self.begin(experiment.cells)
+        hosts.from_first(partial(reread, self.folder, experiment.task))
+        if model is None:
+            return
+
+        def answered(lacking: list[tuple[Cell, Item]]) -> Iterator[list[Any]]:
+            count = done
+            for cell in experiment.cells:
+                size = batch_size or self.runner.cell_batch(cell)
+                items = (item for its_cell, item in lacking if its_cell is cell)
+                while batch := list(islice(items, max(1, size // cell.sequences))):
+                    watch = Stopwatch()
+                    records = experiment.answerer.answer(Batch(model, cell, batch, size, watch))
+                    seconds = watch.compile_seconds, watch.run_seconds
+                    timing = Timing(*cell.key, len(batch), *seconds, **self.runner.hardware)
+                    yield [timing, *records]  # in this order, so that every record has a timing
+                    count += len(records)
+                    logger.info("[%d/%d] %s", count, total, _describe(timing))
+
+        self.score_prose(experiment, (cell.method.schedule for cell in experiment.cells))
+        with progress_bar("Replies", total) as advance:
+            self.fill_in(Record, wanted, answered, advance)
+
+    def score_prose(self, experiment: Experiment, schedules: Iterable[Schedule]) -> None:
+        """Store the loss on prose of these schedules and, beside them, of the plain model."""
+
+        def losses(lacking: list[Schedule]) -> Iterator[list[Loss]]:
+            logger.info("Scoring a page of prose under %d schedules", len(lacking))
+            yield loss_on_prose(self.runner.model, experiment.chat, lacking)
+
+        wanted = by_name([Schedule.parse(None, experiment.config.num_layers), *schedules])
+        if len(wanted) > 1:
+            self.fill_in(Loss, wanted, losses)
+
+    def finish(self) -> Report:
+        def written() -> list[Any]:
+            _, title, verdict, rows = write_report(self.folder.path)
+            return [title, verdict, list(map(asdict, rows))]
+
+        title, verdict, rows = hosts.from_first(written)
+        return Report(self.folder.page, title, verdict, [Row(**row) for row in rows])
+
+    def _require_same_items(self, experiment: Experiment) -> None:
+        """Refuse a folder with a record whose item or prompt has since changed."""
+        task = experiment.task
+        items = {item.id: item for length in task.lengths for item in task.items(length)}
+        styles = {cell.method.style for cell in experiment.cells}
+        for record in self.folder.read(Record):
+            if (item := items.get(record.id)) is None:
+                continue
+            stored = record.length, record.input, record.target, *(record.choices or ())
+            if stored != (asked := (*item[1:], *task.choices_of(item))):
+                problem = f"is {quote(stored[1:])}, not {quote(asked[1:])}."
+            elif (style := style_of(record.method)) not in styles:
+                continue
+            elif record.prompt != (prompt := experiment.prompt(style, item)):
+                problem = f"has the prompt {quote(record.prompt, 60)}, not {quote(prompt, 60)}."
+                problem += _CORRECTED if record.reader < READER else ""
+            else:
+                continue
+            raise InputError(
+                f"{self.folder.path} holds a run whose item {record.id} {problem} It is left as it "
+                "is; choose another folder."
+            )
+
+
+def _describe(timing: Timing) -> str:
+    length = "" if timing.length is None else f", length {timing.length}"
+    return (
+        f"{timing.method}{length}: a batch of {timing.size} in "
+        f"{timing.run_seconds:.1f} s, after {timing.compile_seconds:.1f} s of compilation"
+    )

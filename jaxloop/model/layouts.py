@@ -1,0 +1,63 @@
+"""The two ways in which a model holds its layers, and how a step finds its layer in each."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import jax
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxloop.model.block import Block, check_overrides
+from jaxloop.runtime import backend
+
+T = TypeVar("T")
+
+# `stacked`: one Block whose parameters have a leading axis of layers. `separate`: a Block for each.
+Layers = Block | nnx.List[Block]
+
+
+def layer_at(layers: Layers, index: int) -> Block:
+    """A new Block, with a separate layer's own parameters or a slice of stacked ones."""
+    if isinstance(layers, Block):
+        block = jax.tree.map(lambda stacked: stacked[index], layers)
+    else:
+        block = jax.tree.map(lambda own: own, layers[index], is_leaf=is_variable)
+    block.layer_index = index
+    return cast(Block, block)
+
+
+def abstract_layers(layers: Layers, num_layers: int) -> list[Block]:
+    """A Block for each layer, to be asked about shapes and settings. No weights are copied."""
+    if isinstance(layers, Block):
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), layers)
+        blocks = [one] * num_layers
+    else:
+        blocks = list(layers)
+    for kind in set(map(type, blocks)):  # a user may have replaced a layer since the model was made
+        check_overrides(kind)
+    return blocks
+
+
+def with_layer(layers: Layers, index: ArrayLike, function: Callable[..., T], *inputs: Any) -> T:
+    """`function(layer, *inputs)` for the layer at `index`, which may be traced."""
+    if isinstance(layers, Block):
+        layers, inputs = _behind_barrier(layers, inputs)
+        return function(jax.tree.map(lambda stacked: stacked[index], layers), *inputs)
+    function = cast(Callable[..., T], jax.jit(function))  # traced once, and not once for each layer
+    if isinstance(index, int):
+        layer, inputs = _behind_barrier(layers[index], inputs)
+        return function(layer, *inputs)
+    result: T = jax.lax.switch(index, [partial(function, layer) for layer in layers], *inputs)
+    return result
+
+
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _behind_barrier(weights: Block, inputs: T) -> tuple[Block, T]:
+    """An optimisation barrier, or XLA would widen all the weights before the loop and keep them."""
+    if any(backend.converts(array.dtype) for array in jax.tree.leaves(weights)):
+        weights, inputs = jax.lax.optimization_barrier((weights, inputs))
+    return weights, inputs

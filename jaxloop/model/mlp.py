@@ -1,0 +1,24 @@
+"""The feed-forward part of a layer."""
+
+from functools import partial
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxloop.model.config import Config
+from jaxloop.model.layers import Linear
+
+
+class MLP(nnx.Module):
+    """SwiGLU, with its output in float32."""
+
+    def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        linear = partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
+        hidden, wide = config.hidden_size, config.intermediate_size
+        self.gate_proj = linear((wide, hidden), ("mlp", None))
+        self.up_proj = linear((wide, hidden), ("mlp", None))
+        self.down_proj = linear((hidden, wide), (None, "mlp"), float32_output=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))

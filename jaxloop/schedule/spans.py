@@ -1,0 +1,108 @@
+"""A schedule as it is written, and the steps and canonical text that follow from that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from jaxloop.schedule.steps import Step
+
+
+class SpanOptions(NamedTuple):
+    """What may follow a span, as in `@step=1/4`. Each default changes nothing."""
+
+    step: Fraction = Fraction(1)
+    anchor: Fraction = Fraction(0)
+    scale: Fraction = Fraction(1)
+    halt: Fraction = Fraction(0)
+    on: str = "all"  # or prompt: the tokens that loop
+    cache: str = "each"  # or first: the passes that make keys and values
+
+    def __str__(self) -> str:
+        options = zip(self._fields, self, SpanOptions(), strict=True)
+        return "".join(f"@{name}={_text(ours)}" for name, ours, plain in options if ours != plain)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of layers, cut into units that each run `passes` times before the next."""
+
+    kind: str  # layer, block or model
+    layers: range
+    every: int  # the distance from one unit's first layer to the next unit's
+    passes: int
+    options: SpanOptions
+
+    @property
+    def units(self) -> list[range]:
+        size = 1 if self.kind == "layer" else self.every
+        return [self.layers[at : at + size] for at in range(0, len(self.layers), self.every)]
+
+    @property
+    def extra_steps(self) -> int:
+        return sum(map(len, self.units)) * (self.passes - 1)
+
+    def steps(self, unit: range, *, custom_rule: bool) -> Iterator[Step]:
+        """All the passes through one of its units, with no slots yet."""
+        options, on_prompt = self.options, self.options.on == "prompt"
+        updates = custom_rule or on_prompt or options.step != 1 or options.anchor or options.halt
+        for index in range(self.passes):
+            is_later, is_last = index > 0, index == self.passes - 1
+            scale = float(options.scale) if is_later else 1.0
+            reuses_kv = is_later and options.cache == "first"
+            for layer in unit:
+                step = Step(layer, scales=(scale, scale), reuses_kv=reuses_kv)
+                if updates:
+                    starts = layer == unit[0] and not is_later
+                    step = step._replace(starts_unit=starts, pass_index=index, on_prompt=on_prompt)
+                if updates and layer == unit[-1]:
+                    step = step._replace(
+                        ends_pass=True,
+                        step_size=float(options.step),
+                        halt=float(options.halt) if is_later else 0.0,
+                        anchor=float(options.anchor) if is_last else 0.0,
+                    )
+                yield step
+
+    def __str__(self) -> str:
+        if self.kind == "model":
+            return f"model:x{self.passes}{self.options}"
+        mark, default = (":", 1) if self.kind == "layer" else ("/", len(self.layers))
+        every = "" if self.every == default else f"{mark}{self.every}"
+        bounds = f"{self.layers.start}:{self.layers.stop}"
+        return f"{self.kind}:{bounds}{every}x{self.passes}{self.options}"
+
+
+class Form(NamedTuple):
+    """Spans, or else the pieces of a `path:`. With neither, it is the plain model."""
+
+    spans: tuple[Span, ...] = ()
+    pieces: tuple[range, ...] = ()
+
+    def steps(self, num_layers: int, *, custom_rule: bool) -> Iterator[Step]:
+        if self.pieces:
+            yield from (Step(layer) for piece in self.pieces for layer in piece)
+            return
+        reached = 0
+        for span in self.spans:
+            for unit in span.units:
+                yield from map(Step, range(reached, unit.start))
+                yield from span.steps(unit, custom_rule=custom_rule)
+                reached = unit.stop
+        yield from map(Step, range(reached, num_layers))
+
+    def __str__(self) -> str:
+        if self.pieces:
+            return "path:" + ",".join(
+                f"{piece.start}:{piece.stop}" if len(piece) > 1 else str(piece.start)
+                for piece in self.pieces
+            )
+        return "+".join(map(str, self.spans)) or "none"
+
+
+def _text(value: object) -> str:
+    """A number is a decimal where one is exact, and else a fraction."""
+    if not isinstance(value, Fraction) or (digits := value * 10**100).denominator != 1:
+        return str(value)
+    whole, part = divmod(int(digits), 10**100)
+    return f"{whole}.{part:0100}".rstrip("0").rstrip(".")

@@ -1,0 +1,55 @@
+"""A step: one execution of one layer, with all that the recurrence must know about it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    """With its defaults, a layer as the plain model runs it.
+
+    A *unit* is a layer or block that is repeated, and a *pass* is one run through it. The fields
+    from `starts_unit` on are set only in units that do something between their passes.
+    """
+
+    layer: int
+    slot: int = 0  # where its keys and values lie in the KV cache
+    scales: tuple[float, float] = (1.0, 1.0)  # of attention's output, and of the MLP's
+    reuses_kv: bool = False  # a later pass under @cache=first
+    starts_unit: bool = False
+    ends_pass: bool = False  # so the update rule follows this step
+    pass_index: int = 0
+    on_prompt: bool = False  # its unit has @on=prompt
+    step_size: float = 1.0  # @step, at the end of every pass
+    halt: float = 0.0  # @halt, at the end of every pass but the first
+    anchor: float = 0.0  # @anchor, at the end of the last pass
+
+    @property
+    def prompt_only(self) -> bool:
+        """Whether a reply's tokens skip it."""
+        return self.on_prompt and self.pass_index > 0
+
+
+def with_slots(steps: Sequence[Step]) -> Iterator[Step]:
+    """Give each step that makes keys and values a slot of its own, as a copied layer would have.
+
+    The slots that only a prompt uses come last, so that the cache for decoding can leave them out.
+    """
+    for_decoding = count()
+    for_prompts = count(sum(not (step.reuses_kv or step.prompt_only) for step in steps))
+    slot_of_layer = {}
+    for step in steps:
+        if not step.reuses_kv:
+            slot_of_layer[step.layer] = next(for_prompts if step.prompt_only else for_decoding)
+        yield step._replace(slot=slot_of_layer[step.layer])
+
+
+def for_replies(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps that a reply's token runs: a unit with @on=prompt once, with no update after it."""
+    for step in steps:
+        if not step.prompt_only:
+            yield Step(step.layer, step.slot, step.scales) if step.on_prompt else step
+
+
+def count_slots(steps: Sequence[Step]) -> int:
+    return 1 + max(step.slot for step in steps)

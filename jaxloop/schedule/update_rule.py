@@ -1,0 +1,89 @@
+"""A user's update rule, and the name by which tables and run folders tell it from any other."""
+
+import hashlib
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from jaxloop.errors import InputError, quote
+
+UpdateFn = Callable[[Any, Any, Any, Any], tuple[Any, Any]]  # (x, gx, carry, k) -> (x, carry)
+InitFn = Callable[[Any], Any]  # x -> carry
+
+_LIBRARIES = {*sys.stdlib_module_names, "flax", "jax", "jaxlib", "ml_dtypes", "numpy", "optax"}
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """With a name alone it stands for a stored run's rule, and cannot run."""
+
+    name: str
+    fn: UpdateFn | None = field(default=None, hash=False)
+    init: InitFn | None = field(default=None, hash=False)
+
+    @classmethod
+    def of(cls, fn: UpdateFn, init: InitFn | None) -> "UpdateRule":
+        """Named as in `momentum-1a2b3c4d`, with a hash of its code and the values that it uses."""
+        if not callable(fn):
+            raise InputError(f"An update rule is a function (x, gx, carry, k), not {quote(fn)}.")
+        if init is not None and not callable(init):
+            raise InputError(f"init must be a function from x to a carry, not {quote(init)}.")
+        digest = hashlib.sha256()
+        _CodePickler(SimpleNamespace(write=digest.update), protocol=4).dump((fn, init))
+        name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)  # func: of a partial
+        return cls(f"{re.sub('[^A-Za-z0-9_]', '', name)}-{digest.hexdigest()[:8]}", fn, init)
+
+
+class _CodePickler(pickle.Pickler):
+    """Writes a user's functions and classes by content, where pickle writes only their names.
+
+    Two closures of one function then differ. The bytes are hashed, and never loaded.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is list or value is str:  # what the results below are made of
+            return NotImplemented
+        if isinstance(value, ModuleType):
+            return str, (value.__name__,)
+        if isinstance(value, FunctionType | type) and _is_from_a_library(value):
+            return str, (value.__qualname__,)
+        if isinstance(value, FunctionType | CodeType | type) or hasattr(value, "__wrapped__"):
+            return list, (), None, _contents(value)
+        try:
+            return value.__reduce_ex__(4)
+        except Exception:  # a tracer, a lock or a file: whatever refuses to be pickled
+            return str, (type(value).__name__,)
+
+
+def _is_from_a_library(value: FunctionType | type) -> bool:
+    return str(value.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    if isinstance(value, CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names)
+    elif isinstance(value, FunctionType):
+        yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
+        yield from (value.__globals__.get(name) for name in _names_in(value.__code__))
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a variable that has no value yet
+                yield cell.cell_contents
+    elif isinstance(value, type):
+        yield from value.__bases__
+        for name, member in vars(value).items():
+            if isinstance(member, FunctionType) or not name.startswith("_"):
+                yield member
+    else:
+        yield value.__wrapped__  # as under jax.jit
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
