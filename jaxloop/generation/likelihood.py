@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 from jaxloop.generation.batching import pad_left
 from jaxloop.model.decoder import Model
-from jaxloop.model.forward import context_for, embed, empty_cache, first_carry, head
-from jaxloop.model.recurrence import Carry, run_steps
+from jaxloop.model.forward import context_for, embed, first_carry, head
+from jaxloop.model.recurrence import Carry, Context, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.buckets import bucket_tokens
 
@@ -47,23 +47,14 @@ class ScoringBatch(NamedTuple):
         return ScoringBatch(self.prefix, *(each[chosen] for each in (self.ids, *self[2:])))
 
 
-class Progress(NamedTuple):
-    """A batch, part of the way through a schedule."""
-
-    prefix: Carry | None  # its KV cache is what the rows attend to
-    rows: Carry
-
-
 @jax.jit
-def start(model: Model, batch: ScoringBatch, table: StepTable) -> Progress:
-    """Before the first step."""
-    prefix = None
-    if batch.prefix is not None:
-        ids, mask = map(jnp.asarray, batch.prefix)
-        cache = empty_cache(model, table.prefix_slots, mask, differentiable=True)
-        prefix = Carry.start(embed(model, ids, mask), table, cache)
-    context = context_for(model, batch.mask, prefix and prefix.cache)
-    return Progress(prefix, first_carry(model, context, table, embed(model, batch.ids, batch.mask)))
+def start(model: Model, batch: ScoringBatch, table: StepTable) -> Carry:
+    """The state before the first step."""
+    context, prefix = _context(model, batch), None
+    if isinstance(context.prefix, Context) and batch.prefix is not None:
+        prefix = first_carry(model, context.prefix, table, embed(model, *batch.prefix))
+    rows = first_carry(model, context, table, embed(model, batch.ids, batch.mask))
+    return rows._replace(prefix=prefix)
 
 
 @jax.jit
@@ -72,18 +63,18 @@ def advance(
     batch: ScoringBatch,
     table: StepTable,
     bounds: tuple[ArrayLike, ArrayLike],
-    progress: Progress,
-) -> Progress:
+    carry: Carry,
+) -> Carry:
     """Run the table's rows from one index to another. One program serves every schedule."""
-    return _run(model, batch, table, progress, bounds=bounds)
+    return run_steps(_context(model, batch), table, carry, bounds=bounds)[0]
 
 
 @jax.jit
 def read(
-    model: Model, batch: ScoringBatch, progress: Progress, temperatures: ArrayLike
+    model: Model, batch: ScoringBatch, carry: Carry, temperatures: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Log-probabilities [temperatures, batch], whether each row is greedy, and its extra passes."""
-    logits = head(model, progress.rows.hidden[:, -batch.targets.shape[1] :])
+    logits = head(model, carry.hidden[:, -batch.targets.shape[1] :])
 
     def total(temperature: jax.Array) -> jax.Array:
         every = jax.nn.log_softmax(logits / temperature)
@@ -91,9 +82,9 @@ def read(
         return each.sum(axis=1, where=batch.scored)
 
     greedy = jnp.all(logits.argmax(axis=-1) == batch.targets, axis=1, where=batch.scored)
-    extra_passes = progress.rows.extra_passes(batch.mask)
-    if progress.prefix is not None and batch.prefix is not None:
-        extra_passes += progress.prefix.extra_passes(batch.prefix[1])
+    extra_passes = carry.extra_passes(batch.mask)
+    if carry.prefix is not None and batch.prefix is not None:
+        extra_passes += carry.prefix.extra_passes(batch.prefix[1])
     return jax.lax.map(total, temperatures), greedy, extra_passes
 
 
@@ -111,8 +102,9 @@ def loss_and_gradient(
     With `choices`, bool [items, rows an item], an item's first row is its right answer, and its
     probability is that row's share among the marked ones. An item may mark none.
     """
-    progress = _run(model, batch, table.with_scales(scales), start(model, batch, table), remat=True)
-    totals: jax.Array = read(model, batch, progress, jnp.ones(1))[0]
+    first = start(model, batch, table)
+    last, _ = run_steps(_context(model, batch), table.with_scales(scales), first, remat=True)
+    totals: jax.Array = read(model, batch, last, jnp.ones(1))[0]
     if choices is None:
         return -totals.sum()
     totals, has_choices = totals.reshape(choices.shape), choices.any(axis=1, keepdims=True)
@@ -120,13 +112,6 @@ def loss_and_gradient(
     return (jax.nn.logsumexp(marked, axis=1) - totals[:, 0]).sum()
 
 
-def _run(
-    model: Model, batch: ScoringBatch, table: StepTable, progress: Progress, **options: Any
-) -> Progress:
-    """The prefix first, and then the rows. `options` are those of `run_steps`."""
-    prefix = progress.prefix
-    if prefix is not None and batch.prefix is not None:
-        prefix, _ = run_steps(context_for(model, batch.prefix[1]), table, prefix, **options)
-    context = context_for(model, batch.mask, prefix and prefix.cache)
-    rows, _ = run_steps(context._replace(is_reply=batch.is_reply), table, progress.rows, **options)
-    return Progress(prefix, rows)
+def _context(model: Model, batch: ScoringBatch) -> Context:
+    prefix = None if batch.prefix is None else context_for(model, batch.prefix[1])
+    return context_for(model, batch.mask, prefix)._replace(is_reply=batch.is_reply)

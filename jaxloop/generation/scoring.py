@@ -24,7 +24,7 @@ from jaxloop.schedule import Schedule
 
 Ids = Sequence[Sequence[int]]
 
-_WORTH_SHARING = 48  # the tokens that sharing a prefix must save, to repay a pass of its own
+_WORTH_SHARING = 48  # the tokens that sharing a prefix must save, to repay its own matmuls
 
 
 class Scored(NamedTuple):
@@ -113,11 +113,11 @@ def score_each(
             batch = batch._replace(is_reply=np.zeros_like(batch.is_reply))
         for trunk, forks in groups:
             with on_mesh(model.mesh):
-                progress, reached = run(start, model, batch, trunk), 0
+                carry, reached = run(start, model, batch, trunk), 0
             for fork, schedule, table in forks:
                 with on_mesh(model.mesh):
-                    progress = run(advance, model, batch, trunk, (reached, fork), progress)
-                    final = run(advance, model, batch, table, (fork, len(schedule.path)), progress)
+                    carry = run(advance, model, batch, trunk, (reached, fork), carry)
+                    final = run(advance, model, batch, table, (fork, len(schedule.path)), carry)
                     results = to_host(run(read, model, batch, final, heats))
                 reached = fork
                 yield Scored(schedule, rows, *(each[..., : len(rows)] for each in results))
@@ -146,9 +146,8 @@ def batching(
     """The size of a batch, and the length of the prefix that its rows share."""
     longest = max(len(prompt) + len(end) for prompt, end in zip(starts, ends, strict=True))
     workload = Workload.to_score(schedules, longest, max(1, *map(len, ends)), trained=trained)
-    footprint, shared = Footprint(Placement.of(model)), shared_prefix(starts, _WORTH_SHARING)
-    size = footprint.batch_size(workload, len(starts), batch_size)
-    return size, shared if shared and footprint.holds_prefix(workload.steps, shared) else 0
+    size = Footprint(Placement.of(model)).batch_size(workload, len(starts), batch_size)
+    return size, shared_prefix(starts, _WORTH_SHARING)
 
 
 def _require_as_many(prompts: Sequence[Any], continuations: Sequence[Any]) -> None:

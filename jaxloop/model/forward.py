@@ -46,7 +46,7 @@ def positions_in(model: Model, mask: jax.Array, start: jax.Array | int, time: in
     return Positions.of(specs, mask, start, time)
 
 
-def context_for(model: Model, mask: ArrayLike, prefix: KVCache | None = None) -> Context:
+def context_for(model: Model, mask: ArrayLike, prefix: KVCache | Context | None = None) -> Context:
     """For rows of tokens with this mask, which all follow the one row in `prefix`, if given."""
     whole = jnp.asarray(mask)
     batch, time = whole.shape
@@ -67,7 +67,7 @@ def first_carry(model: Model, context: Context, table: StepTable, hidden: jax.Ar
     """For a pass that no decoding follows, which needs a KV cache only for `@cache=first`."""
     cache = None
     if table.uses("reuses_kv"):
-        cache = empty_cache(model, table.slots, context.positions.mask, differentiable=True)
+        cache = empty_cache(model, table.slots, context.mask, differentiable=True)
     return Carry.start(hidden, table, cache)
 
 
@@ -99,7 +99,7 @@ def prefill(
     `prefix` is such a cache of one row: the tokens that come before `ids` in every prompt.
     """
     context = context_for(model, mask, prefix)._replace(kernel=kernel)
-    cache = empty_cache(model, table.slots, context.positions.mask, differentiable=False)
+    cache = empty_cache(model, table.slots, context.mask, differentiable=False)
     return _cached_pass(model, context, table, ids, mask, cache)
 
 

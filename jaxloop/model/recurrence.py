@@ -23,6 +23,7 @@ from jaxloop.runtime.sharding import constrain
 from jaxloop.schedule.steps import Step
 
 T = TypeVar("T")
+KV = tuple[jax.Array, jax.Array]
 
 _REUSED_KV = "reused_kv"
 
@@ -33,9 +34,15 @@ class Context(NamedTuple):
     layers: Layers
     positions: Positions
     mesh: Mesh | None
-    prefix: KVCache | None = None  # of one row: the tokens that come before every row's own
+    # One row of tokens that come before every row's own: a KV cache of them that is already filled,
+    # or their context, if they are to run beside the rows.
+    prefix: KVCache | Context | None = None
     kernel: Kernel | None = None  # for fused attention
     is_reply: ArrayLike = False  # bool [batch, time]: the tokens that @on=prompt does not loop
+
+    @property
+    def mask(self) -> jax.Array:
+        return self.positions.mask
 
 
 class Carry(NamedTuple):
@@ -44,6 +51,7 @@ class Carry(NamedTuple):
     hidden: jax.Array  # float32 [batch, time, hidden]: the residual stream
     cache: KVCache | None
     loop: LoopState | None  # None if nothing happens between the schedule's passes
+    prefix: Carry | None = None  # of a prefix that runs beside the rows
 
     @classmethod
     def start(cls, hidden: jax.Array, table: StepTable, cache: KVCache | None) -> Carry:
@@ -89,7 +97,7 @@ def run_steps(
     """
 
     def visit(carry: Carry, row: dict[str, Any]) -> tuple[Carry, jax.Array | None]:
-        carry = run_step(context, table, Step(**row), carry)
+        carry = _step_after_prefix(context, table, Step(**row), carry)
         return carry, carry.hidden if collect else None
 
     def visit_row(index: jax.Array, carry: Carry) -> Carry:
@@ -100,7 +108,7 @@ def run_steps(
         return jax.lax.fori_loop(*bounds, visit_row, carry), None
     if table.unrolled is not None:
         for step in table.unrolled:
-            carry = run_step(context, table, step, carry)
+            carry = _step_after_prefix(context, table, step, carry)
         return carry, None
     # Without this policy, a step that reads one slot would keep the whole cache for the gradient.
     policy = jax.checkpoint_policies.save_only_these_names(_REUSED_KV)
@@ -108,17 +116,34 @@ def run_steps(
     return jax.lax.scan(body, carry, table.columns)
 
 
-def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Carry:
-    """Run one layer, and the update rule if a pass ends there. `step`'s fields may be traced."""
-    x, cache, loop = carry
+def _step_after_prefix(context: Context, table: StepTable, step: Step, carry: Carry) -> Carry:
+    """Get a shared prefix's keys and values for this step, and run the rows with them.
+
+    Scoring runs its prefix here, so that the two share one read of the layer's weights.
+    """
+    prefix, prefix_kv = carry.prefix, None
+    if isinstance(context.prefix, KVCache):
+        prefix_kv = context.prefix.read(step.slot, 0, context.prefix.capacity)
+    elif context.prefix is not None and prefix is not None:
+        prefix, prefix_kv = run_step(context.prefix, table, step, prefix)
+    return run_step(context, table, step, carry, prefix_kv)[0]._replace(prefix=prefix)
+
+
+def run_step(
+    context: Context, table: StepTable, step: Step, carry: Carry, prefix_kv: KV | None = None
+) -> tuple[Carry, KV]:
+    """Run one layer, and the update rule if a pass ends there. `step`'s fields may be traced.
+
+    Returns the next carry, and the layer's keys and values for the rows' tokens.
+    """
+    x, cache, loop, _ = carry
     if loop is not None:
         loop = _cond(step.starts_unit, partial(start_unit, table, x), lambda same: same, loop)
 
     positions = context.positions._replace(layer=step.layer)
     qkv = _queries_keys_values(context.layers, step, x, positions, cache)
-    if context.prefix is not None:
-        prefix = context.prefix.read(step.slot, 0, context.prefix.capacity)
-        qkv = qkv.after(*(each.astype(qkv.queries.dtype) for each in prefix))
+    if prefix_kv is not None:
+        qkv = qkv.after(*prefix_kv)
 
     # The KV cache is written here, outside `with_layer`, because XLA copies what a switch updates.
     if cache is not None:
@@ -138,7 +163,7 @@ def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Ca
     if loop is not None:
         update = partial(end_pass, table, step, context.is_reply)
         x, loop = _cond(step.ends_pass, update, lambda *same: same, x, loop)
-    return Carry(x, cache, loop).sharded(context.mesh)
+    return Carry(x, cache, loop).sharded(context.mesh), (qkv.keys, qkv.values)
 
 
 def _queries_keys_values(

@@ -26,7 +26,6 @@ from jaxloop.runtime.sharding import data_size
 from jaxloop.schedule import Schedule
 
 _SHARE = 0.6  # of the memory that one row leaves free, at most, for a default batch
-_PREFIX_SHARE = 0.2  # of the free memory, at most, for the KV cache of a prefix that scores share
 _SCORING_CACHES = 3  # at once: the plain model's, from which schedules fork, and two in `advance`
 
 
@@ -116,11 +115,6 @@ class Footprint:
         room = one + _SHARE * (free - one)
         rows = _largest(backend.most_rows(), lambda n: self._peak_bytes(workload, n), room)
         return data_size(self.placement.mesh) * rows
-
-    def holds_prefix(self, steps: int, tokens: int) -> bool:
-        """Whether scoring has room to keep a shared prefix's KV cache beside a default batch."""
-        need = self._scoring_cache_bytes(steps, 1, bucket_tokens(tokens))
-        return need <= _PREFIX_SHARE * self._free_bytes()
 
     def _scoring_cache_bytes(self, slots: int, rows: int, capacity: int) -> int:
         dtype = self.placement.dtype
