@@ -105,7 +105,7 @@ def resolve_methods(
 
 
 def described(methods: Iterable[Method]) -> dict[str, Any]:
-    """As a run's settings have them. A name alone would not give back learned scales."""
+    """The methods as a run's settings store them: their names, and any learned scales."""
     schedules = {method.name: method.schedule for method in methods}
     scales = {str(s): list(map(list, s.learned)) for s in schedules.values() if s.learned}
     return {"methods": list(schedules), "scales": scales}

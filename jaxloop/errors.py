@@ -31,14 +31,14 @@ def require_integer(name: str, value: Any, least: int = 1, most: int | None = No
 
 
 def require_list(name: str, value: Any) -> list[Any]:
-    """A lone string is refused, and not split into its letters."""
+    """`value` as a list. A lone string is refused, and not split into its letters."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise InputError(f"{name} must be a list, not {quote(value)}.")
     return list(value)
 
 
 def require_fields(instance: Any) -> None:
-    """Of a dataclass: each int and float must be positive, and each bool a bool."""
+    """Check a dataclass: each int and float must be positive, and each bool a bool."""
     for field in fields(instance):
         name, value = field.name, getattr(instance, field.name)
         if field.type is int:

@@ -42,7 +42,7 @@ class Comparison(NamedTuple):
 
 
 def compare(*runs: Outcomes) -> list[list[Comparison]]:
-    """Those of each run. The runs of one report share its chance of a false claim."""
+    """The comparisons of each run, all under one Bonferroni correction."""
     found = [list(_pairings(outcomes)) for outcomes in runs]
     family = sum(map(len, found))
     return [[_tested(*pairing, family) for pairing in pairings] for pairings in found]
@@ -57,7 +57,7 @@ def planned(outcomes: Outcomes, method: str, reference: str) -> Comparison:
 
 
 def paired_items(ours: Items, theirs: Items) -> dict[str | int, tuple[Outcome, Outcome]]:
-    """Those that both answered. A question that is asked twice is not twice the evidence."""
+    """The items that both methods answered. A question that is asked twice counts once."""
     both = distinct({id: outcome for id, outcome in ours.items() if id in theirs})
     return {id: (outcome, theirs[id]) for id, outcome in both.items()}
 

@@ -43,7 +43,7 @@ class Analysis:
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
-        """Of each method against the baseline."""
+        """The verdict on each method against the baseline."""
         found = (self.verdict(method) for method in self.methods if method != CONSTANT)
         return [each for each in found if each]
 
@@ -79,14 +79,14 @@ class Analysis:
 
 @dataclass(frozen=True)
 class Results(Analysis):
-    """Those of a run folder."""
+    """The analysis of a run folder, with the folder and its run.json."""
 
     folder: RunFolder
     run: dict[str, Any]
 
     @classmethod
     def read(cls, *folders: RunFolder) -> list[Results]:
-        """Of the folders that one report shows."""
+        """Read the folders of one report, whose tests are corrected together."""
         runs = [folder.run() for folder in folders]
         tallies = [
             tally(f.records(), run["settings"]) for f, run in zip(folders, runs, strict=True)

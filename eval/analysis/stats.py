@@ -7,21 +7,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, stats
 
-ALPHA = 0.05  # the most chance that a report makes any false claim
+ALPHA = 0.05  # the family-wise error rate: the chance that a report makes any false claim
 POWER = 0.8  # the chance of showing a difference that is called detectable
 
 _Bounded = tuple[float, float, float]
 
 
 class Estimate(NamedTuple):
-    """Too few values give no interval."""
+    """A value and its interval, which is None if there were too few observations."""
 
     value: float
     low: float | None = None
     high: float | None = None
 
     def around(self, value: float) -> "Estimate":
-        """Of another value, with the interval widened to hold it."""
+        """The same interval around another value, widened if it must be to hold that."""
         if self.low is None or self.high is None:
             return Estimate(value)
         return Estimate(value, min(self.low, value), max(self.high, value))
@@ -36,18 +36,18 @@ class Paired(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """That of a difference which may be claimed, or else 0."""
+        """The sign of the difference if it is significant, and otherwise 0."""
         return 0 if self.p >= ALPHA else int(np.sign(self.difference.value))
 
 
 def share(hits: int, n: int) -> Estimate:
-    """With Clopper and Pearson's exact interval."""
+    """A proportion, with Clopper and Pearson's exact interval."""
     interval = stats.binomtest(hits, n).proportion_ci(1 - ALPHA, "exact")
     return Estimate(hits / n, float(interval.low), float(interval.high))
 
 
 def mean(values: ArrayLike) -> Estimate:
-    """With Student's interval."""
+    """A mean, with Student's t interval."""
     values = np.asarray(values, float)
     centre, n = float(values.mean()), len(values)
     if n < 2:
@@ -57,7 +57,7 @@ def mean(values: ArrayLike) -> Estimate:
 
 
 def correlation(first: Sequence[float], second: Sequence[float]) -> float | None:
-    """Pearson's, which is undefined unless both vary."""
+    """Pearson's correlation, which is undefined unless both vary."""
     if len(set(first)) < 2 or len(set(second)) < 2:
         return None
     return float(np.corrcoef(first, second)[0, 1])

@@ -13,7 +13,7 @@ from eval.methods import is_reasoning
 
 
 class Standing(StrEnum):
-    """From the best to the worst."""
+    """The outcomes of a comparison, from the best to the worst."""
 
     BETTER = "better"
     CLOSER = "closer"
@@ -70,7 +70,7 @@ class Verdict:
 
 
 def widest(comparisons: Iterable[Comparison]) -> dict[str, Comparison]:
-    """By measure. The lengths together come last, where there are several."""
+    """For each measure, the comparison over all lengths, which is the last of its kind."""
     return {each.subject.measure: each for each in comparisons}
 
 
@@ -86,7 +86,7 @@ def standing(comparisons: Sequence[Comparison]) -> Standing:
 
 
 def judge(comparisons: Sequence[Comparison], ours: Items, theirs: Items, flag: str) -> Verdict:
-    """From all the comparisons of two methods. `flag` is what may mend unreadable replies."""
+    """The verdict from all comparisons of two methods. `flag` may mend unreadable replies."""
     pairs, overall = paired_items(ours, theirs), widest(comparisons)
     fixed = [id for id, (our, their) in pairs.items() if our.correct > their.correct]
     broken = [id for id, (our, their) in pairs.items() if our.correct < their.correct]

@@ -24,7 +24,7 @@ from eval.tasks.replies import without_overrun
 from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.generation.engine import Generated
+from jaxloop.generation.engine import Completion
 from jaxloop.generation.generating import generate_each
 from jaxloop.generation.sampling import Sampler
 from jaxloop.generation.scoring import score_each
@@ -47,7 +47,7 @@ class Decoding(NamedTuple):
 
 class Reply(NamedTuple):
     text: str
-    kept: Generated  # the tokens before the one that stopped it
+    kept: Completion  # the tokens before the one that stopped it
     cut_off: bool
 
 
@@ -244,7 +244,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             text = self._after_thinking(ids, skip_special_tokens=False)
             return text is not None and any(stop in text for stop in decoding.stops if stop)
 
-        def reply(generated: Generated) -> Reply:
+        def reply(generated: Completion) -> Reply:
             ids, tokens = without_overrun(generated.ids, has_ended)
             text = self._after_thinking(ids, skip_special_tokens=True)
             text = self.tokenizer.decode(ids, skip_special_tokens=True) if text is None else text

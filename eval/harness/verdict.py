@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def kept_records(schedule: Schedule) -> Iterator[list[Record]]:
-    """Those of a run of the harness's command in this block, which itself returns nothing."""
+    """Capture a record of each document from the harness's command, which returns nothing."""
     records: list[Record] = []
     evaluate = lm_eval.simple_evaluate
 
@@ -45,7 +45,7 @@ def kept_records(schedule: Schedule) -> Iterator[list[Record]]:
 def print_verdict(
     records: Mapping[Schedule, Sequence[Record]], losses: Sequence[Loss], out: str | None
 ) -> None:
-    """Over the documents of all tasks together."""
+    """Print the verdict over the documents of all tasks together."""
     base = next((each for each in records if str(each) == "none"), next(iter(records)))
     if str(base) != "none":
         logger.warning("With no --loop none, the verdict takes %s as the plain model.", base)
@@ -68,7 +68,7 @@ def print_verdict(
 def _records(
     config: dict[str, Any], samples: list[dict[str, Any]], prefix: str | None, schedule: Schedule
 ) -> list[Record]:
-    """By the task's first filter and first metric."""
+    """A record for each document, by the task's first filter and first metric."""
     samples = [sample for sample in samples if sample["filter"] == samples[0]["filter"]]
     listed = [each["metric"] for each in config.get("metric_list") or ()]
     metric = next(

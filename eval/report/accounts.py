@@ -73,7 +73,7 @@ def caveat(*results: Results) -> list[str]:
 
 
 def _invalid(comparisons: Sequence[Comparison]) -> list[str]:
-    """Without this, a right answer in the wrong form would pass for a wrong one."""
+    """A sentence on unreadable replies, which a reader might otherwise take for wrong answers."""
     valid = [each for each in comparisons if each.subject.measure == VALID]
     return [
         f"No answer could be read from {1 - each.ours:.0%} of its replies and "

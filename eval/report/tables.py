@@ -15,7 +15,7 @@ PASSES = "Passes is the mean that a token used under @halt, whose later passes a
 
 
 def percent(share: float) -> str:
-    """Never 0% or 100% unless it is."""
+    """With enough digits that only an exact 0 or 1 shows as 0% or 100%."""
     texts = (f"{share:.{digits}%}" for digits in range(8))
     return next(text for text in texts if share in (0, 1) or float(text[:-1]) not in (0, 100))
 
@@ -110,7 +110,7 @@ def summary_table(rows: Sequence[Row], columns: Sequence[str], caption: str = ""
 
 
 def legend(rows: Sequence[Row]) -> str:
-    """Of the columns that these rows have."""
+    """A note on each column that these rows have."""
     notes = {
         "cut off": "An invalid reply counts as wrong, and cut off counts those that reached their "
         "token budget.",
@@ -135,7 +135,7 @@ def shown_as(comparison: Comparison) -> tuple[Callable[[float], str], Callable[[
 
 
 def comparison_table(comparisons: Sequence[Comparison], caption: str = "") -> Table:
-    """Of comparisons with one reference."""
+    """A table of comparisons that all have the same reference."""
     lengths = any(each.subject.scope is not None for each in comparisons)
 
     def cells(each: Comparison) -> list[str]:

@@ -18,7 +18,7 @@ _NEXT = {
 
 
 def opening(analysis: Analysis, first: str | None = None) -> list[str]:
-    """Of the leading loop. `first` is a step that must come before any other."""
+    """The verdict on the best loop. `first` replaces its advice on what to do next."""
     loops = _loops(analysis)
     leader = min(loops or analysis.verdicts, key=_rank, default=None)
     lines, step = [headline(analysis)], "add baseline and loop to --methods"

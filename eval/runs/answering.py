@@ -20,6 +20,7 @@ from jaxloop.model.config import Config
 
 logger = logging.getLogger(__name__)
 
+# Whether a method reasons -> the name of its token budget, and the default.
 _BUDGET = {False: ("max_new_tokens", ANSWER_TOKENS), True: ("cot_tokens", COT_TOKENS)}
 
 

@@ -12,7 +12,7 @@ from eval.tasks import Item
 from eval.tasks.matching import READER
 from eval.tasks.prompts import Pair
 from jaxloop import Model
-from jaxloop.generation.engine import Generated
+from jaxloop.generation.engine import Completion
 from jaxloop.generation.scoring import score_each
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.cost import Cost
@@ -41,7 +41,6 @@ class Batch:
         for each in score_each(
             self.model, prompts, answers, schedules, self.size, stopwatch=self.stopwatch
         ):
-            assert each.extra_passes is not None
             columns = each.log_probabilities[0], each.greedy, each.extra_passes
             results = map(Likelihood, *(column.tolist() for column in columns))
             found.update(zip(each.rows, results, strict=True))
@@ -57,10 +56,10 @@ class Batch:
         **fields: Any,
     ) -> Record:
         """An item's record. The cost of a prompt that its choices share is counted once."""
-        answers = {tuple(prompt): 1 for prompt, _ in pairs}
+        new_tokens = {tuple(prompt): 1 for prompt, _ in pairs}
         for prompt, answer in pairs:
-            answers[tuple(prompt)] += max(0, len(answer) - 1)  # its last token is never fed in
-        sizes = [(len(prompt), tokens) for prompt, tokens in answers.items()]
+            new_tokens[tuple(prompt)] += max(0, len(answer) - 1)  # its last token is never fed in
+        sizes = [(len(prompt), tokens) for prompt, tokens in new_tokens.items()]
         read = sum(len(prompt) + len(answer[:-1]) for prompt, answer in pairs)
         extra_passes = sum(each.extra_passes for each in found) / read
         finite = [score if math.isfinite(score) else None for score in scores]
@@ -68,7 +67,7 @@ class Batch:
         return self._record(item, sizes, extra_passes, **fields)
 
     def generated(
-        self, item: Item, prompt_tokens: int, replies: Sequence[Generated], **fields: Any
+        self, item: Item, prompt_tokens: int, replies: Sequence[Completion], **fields: Any
     ) -> Record:
         """An item's record, from its replies without any stop token or stop string."""
         sizes = [(prompt_tokens, min(len(each.ids) + 1, self.cell.budget)) for each in replies]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from eval.runs.rows import Loss, Reading, Record, Scores, Timing, Trace, Training
-from eval.runs.settings import Settings, carried_on
+from eval.runs.settings import Settings, merged_settings
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule
 from jaxloop.utils.files import read_json, read_versioned, write_json, write_through, write_whole
@@ -83,7 +83,7 @@ class RunFolder:
     def resume(self, settings: Settings) -> None:
         """Refuse a folder that holds another run, or else remove what an interruption tore."""
         if self.holds_a_run:
-            self._carried_on(settings)
+            self._merged_settings(settings)
         else:
             for pattern in (*_LOGS.values(), _SUMMARY, _PAGE, _VERDICTS, *_FINDINGS, "*.png"):
                 for path in self.path.glob(pattern):
@@ -103,7 +103,7 @@ class RunFolder:
         cells |= {key: max(items, cells.get(key, 0)) for key, items in plan.items()}
         run |= {
             "format_version": FORMAT_VERSION,
-            "settings": self._carried_on(settings) if before else settings,
+            "settings": self._merged_settings(settings) if before else settings,
             "planned": [{"method": m, "length": n, "items": k} for (m, n), k in cells.items()],
         }
         if run != before:
@@ -179,10 +179,10 @@ class RunFolder:
     def _findings(self) -> Path:
         return self.path / f"{self.run()['settings']['kind']}.json"
 
-    def _carried_on(self, settings: Settings) -> Settings:
+    def _merged_settings(self, settings: Settings) -> Settings:
         stored, recorded = self.run()["settings"], {record.method for record in self.records()}
         try:
-            return carried_on(stored, settings, recorded, self.path)
+            return merged_settings(stored, settings, recorded, self.path)
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The settings in {self._run} are damaged ({error!r}).") from error
 

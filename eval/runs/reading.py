@@ -83,8 +83,9 @@ class _StoredFile(ReadAsFile):
         self.match = settings["match"]
         # `exact` takes nothing from the answers but the most lines that one has.
         longest = "\n".join(["line"] * (settings.get("answer_lines") or 1))
-        unseen = (each.upper() if len(each) == 1 else each for each in settings.get("choices", ()))
-        self._answers = [longest] if self.match == "exact" else [*unseen, *targets]
+        # The settings hold the choices in lower case, and a letter is read as a capital.
+        stored = (each.upper() if len(each) == 1 else each for each in settings.get("choices", ()))
+        self._answers = [longest] if self.match == "exact" else [*stored, *targets]
 
     @property
     def choices(self) -> Iterable[str]:

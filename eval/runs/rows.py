@@ -58,7 +58,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Reading:
-    """Later rules' reading of a record's replies, which stands in for its own fields."""
+    """A record's replies, graded again by a newer release. It overrides the record's fields."""
 
     id: str | int
     method: str

@@ -30,7 +30,7 @@ from eval.runs.models import InMemory, Placing
 from eval.runs.prose import loss_on_prose
 from eval.runs.reading import reread
 from eval.runs.rows import Key, Loss, Record, Timing, by_name
-from eval.runs.settings import PLACES, Settings
+from eval.runs.settings import LOCATION_KEYS, Settings
 from eval.tasks import Item
 from eval.tasks.matching import READER
 from jaxloop import Model, __version__
@@ -60,7 +60,7 @@ class Runner:
         with hosts.together():
             self.batch_size = None if batch_size is None else require_integer("batch", batch_size)
             self.placement = self._source.placement(placing)
-            asked = {k: v for k, v in experiment.settings.items() if k not in PLACES}
+            asked = {k: v for k, v in experiment.settings.items() if k not in LOCATION_KEYS}
             hosts.require_same(asked["config"] | asked | {"batch_size": self.batch_size})
             for cell in experiment.cells:  # so that what cannot fit is refused before any download
                 self.cell_batch(cell)

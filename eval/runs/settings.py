@@ -10,8 +10,8 @@ from jaxloop.errors import InputError, quote
 
 Settings = dict[str, Any]
 
-# They say where things were found. The fingerprint and the stored records say what those were.
-PLACES = ("model", "revision", "data")
+# These may change on resuming: the fingerprint and the stored records check what they point to.
+LOCATION_KEYS = ("model", "revision", "data")
 # These are stored only when they are used.
 _UNLESS_GIVEN: Settings = {"shots": 0, "shots_digest": None, "stop": []}
 
@@ -28,10 +28,10 @@ _ONLY_FOR: dict[str, Callable[[str], bool]] = {  # a setting -> whether a method
 }
 
 
-def carried_on(
+def merged_settings(
     stored: Settings, asked: Settings, recorded: Iterable[str], folder: Path
 ) -> Settings:
-    """The settings of both runs together. Refuses any that would change the `recorded` methods."""
+    """Merge the stored and the requested settings. Refuses a change to the `recorded` methods."""
 
     def require_same(name: str, old: object, new: object) -> None:
         if old != new:
@@ -80,6 +80,6 @@ def carried_on(
                 "changed, or an earlier release joined or ended them in a way that has been "
                 "corrected. It is left as it is; choose another folder."
             )
-        elif name not in PLACES:
+        elif name not in LOCATION_KEYS:
             require_same(name, old, new)
     return joined

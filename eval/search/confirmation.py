@@ -72,7 +72,7 @@ def described(gain: Gain) -> str:
     return f"{signed(gain.mean)} nats an item (95% interval {interval}, p = {gain.test.p:.2g})"
 
 
-def flattening(evidence: Evidence, name: str) -> str:
+def temperature_control(evidence: Evidence, name: str) -> str:
     """Whether a temperature explains the gain."""
     beyond = evidence.gain(name, TEMPERED)
     text = (
@@ -100,9 +100,9 @@ def findings(results: Results, evidence: Evidence, found: Verdict) -> dict[str, 
 
 
 def heldout_sections(
-    results: Results, evidence: Evidence, arms: Mapping[str, str], said: Sequence[str]
+    results: Results, evidence: Evidence, arms: Mapping[str, str], intro: Sequence[str]
 ) -> list[Section]:
-    """`arms` gives a label for each schedule that was compared, and `said` opens the scores."""
+    """`arms` gives a label for each schedule that was compared, and `intro` stands above them."""
     right, lines = accuracies(results), []
     tempered = {TEMPERED: f"plain, at temperature {evidence.table.temperature:.3g}"}
     for name, label in ({PLAIN: "plain"} | tempered | dict(arms)).items():
@@ -130,7 +130,7 @@ def heldout_sections(
     ]
     return [
         Section("On the held-out items", sections.summary(results.rows)),
-        Section("The right answer's probability", [*said, Table(header, [lines], caption)], True),
+        Section("The right answer's probability", [*intro, Table(header, [lines], caption)], True),
         Section("Figures", sections.figures(results, results.rows), folded=True),
         Section("Paired comparisons", paired, folded=True),
         sections.changes(results, results.verdicts),

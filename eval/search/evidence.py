@@ -58,11 +58,11 @@ class Evidence:
         return not any(self.table.lacking(name, self.heldout) for name in every)
 
     def gain(self, name: str, over: str = PLAIN) -> Gain:
-        """A prompt is one observation, and weighs as much as its items do in the mean."""
+        """The held-out gain. Each distinct prompt is one observation, weighted by its items."""
         groups = self.settings["heldout_ids"]
-        usual = fmean(map(len, groups))
+        mean_size = fmean(map(len, groups))
         gains = [
-            (self.table.mean(name, ids) - self.table.mean(over, ids)) * len(ids) / usual
+            (self.table.mean(name, ids) - self.table.mean(over, ids)) * len(ids) / mean_size
             for ids in groups
         ]
         return Gain(fmean(gains), stats.paired(gains))

@@ -49,7 +49,10 @@ def page(results: Results) -> Page:
         every = [{"schedule": s.name, "items": s.items, "gain": s.gain} for s in scored]
         findings["candidates"] = every
         opening = confirmation.opening(results, found, name, "the plain model", _NEXT_STEPS)
-        said = [_gains(evidence, winner, len(scored)), confirmation.flattening(evidence, name)]
+        said = [
+            _gains(evidence, winner, len(scored)),
+            confirmation.temperature_control(evidence, name),
+        ]
         heldout = confirmation.heldout_sections(results, evidence, {name: name}, said)
     search = Section("The search", _search(evidence, scored, winner) if scored else [], True)
     parts = [*heldout[:1], search, *heldout[1:]]

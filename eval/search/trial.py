@@ -120,7 +120,8 @@ class Trial:
     ) -> Iterator[Scorer]:
         """No setting of a search may change, or its held-out items would be looked at twice."""
         digest = hashlib.sha256(f"{self.texts}{self.wrong or ''}".encode()).hexdigest()[:16]
-        settings |= {"items": len(self.texts), "split_seed": self.seed}  # a refusal names the first
+        # The plainest come first, because a refusal to resume names the first setting that differs.
+        settings |= {"items": len(self.texts), "split_seed": self.seed}
         settings |= {"heldout_prompts": len(self.heldout), "texts": digest}
         settings |= {"search_ids": self.search, "heldout_ids": self.heldout}
         runner = Runner(self.experiment, batch_size, placing)
@@ -163,7 +164,10 @@ class Scorer:
         self.run.fill_in(Scores, wanted, computed, advance)
 
     def confirm(self, schedules: Sequence[Schedule]) -> None:
-        """Score and answer the held-out items under these, the plain model, and that tempered."""
+        """Score and answer the held-out items under `schedules` and the plain model.
+
+        The plain model is also scored at its fitted temperature.
+        """
         trial, ids = self.trial, [id for group in self.trial.heldout for id in group]
         logger.info("Comparing on the %d held-out items", len(ids))
         self.fill([trial.plain, *schedules], ids)
@@ -188,16 +192,16 @@ class Scorer:
     def _score(
         self, schedules: Sequence[Schedule], ids: Sequence[Id], temperatures: Sequence[float] = (1,)
     ) -> Iterator[Scored]:
-        """Its `rows` are positions in `ids`. An item comes once all its choices are scored."""
-        runner, pairs, spans = self.run.runner, self.trial.pairs(ids), self.trial.rows(ids)
-        owners = [at for at, rows in enumerate(spans) for _ in rows]
+        """Yield each item once all its choices are scored. A result's `rows` index `ids`."""
+        runner, pairs, rows_of = self.run.runner, self.trial.pairs(ids), self.trial.rows(ids)
+        owners = [at for at, rows in enumerate(rows_of) for _ in rows]
         waiting: defaultdict[Schedule, dict[int, np.ndarray]] = defaultdict(dict)
         for each in score_each(runner.model, *pairs, schedules, runner.batch_size, temperatures):
             found = waiting[each.schedule]
             found.update(zip(each.rows, each.log_probabilities.T, strict=True))
             touched = dict.fromkeys(owners[row] for row in each.rows)
-            if done := [at for at in touched if all(row in found for row in spans[at])]:
-                scores = [_item_score([found.pop(row) for row in spans[at]]) for at in done]
+            if done := [at for at in touched if all(row in found for row in rows_of[at])]:
+                scores = [_item_score([found.pop(row) for row in rows_of[at]]) for at in done]
                 yield each._replace(rows=done, log_probabilities=np.stack(scores, axis=1))
 
     def _rows(
@@ -215,6 +219,6 @@ def _item_score(choices: list[np.ndarray]) -> np.ndarray:
     return right - logsumexp(choices, axis=0) if wrong else right
 
 
-def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None = None) -> Scores:
+def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None) -> Scores:
     scores = np.fmax(scored.log_probabilities[0], FLOOR).tolist()
     return Scores(str(scored.schedule), [ids[row] for row in scored.rows], scores, temperature)

@@ -30,7 +30,7 @@ from jaxloop.utils.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_MOST_NORM = 1.0  # of a gradient
+_MAX_GRADIENT_NORM = 1.0
 
 
 def tune(
@@ -66,7 +66,8 @@ def tune(
     if looped.learned:
         raise InputError("That schedule's scales are already learned, perhaps on held-out items.")
     if isinstance(trial.experiment.source, OnDisk):
-        placing["layout"] = placing.get("layout") or "stacked"  # whose gradient copies no weights
+        # The backward pass through separate layers would copy their weights.
+        placing["layout"] = placing.get("layout") or "stacked"
     settings: dict[str, Any] = {"loop": str(looped), "recipe": recipe._asdict()}
     with trial.opened("tune", out, batch_size, placing, **settings) as scorer:
         run, arms = scorer.run, (trial.plain, looped)
@@ -86,18 +87,18 @@ def train(
 ) -> Training:
     """From the schedule's own scales. An update too large for a batch is summed over several."""
     starts, ends = checked_pairs(model, *trial.pairs(trial.search))
-    spans = trial.rows(trial.search)
+    rows_of = trial.rows(trial.search)
     steps, count, width = (
         StepTable.of(schedule),
-        min(recipe.items, len(spans)),
-        max(map(len, spans)),
+        min(recipe.items, len(rows_of)),
+        max(map(len, rows_of)),
     )
     size, shared = batching(model, starts, ends, [schedule], batch_size, trained=True)
     size = round_up(min(max(1, size // width), count), data_size(model.mesh))  # in items
     texts = ScoringBatch.of(
         starts, ends, shared, len(starts) + 1
     )  # one shape, and a row of padding
-    table = np.array([[*rows, *[-1] * (width - len(rows))] for rows in (*spans, ())])
+    table = np.array([[*rows, *[-1] * (width - len(rows))] for rows in (*rows_of, ())])
 
     def gradient_of(items: np.ndarray) -> Any:
         rows = table[items]
@@ -105,9 +106,9 @@ def train(
         return to_host(loss_and_gradient(model, texts.rows(rows.ravel()), steps, scales, choices))
 
     rates = optax.cosine_decay_schedule(recipe.learning_rate, recipe.updates)
-    optimiser = optax.chain(optax.clip_by_global_norm(_MOST_NORM), optax.adam(rates))
+    optimiser = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(rates))
     scales = np.array([step.scales for step in schedule.steps], np.float32)
-    state, order, losses = optimiser.init(scales), _epochs(len(spans), trial.seed), []
+    state, order, losses = optimiser.init(scales), _epochs(len(rows_of), trial.seed), []
     with progress_bar(f"Tuning {schedule}", recipe.updates) as advance:
         for update in range(1, recipe.updates + 1):
             items = np.full(round_up(count, size), -1)

@@ -39,7 +39,10 @@ def page(results: Results) -> Page:
             results, found, "the tuned loop", "its control", (_REPEAT, otherwise)
         )
         arms = {str(schedule): f"{arm}, {schedule}" for arm, schedule in learned.items()}
-        said = [_gains(evidence, control, looped), confirmation.flattening(evidence, looped)]
+        said = [
+            _gains(evidence, control, looped),
+            confirmation.temperature_control(evidence, looped),
+        ]
         heldout = confirmation.heldout_sections(results, evidence, arms, said)
     training = Section("The training", _training(trained) if trained else [], folded=True)
     parts = [*heldout[:1], training, *heldout[1:]]

@@ -10,7 +10,7 @@ from eval.tasks.matching import read_answer
 from eval.tasks.numeric import Numeric, is_number, is_plain_number
 from jaxloop.errors import InputError, quote
 
-_MOST_CLASSES = 10  # different answers, for a file to be taken as one of choices
+_MOST_CLASSES = 10  # a file with more distinct answers is not taken for multiple choice
 
 
 def usual_match(answers: Sequence[str]) -> str:
@@ -32,7 +32,7 @@ def final(answer: str) -> str:
 
 
 def target(row: Cells, match: str, *, as_written: bool) -> str:
-    """Of a row with no choices. `as_written` leaves even a worked solution whole."""
+    """The target of a row with no choices. With `as_written`, a worked solution stays whole."""
     if match != "numeric":
         return row.answer if as_written else final(row.answer)
     text = row.answer

@@ -38,7 +38,7 @@ class Choice(Searching):
         }
         words = {*self._spellings, *self._texts, *spelled}
         longest_first = sorted((w for w in words if w and not is_letter(w)), key=len, reverse=True)
-        patterns = "|".join([*map(re.escape, longest_first), _LETTER])  # New York, before York
+        patterns = "|".join([*map(re.escape, longest_first), _LETTER])  # so New York beats York
         self._any = re.compile(rf"(?<!\w)(?<!\d[.,/])(?:{patterns})(?!\w|(?<=\d)[.,/]\d)", re.I)
 
     def _cleaned(self, text: str) -> str:
@@ -63,7 +63,7 @@ class Choice(Searching):
         return found
 
     def _is_a_word(self, found: re.Match[str]) -> bool:
-        """Such as the article, the pronoun I, or a lower-case variable among other words."""
+        """Whether a letter is an ordinary word here: the article a, the pronoun I or a variable."""
         letter, before, after = found[0], found.string[: found.start()], found.string[found.end() :]
         if after.startswith(")") or not any(map(str.isalnum, before + after)):
             return False

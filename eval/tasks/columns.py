@@ -46,7 +46,7 @@ class Columns(NamedTuple):
         return Header(tests, f"the columns {quote(prompt)} and {quote(answer)}", names)
 
     def found_in(self, row: Row) -> "Columns":
-        """With the columns of the prompts and the answers, by their usual names if need be."""
+        """With the prompt and answer columns filled in, by the usual names where none is given."""
         prompt, answer = (
             _only(row, role, self._candidates(row.fields, role)) for role in ("prompt", "answer")
         )
@@ -57,7 +57,7 @@ class Columns(NamedTuple):
         return self._replace(choices=_only(row, "choices", found)) if found else self
 
     def choices_absent_from(self, row: Row) -> set[str]:
-        """A row may have fewer choices than are named, but some row must have each."""
+        """The named choice columns that this row lacks. It is a fault only if all rows do."""
         if self.choices is None or "," not in self.choices or _has(row.fields, self.choices):
             return set()
         return {name for name in self.choices.split(",") if not _has(row.fields, name)}
@@ -158,7 +158,7 @@ def _text(row: Row, column: str, value: Any) -> str:
 
 
 def _choices(row: Row, column: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Their texts, and their labels if the row has its own."""
+    """The texts of a row's choices, and their labels if the row has its own."""
     labels: Any = ()
     if "," in column and not _has(row.fields, column):
         names = column.split(",")

@@ -77,12 +77,12 @@ class Document:
         return filtered, metrics
 
     def question(self) -> str:
-        """Without the shots. Where the choices are the contexts, the first stands for it."""
+        """The question without the shots, or the first context if each choice has its own."""
         text = self.task.doc_to_text(self.requests[0].doc)
         return text if isinstance(text, str) else self.choices[0]
 
     def target(self) -> str:
-        """The right reply, or the letter of the choice whose winning the metric counts as right."""
+        """The right reply, or the letter of the choice that the metric scores as right."""
         doc, choices = self.requests[0].doc, self.choices
         given = self.task.doc_to_target(doc)
         given = given[0] if isinstance(given, list) and given else given
@@ -96,7 +96,7 @@ class Document:
         return ""
 
     def probe(self) -> None:
-        """Refuses a metric that gives part marks to made-up responses."""
+        """Try the metric on made-up responses, and refuse it unless it gives only 0 or 1."""
         if self.generates:
             self.graded([[f"{self.target()} and more"] * self.requests[0].repeats])
         else:
@@ -179,7 +179,7 @@ class HarnessTask(Task):
         return self._choices[item.id]
 
     def documents(self, template: Callable[..., str] | None = None) -> dict[str | int, Document]:
-        """By id, with their prompts in plain text or in this chat template."""
+        """The documents by id, with their prompts in plain text or in this chat template."""
         found: dict[str | int, Document] = {}
         is_group = list(self._tasks) != [self._name]
         with _seeded():
@@ -246,7 +246,7 @@ def _no_score(task: Any, metric: str | None) -> InputError:
 
 @contextmanager
 def _refusals(name: str) -> Iterator[None]:
-    """A task's own file, code and data set may fail in any way."""
+    """Turn any failure of a task's own file, code or data set into an error that names it."""
     try:
         yield
     except InputError:
@@ -257,7 +257,7 @@ def _refusals(name: str) -> Iterator[None]:
 
 @contextmanager
 def _seeded() -> Iterator[None]:
-    """As the harness seeds them, because some tasks shuffle their choices with these generators."""
+    """Seed the global generators as the harness does, since some tasks shuffle with them."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(0)
     np.random.seed(_SEED)

@@ -13,7 +13,7 @@ Answer = str | int | float
 class Matcher(ABC):
     """Made from all the answers of a task. A reply is right if its answer has the target's key."""
 
-    basis: object = None  # as JSON, what it took from the answers
+    basis: object = None  # what it learned from the answers, as JSON for a run's settings
 
     def __init__(self, answers: Iterable[str]) -> None:  # noqa: B027 (some need none)
         pass
@@ -77,7 +77,7 @@ class Searching(Matcher):
 
     @abstractmethod
     def _cleaned(self, text: str) -> str:
-        """Without what only looks like a candidate."""
+        """The text with what only looks like an answer taken out."""
 
     def _has_answer(self, text: str) -> bool:
         return bool(self._candidates(self._cleaned(text)))
@@ -99,7 +99,7 @@ class Searching(Matcher):
         return self._of_line(found[at][0])
 
     def _before_unlabelled_question(self, lines: list[str], reasoning: bool) -> list[str]:
-        """A chain asks itself questions, so there only a new paragraph after a marker is one."""
+        """A chain asks itself questions, so only a paragraph after a marker starts a new one."""
         answered = False
         for at, line in enumerate(lines):
             asks = "?" in line and not _DOUBT.match(line)
@@ -139,5 +139,5 @@ class Searching(Matcher):
         )
 
     def _may_grow(self, rest: str) -> bool:
-        """Whether the budget may have split an answer that only this follows."""
+        """Whether the token budget may have cut an answer short, given the text after it."""
         return not rest.strip()

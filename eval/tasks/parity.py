@@ -12,14 +12,18 @@ class Parity(Generated):
     lengths: Sequence[int] = (8, 16, 32)
 
     question = "Is the number of ones in this string even or odd?\n\n{input}"
-    result = "the word"
-    running = "Go through the digits one at a time and keep the parity so far"
-    match = "choice"
+    result = "the word"  # as in "Answer with the word only"
+    running = "Go through the digits one at a time and keep the parity so far"  # for cot-counter
+    match = "choice"  # or numeric or exact; see Task
     choices = ("even", "odd")
 
     def draw(self, dice: Dice, length: int) -> tuple[str, str]:
         bits = dice.below(2**length)
         return f"{bits:0{length}b}", self.choices[bits.bit_count() % 2]
+
+    def distinct(self, length: int) -> int:
+        """How many different inputs `draw` can make, which limits the samples."""
+        return 1 << length
 
     def shown(self, item: Item) -> str:
         return " ".join(item.input)

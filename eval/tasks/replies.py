@@ -32,7 +32,7 @@ class Marked(NamedTuple):
 
 
 def opened_by(prompt: str) -> str:
-    """The tag of a thought, if the chat template has opened one. The reply then lacks it."""
+    """`<think>` if the prompt ends in an open thought, whose tag the reply then lacks."""
     return THOUGHT if prompt.rstrip().endswith(THOUGHT) else ""
 
 
@@ -55,7 +55,7 @@ def from_marker(line: str) -> str:
 
 
 def stop_position(prompt: str, reply: str, stops: Iterable[str]) -> int | None:
-    """Where the first stop string stands. An opening thought and the space after it have none."""
+    """Where the first stop string stands. One within an opening thought does not count."""
     thinks = opened_by(prompt) or reply.lstrip().startswith(THOUGHT)
     said = reply.partition(END_OF_THOUGHT)[2].lstrip() if thinks else reply
     found = (reply.find(stop, len(reply) - len(said)) for stop in stops)
@@ -73,7 +73,7 @@ def without_overrun(
 
 
 def marked(reply: str) -> Iterator[Marked]:
-    """From the last marker to the first."""
+    """What each marker points to, from the last marker to the first."""
     for marker in reversed(list(_MARKER.finditer(reply))):
         if marker["boxed"] is None:
             line = reply[marker.end() :].partition("\n")[0]

@@ -1,4 +1,4 @@
-"""The folder that a conversion fills. Only an unfinished conversion's files are overwritten."""
+"""The folder that `convert`, `export` or `save` fills. Only unfinished work is overwritten."""
 
 import logging
 import shutil
@@ -34,7 +34,7 @@ def require_room_in(folder: Path, size: int) -> None:
 
 
 def check_tokenizer(source: Source) -> None:
-    """To find a fault while the source still exists."""
+    """Try the tokenizer now, so that a fault shows before the user deletes the source."""
     if (source.folder / TOKENIZER).exists():
         Chat(load_tokenizer(source)).prompt("")
     else:
@@ -57,7 +57,7 @@ def filling(folder: Path) -> Iterator[None]:
 
 
 def copy_files(source: Source, folder: Path, names: Iterable[str]) -> list[str]:
-    """Returns those that the source has."""
+    """Copy those of these files that the source has, and return their names."""
     present = [name for name in names if (source.folder / name).exists()]
     for name in present:
         shutil.copyfile(source.folder / name, folder / name)

@@ -16,7 +16,7 @@ REMEDY = "Copy the whole folder, or convert the model again."
 
 @dataclass(frozen=True)
 class Identity:
-    """Which weights these are. A converted folder answers for its source."""
+    """Which weights these are. A converted folder has the identity of its source."""
 
     name: str  # a hub id, or a folder's absolute path
     revision: str | None  # the hub's commit
@@ -36,7 +36,7 @@ def is_converted(folder: Path) -> bool:
 
 
 def refuse_incomplete(folder: Path) -> None:
-    """A conversion that was interrupted, or a converted folder that was copied in part."""
+    """Refuse a conversion that was interrupted, or a converted folder that was copied in part."""
     sizes: dict[str, int] = {}
     if is_converted(folder):
         manifest = read(folder)

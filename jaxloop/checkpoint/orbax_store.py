@@ -62,7 +62,7 @@ class OrbaxStore:
 
 
 def _alone() -> Any:
-    """A process waits for no other, since each host may have a copy of its own."""
+    """Options under which Orbax waits for no other process, as each host may have its own copy."""
     me = ocp.multihost.process_index()
     return ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
 

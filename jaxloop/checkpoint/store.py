@@ -32,7 +32,7 @@ class Store(Protocol):
 
 
 def tensor_name(parameter: str, layer: int) -> str:
-    """As Hugging Face's checkpoints have it."""
+    """The name that Hugging Face's checkpoints give this parameter in this layer."""
     name = re.sub(r"^layers\.", f"layers.{layer}.", parameter)
     name = name.replace(".base_module.", ".")  # the matrix that an `nnx.LoRA` wraps
     return name if name == _HEAD else f"model.{name}"
@@ -93,7 +93,7 @@ class Contents:
 
 
 def stored_bytes(store: Store, names: Iterable[str], dtype: np.dtype | None = None) -> int:
-    """Of these tensors, as they are stored or else in `dtype`."""
+    """The bytes of these tensors, as they are stored or else in `dtype`."""
     tensors = (store.tensors[name] for name in names)
     return sum(each.size * (each.dtype if dtype is None else dtype).itemsize for each in tensors)
 

@@ -133,7 +133,7 @@ class Chat:
         return self.stop_ids(stop_ids)[:1]
 
     def stop_ids(self, configured: Sequence[int], stops: Iterable[str] = ()) -> list[int]:
-        """Those of the configs, and the ends that only the tokenizer's files name.
+        """The `configured` stop ids, with the end tokens that only the tokenizer's files name.
 
         Of `stops`, the special tokens count too, because a decoded reply does not show them.
         """
@@ -158,7 +158,7 @@ class Chat:
         return {id: each.content for id, each in added if each.special and each.content not in kept}
 
     def token(self, id: int) -> str:
-        """Its text, even if it is special."""
+        """One token's text, even if it is a special token."""
         return self._tokenizer.decode([id], clean_up_tokenization_spaces=False) or f"<{id}>"
 
     def decode(self, ids: list[int]) -> str:

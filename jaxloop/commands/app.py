@@ -133,7 +133,7 @@ def _keep_compiled_programs() -> None:
 
 
 def _stop_at_once(*_: object) -> None:
-    """Every folder survives a kill, and unwinding through Orbax's threads would only add noise."""
+    """Exit on Ctrl-C with no clean-up. Every folder survives a kill, and Orbax would be noisy."""
     show_cursor = "\x1b[?25h" if os.isatty(2) else ""  # a progress bar hides it
     os.write(2, f"{show_cursor}\nInterrupted. Run the same command to finish.\n".encode())
     os._exit(130)

@@ -81,7 +81,7 @@ def _meeting(
 
 
 def _require_free(address: str) -> None:
-    """JAX crashes if it cannot listen."""
+    """Check that this address can be listened on, because JAX crashes if it cannot."""
     host, _, port = address.rpartition(":")
     try:
         family, *_, where = socket.getaddrinfo(host.strip("[]"), port)[0]

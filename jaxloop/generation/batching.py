@@ -41,7 +41,10 @@ def pad_left(rows: Sequence[np.ndarray], batch: int) -> tuple[np.ndarray, np.nda
 
 
 def shared_prefix(rows: Sequence[np.ndarray], worth: int) -> int:
-    """How many first tokens to read once, if that saves `worth`. Each row keeps its last."""
+    """The length of the rows' common prefix, or 0 if sharing it would save under `worth` tokens.
+
+    It leaves each row at least one token, whose logits give the row's first new token.
+    """
     shared = min(map(len, rows)) - 1
     for row in rows[1:]:
         differences = np.flatnonzero(row[:shared] != rows[0][:shared])

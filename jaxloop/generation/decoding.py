@@ -33,7 +33,7 @@ class State(NamedTuple):
     cache: KVCache
     tokens: jax.Array  # int32 [batch, capacity]: the new tokens; meaningless after a row's stop
     extra_passes: jax.Array  # int32 [batch, capacity]: those that @halt used to get each token
-    chosen: jax.Array  # int32 []: how many new tokens each row has
+    num_generated: jax.Array  # int32 []: how many new tokens each row has
     stopped: jax.Array  # bool [batch]
     seeds: jax.Array  # uint32 [batch, 2]: each row's key data, for sampling
 
@@ -42,7 +42,7 @@ class State(NamedTuple):
             self.cache.sharded(mesh),
             constrain(self.tokens, mesh, ("batch", None)),
             constrain(self.extra_passes, mesh, ("batch", None)),
-            self.chosen,
+            self.num_generated,
             constrain(self.stopped, mesh, ("batch",)),
             constrain(self.seeds, mesh, ("batch", None)),
         )
@@ -67,19 +67,19 @@ def prefill(
 
 
 @partial(jax.jit, donate_argnames="state")
-def decode(model: Model, params: DecodeParams, state: State, fewest: np.int32) -> State:
-    """Choose tokens until the budget is spent, the cache is full or few rows go on.
+def decode(model: Model, params: DecodeParams, state: State, shrink_at: np.int32) -> State:
+    """Choose tokens until the budget is spent, the cache is full or the batch can shrink.
 
-    Few means that no device has more than `fewest` rows that have not stopped.
+    The batch can shrink once no data shard has more than `shrink_at` rows that have not stopped.
     """
 
     def goes_on(state: State) -> jax.Array:
         has_room = state.cache.filled < state.cache.capacity
         live = jnp.sum(~state.stopped.reshape(data_size(model.mesh), -1), axis=1)
-        return has_room & (state.chosen < params.budget) & (live.max() > fewest)
+        return has_room & (state.num_generated < params.budget) & (live.max() > shrink_at)
 
     def next_token(state: State) -> State:
-        last = state.tokens[:, state.chosen - 1, None]
+        last = state.tokens[:, state.num_generated - 1, None]
         output = forward.decode_step(model, state.cache, last, params.table)
         return _choose(params, state, output).sharded(model.mesh)
 
@@ -92,11 +92,11 @@ def regroup(
 ) -> State:
     """Join some rows of `states`, which are equally far on, with room for `capacity` tokens.
 
-    `rows` is int32 [data, kept]. It counts within each device's share of the states, taken in
-    turn, so that no row moves between devices. -1 makes a row of padding.
+    `rows` is int32 [data, kept]. `rows[d]` indexes the rows of data shard d, concatenated across
+    `states`, so that no row moves between devices. -1 makes a row of padding.
     """
 
-    def chosen(axis: int, *arrays: jax.Array) -> jax.Array:
+    def gather_rows(axis: int, *arrays: jax.Array) -> jax.Array:
         axis %= arrays[0].ndim
         before, after = arrays[0].shape[:axis], arrays[0].shape[axis + 1 :]
         shares = jnp.concatenate(
@@ -106,26 +106,26 @@ def regroup(
         return take(shares, rows).reshape(*before, -1, *after)
 
     caches = [state.cache.unstacked() if unstack else state.cache for state in states]
-    keys, values = jax.tree.map(partial(chosen, -4), *(cache[:2] for cache in caches))
+    keys, values = jax.tree.map(partial(gather_rows, -4), *(cache[:2] for cache in caches))
     by_row = ((s.cache.mask, s.tokens, s.extra_passes, s.stopped, s.seeds) for s in states)
-    mask, tokens, extra_passes, stopped, seeds = jax.tree.map(partial(chosen, 0), *by_row)
+    mask, tokens, extra_passes, stopped, seeds = jax.tree.map(partial(gather_rows, 0), *by_row)
     more_room = [(0, 0), (0, capacity - tokens.shape[1])]
     return State(
         KVCache(keys, values, mask, caches[0].filled).grown(capacity),
         jnp.pad(tokens, more_room),
         jnp.pad(extra_passes, more_room),
-        states[0].chosen,
+        states[0].num_generated,
         stopped | (rows.ravel() < 0),
         seeds,
     ).sharded(mesh)
 
 
 def _choose(params: DecodeParams, state: State, output: forward.Output) -> State:
-    token = params.sampler.choose(output.logits, state.seeds, state.chosen)
+    token = params.sampler.choose(output.logits, state.seeds, state.num_generated)
     return state._replace(
         cache=output.cache,
-        tokens=state.tokens.at[:, state.chosen].set(token),
-        extra_passes=state.extra_passes.at[:, state.chosen].set(output.extra_passes),
-        chosen=state.chosen + 1,
+        tokens=state.tokens.at[:, state.num_generated].set(token),
+        extra_passes=state.extra_passes.at[:, state.num_generated].set(output.extra_passes),
+        num_generated=state.num_generated + 1,
         stopped=state.stopped | jnp.isin(token, params.stop_ids),
     )

@@ -24,12 +24,14 @@ from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import data_size
 from jaxloop.schedule import Schedule
 
-_WORTH_A_PROGRAM = 768  # the tokens a device must save to repay compiling for a smaller batch
-_NOBODY = -1  # the request id of a row of padding, or of one whose reply has ended
-_BETWEEN_LOOKS = 16  # the tokens decoded between two calls of `until`
+_MIN_TOKENS_TO_RECOMPILE = (
+    768  # the tokens a device must save to repay compiling for a smaller batch
+)
+_NO_REQUEST = -1  # the request id of a row of padding, or of one whose reply has ended
+_UNTIL_INTERVAL = 16  # the tokens decoded between two calls of `until`
 
 
-class Generated(NamedTuple):
+class Completion(NamedTuple):
     """One reply."""
 
     ids: list[int]
@@ -56,7 +58,7 @@ class Engine:
 
     def answer(
         self, prefix: State | None, prompts: Sequence[np.ndarray], seeds: np.ndarray
-    ) -> list[Generated]:
+    ) -> list[Completion]:
         """Each prompt's new tokens. Those after a stop token mean nothing."""
         params, mesh = for_decoding(self.model, self.schedule, self.params), self.model.mesh
         budget = int(self.params.budget)
@@ -64,24 +66,26 @@ class Engine:
         rows = rows_a_device(len(prompts), self.batch_size, data_size(mesh))
         states, request_ids = self._read_prompts(prefix and prefix.cache, prompts, seeds, rows)
         width, shape = states[0].cache.capacity, None
-        replies: dict[int, Generated] = {}
+        replies: dict[int, Completion] = {}
         in_prefix = 0 if prefix is None else to_host(prefix.extra_passes)[0, 0]
 
         while True:
             tokens, extra_passes, stopped = _progress(states, len(request_ids))
             extra_passes[:, 0] += in_prefix
-            so_far = map(Generated, tokens.tolist(), extra_passes.tolist())
+            so_far = map(Completion, tokens.tolist(), extra_passes.tolist())
             replies.update(zip(request_ids.ravel().tolist(), so_far, strict=True))
-            request_ids = np.where(stopped, _NOBODY, request_ids)
+            request_ids = np.where(stopped, _NO_REQUEST, request_ids)
             if self.until is not None:
                 ended = [
-                    at for at in request_ids[request_ids != _NOBODY] if self.until(replies[at].ids)
+                    at
+                    for at in request_ids[request_ids != _NO_REQUEST]
+                    if self.until(replies[at].ids)
                 ]
-                request_ids = np.where(np.isin(request_ids, ended), _NOBODY, request_ids)
+                request_ids = np.where(np.isin(request_ids, ended), _NO_REQUEST, request_ids)
                 params = params._replace(
-                    budget=np.int32(min(budget, tokens.shape[1] + _BETWEEN_LOOKS))
+                    budget=np.int32(min(budget, tokens.shape[1] + _UNTIL_INTERVAL))
                 )
-            chosen, live = tokens.shape[1], (request_ids != _NOBODY).sum(axis=1).max()
+            chosen, live = tokens.shape[1], (request_ids != _NO_REQUEST).sum(axis=1).max()
             if chosen == budget or live == 0:
                 return [replies[index] for index in range(len(prompts))]
 
@@ -94,8 +98,8 @@ class Engine:
                 states = [self.stopwatch.run(regroup, states, kept, **settings)]
                 shape = rows, capacity
             # Unrolled code compiles slowly, so it drops rows only when its cache grows anyway.
-            fewest = np.int32(0 if unrolled else _smaller(rows, budget - chosen))
-            states = [self.stopwatch.run(decode, self.model, params, states.pop(), fewest)]
+            shrink_at = np.int32(0 if unrolled else _smaller(rows, budget - chosen))
+            states = [self.stopwatch.run(decode, self.model, params, states.pop(), shrink_at)]
 
     def _read_prompts(
         self, prefix: KVCache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray, rows: int
@@ -105,7 +109,7 @@ class Engine:
         ids, mask = pad_left(prompts, len(prompts))
         group = prefill_rows(rows, ids.shape[1])
         request_ids = np.arange(round_up(len(prompts), data * group)).reshape(-1, data).T
-        request_ids[request_ids >= len(prompts)] = _NOBODY  # such a row repeats the last prompt
+        request_ids[request_ids >= len(prompts)] = _NO_REQUEST  # such a row repeats the last prompt
         groups = (
             part.ravel() for part in np.split(request_ids, request_ids.shape[1] // group, axis=1)
         )
@@ -130,7 +134,7 @@ def for_decoding(model: Model, schedule: Schedule, params: DecodeParams) -> Deco
 def _progress(states: Sequence[State], data: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tokens and extra passes [data * rows, chosen], and which rows stopped [data, rows]."""
     by_row = [(s.tokens, s.extra_passes, s.stopped) for s in states]
-    chosen, parts = to_host((states[0].chosen, by_row))
+    chosen, parts = to_host((states[0].num_generated, by_row))
     tokens, extra_passes, stopped = zip(*parts, strict=True)
 
     def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -143,12 +147,12 @@ def _progress(states: Sequence[State], data: int) -> tuple[np.ndarray, np.ndarra
 def _smaller(rows: int, tokens_left: int) -> int:
     """The next smaller batch, or 0 if it would not repay its compilation."""
     half = bucket_rows(rows // 2)
-    return half if (rows - half) * tokens_left >= _WORTH_A_PROGRAM else 0
+    return half if (rows - half) * tokens_left >= _MIN_TOKENS_TO_RECOMPILE else 0
 
 
 def _live_first(request_ids: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Which `rows` of each device to keep, with -1 for padding, and their request ids."""
-    request_ids = np.pad(request_ids, [(0, 0), (0, rows)], constant_values=_NOBODY)
-    kept = np.argsort(request_ids == _NOBODY, axis=1, kind="stable")[:, :rows]
+    request_ids = np.pad(request_ids, [(0, 0), (0, rows)], constant_values=_NO_REQUEST)
+    kept = np.argsort(request_ids == _NO_REQUEST, axis=1, kind="stable")[:, :rows]
     request_ids = np.take_along_axis(request_ids, kept, axis=1)
-    return np.where(request_ids == _NOBODY, -1, kept).astype(np.int32), request_ids
+    return np.where(request_ids == _NO_REQUEST, -1, kept).astype(np.int32), request_ids

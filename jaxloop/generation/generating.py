@@ -10,7 +10,7 @@ from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import require_integer
 from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
 from jaxloop.generation.decoding import DecodeParams
-from jaxloop.generation.engine import Engine, Generated
+from jaxloop.generation.engine import Completion, Engine
 from jaxloop.generation.sampling import Sampler, prompt_keys
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.generation.text import as_rows, chat_for
@@ -106,7 +106,7 @@ def generate_each(
     seed: int | Sequence[int],
     batch_size: int | None,
     stopwatch: Stopwatch | None = None,
-) -> list[Generated]:
+) -> list[Completion]:
     """`generate` on token ids, with the passes that each reply used."""
     budget, stops = require_integer("max_new_tokens", max_new_tokens, 0), as_stop_ids(stop_ids)
     rows = as_token_lists(prompts, "prompts", model.config)
@@ -114,7 +114,7 @@ def generate_each(
     choice = [repr(sampler), seeds, stops, budget, repr(batch_size)]
     require_same_call(model.mesh, prompts=rows, schedule=str(schedule), options=choice)
     if not rows or budget == 0:
-        return [Generated([]) for _ in rows]
+        return [Completion([]) for _ in rows]
     lengths = [len(row) for row in rows]
     model.config.check_context(max(lengths), budget)
     workload = Workload.of(schedule, max(lengths), budget)
@@ -122,13 +122,13 @@ def generate_each(
     stop_array = np.asarray(stops, np.int32)
     params = DecodeParams(StepTable.of(schedule), np.int32(budget), stop_array, sampler)
     engine = Engine(model, schedule, params, size, stopwatch or Stopwatch(), until)
-    shared, replies = shared_prefix(rows, _WORTH_SHARING), dict[int, Generated]()
+    shared, replies = shared_prefix(rows, _WORTH_SHARING), dict[int, Completion]()
     with on_mesh(model.mesh):
         prefix = engine.read_prefix(rows[0][:shared]) if shared else None
         for batch in by_length(lengths, size):
             found = engine.answer(prefix, [rows[index][shared:] for index in batch], seeds[batch])
             replies.update(zip(batch, found, strict=True))
     return [
-        Generated(list(takewhile(lambda token: token not in stops, ids)), extra_passes)
+        Completion(list(takewhile(lambda token: token not in stops, ids)), extra_passes)
         for ids, extra_passes in map(replies.__getitem__, range(len(rows)))
     ]

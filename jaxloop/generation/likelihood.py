@@ -31,16 +31,20 @@ class ScoringBatch(NamedTuple):
 
     @classmethod
     def of(
-        cls, starts: Sequence[np.ndarray], ends: Sequence[np.ndarray], shared: int, batch: int
+        cls,
+        prompt_ids: Sequence[np.ndarray],
+        continuation_ids: Sequence[np.ndarray],
+        shared: int,
+        batch: int,
     ) -> ScoringBatch:
         """`shared` is the length of the prefix. Rows of padding bring it up to `batch`."""
-        pairs = zip(starts, ends, strict=True)
+        pairs = zip(prompt_ids, continuation_ids, strict=True)
         ids, mask = pad_left([np.append(start[shared:], end[:-1]) for start, end in pairs], batch)
-        longest = max(1, *map(len, ends))
+        longest = max(1, *map(len, continuation_ids))
         last = min(longest if longest <= 2 else bucket_tokens(longest), ids.shape[1])
-        targets, scored = (each[:, -last:] for each in pad_left(ends, batch))
+        targets, scored = (each[:, -last:] for each in pad_left(continuation_ids, batch))
         is_reply = np.arange(ids.shape[1]) > ids.shape[1] - scored.sum(axis=1, keepdims=True)
-        prefix = pad_left([starts[0][:shared]], 1) if shared else None
+        prefix = pad_left([prompt_ids[0][:shared]], 1) if shared else None
         return cls(prefix, ids, mask, is_reply, targets, scored)
 
     def rows(self, chosen: np.ndarray) -> ScoringBatch:
@@ -99,8 +103,9 @@ def loss_and_gradient(
 ) -> jax.Array:
     """Minus the batch's log-probability, and its gradient with respect to `scales` [steps, 2].
 
-    With `choices`, bool [items, rows an item], an item's first row is its right answer, and its
-    probability is that row's share among the marked ones. An item may mark none.
+    For multiple choice, `choices` is bool [items, rows an item] and marks each item's real choices,
+    with the right one first. The loss is then the cross-entropy of a softmax over those. An item
+    with no marks has the usual loss of its first row.
     """
     first = start(model, batch, table)
     last, _ = run_steps(_context(model, batch), table.with_scales(scales), first, remat=True)

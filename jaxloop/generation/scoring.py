@@ -34,7 +34,7 @@ class Scored(NamedTuple):
     rows: list[int]
     log_probabilities: np.ndarray  # [temperatures, rows]
     greedy: np.ndarray  # bool [rows]: whether each token of the continuation is the likeliest
-    extra_passes: np.ndarray | None = None  # [rows]: those after the first that @halt used
+    extra_passes: np.ndarray  # [rows]: those after the first that @halt used
 
 
 def score(
@@ -68,14 +68,19 @@ def score(
         >>> max(scores) < 0
         True
     """
-    starts, ends = as_rows("prompts", prompts), as_rows("continuations", continuations)
-    if text := chat_for(model, starts, tokenizer, chat=chat):
-        require_texts("continuations", ends)
-        _require_as_many(starts, ends)
-        pairs = [encode_pair(text, *pair) for pair in zip(starts, ends, strict=True)]
-        starts, ends = [ids for ids, _ in pairs], [ids for _, ids in pairs]
+    prompt_ids, continuation_ids = (
+        as_rows("prompts", prompts),
+        as_rows("continuations", continuations),
+    )
+    if text := chat_for(model, prompt_ids, tokenizer, chat=chat):
+        require_texts("continuations", continuation_ids)
+        _require_as_many(prompt_ids, continuation_ids)
+        pairs = [
+            encode_pair(text, *pair) for pair in zip(prompt_ids, continuation_ids, strict=True)
+        ]
+        prompt_ids, continuation_ids = [ids for ids, _ in pairs], [ids for _, ids in pairs]
     parsed, totals = Schedule.parse(schedule, model.config.num_layers), dict[int, float]()
-    for scored in score_each(model, starts, ends, [parsed], batch_size):
+    for scored in score_each(model, prompt_ids, continuation_ids, [parsed], batch_size):
         totals.update(zip(scored.rows, scored.log_probabilities[0].tolist(), strict=True))
     return totals[0] if isinstance(prompts, str) else [totals[row] for row in range(len(totals))]
 
@@ -97,18 +102,24 @@ def score_each(
     the two part. The tokens that all prompts begin with are read once for a batch. With
     `all_prompt`, `@on=prompt` loops the continuations' tokens too.
     """
-    starts, ends = checked_pairs(model, prompts, continuations)
+    prompt_ids, continuation_ids = checked_pairs(model, prompts, continuations)
     names = list(map(str, schedules))
-    require_same_call(model.mesh, texts=[starts, ends], schedule=names, batch=repr(batch_size))
-    if not starts:
+    require_same_call(
+        model.mesh, texts=[prompt_ids, continuation_ids], schedule=names, batch=repr(batch_size)
+    )
+    if not prompt_ids:
         return
     plain = Schedule.parse(None, model.config.num_layers)
-    size, shared = batching(model, starts, ends, [plain, *schedules], batch_size)
+    size, shared = batching(model, prompt_ids, continuation_ids, [plain, *schedules], batch_size)
     data, run = data_size(model.mesh), stopwatch.run if stopwatch else operator.call
-    heats, groups = np.asarray(temperatures, np.float32), _forks(plain, schedules)
-    for rows in by_length([len(a) + len(b) for a, b in zip(starts, ends, strict=True)], size):
+    groups, temperatures_array = _forks(plain, schedules), np.asarray(temperatures, np.float32)
+    for rows in by_length(
+        [len(a) + len(b) for a, b in zip(prompt_ids, continuation_ids, strict=True)], size
+    ):
         padded = data * rows_a_device(len(rows), size, data)
-        batch = ScoringBatch.of([starts[r] for r in rows], [ends[r] for r in rows], shared, padded)
+        batch = ScoringBatch.of(
+            [prompt_ids[r] for r in rows], [continuation_ids[r] for r in rows], shared, padded
+        )
         if all_prompt:
             batch = batch._replace(is_reply=np.zeros_like(batch.is_reply))
         for trunk, forks in groups:
@@ -118,7 +129,7 @@ def score_each(
                 with on_mesh(model.mesh):
                     carry = run(advance, model, batch, trunk, (reached, fork), carry)
                     final = run(advance, model, batch, table, (fork, len(schedule.path)), carry)
-                    results = to_host(run(read, model, batch, final, heats))
+                    results = to_host(run(read, model, batch, final, temperatures_array))
                 reached = fork
                 yield Scored(schedule, rows, *(each[..., : len(rows)] for each in results))
 
@@ -126,28 +137,34 @@ def score_each(
 def checked_pairs(
     model: Model, prompts: Ids, continuations: Ids
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    starts = as_token_lists(prompts, "prompts", model.config)
-    ends = as_token_lists(continuations, "continuations", model.config, may_be_empty=True)
-    _require_as_many(starts, ends)
-    for prompt, end in zip(starts, ends, strict=True):
+    prompt_ids = as_token_lists(prompts, "prompts", model.config)
+    continuation_ids = as_token_lists(
+        continuations, "continuations", model.config, may_be_empty=True
+    )
+    _require_as_many(prompt_ids, continuation_ids)
+    for prompt, end in zip(prompt_ids, continuation_ids, strict=True):
         model.config.check_context(len(prompt), max(0, len(end) - 1))  # the last is never fed in
-    return starts, ends
+    return prompt_ids, continuation_ids
 
 
 def batching(
     model: Model,
-    starts: Sequence[np.ndarray],
-    ends: Sequence[np.ndarray],
+    prompt_ids: Sequence[np.ndarray],
+    continuation_ids: Sequence[np.ndarray],
     schedules: Sequence[Schedule],
     batch_size: int | None,
     *,
     trained: bool = False,
 ) -> tuple[int, int]:
     """The size of a batch, and the length of the prefix that its rows share."""
-    longest = max(len(prompt) + len(end) for prompt, end in zip(starts, ends, strict=True))
-    workload = Workload.to_score(schedules, longest, max(1, *map(len, ends)), trained=trained)
-    size = Footprint(Placement.of(model)).batch_size(workload, len(starts), batch_size)
-    return size, shared_prefix(starts, _WORTH_SHARING)
+    longest = max(
+        len(prompt) + len(end) for prompt, end in zip(prompt_ids, continuation_ids, strict=True)
+    )
+    workload = Workload.to_score(
+        schedules, longest, max(1, *map(len, continuation_ids)), trained=trained
+    )
+    size = Footprint(Placement.of(model)).batch_size(workload, len(prompt_ids), batch_size)
+    return size, shared_prefix(prompt_ids, _WORTH_SHARING)
 
 
 def _require_as_many(prompts: Sequence[Any], continuations: Sequence[Any]) -> None:
@@ -170,7 +187,7 @@ def _forks(plain: Schedule, schedules: Sequence[Schedule]) -> list[tuple[StepTab
         by_rule[schedule.rule].append(schedule)
     groups = []
     for rule, group in by_rule.items():
-        trunk, *tables = StepTable.alike([plain, *group], rule)
+        trunk, *tables = StepTable.same_shape([plain, *group], rule)
         forks = map(_Fork, (_steps_in_common(plain, each) for each in group), group, tables)
         groups.append((trunk, sorted(forks, key=lambda fork: fork.step)))
     return groups

@@ -83,7 +83,7 @@ def attend(qkv: QKV, read: ReadKV, positions: Positions) -> jax.Array:
     if size == width:
         sums = block(0)
     else:
-        # Several queries take every block, because only a loop of fixed length has a gradient.
+        # With several queries it visits every block, as a gradient needs a static trip count.
         last = width - 1 if time > 1 else positions.cache_positions[-1]
         zeros = jnp.zeros(grouped.shape, jnp.float32)
         nothing = _SoftmaxSums(zeros[..., :1] + _FLOOR, zeros[..., :1], zeros)
@@ -101,9 +101,11 @@ def attend_fused(
     its front, where the causal rule alone hides the padding from them.
     """
 
-    def fused(qkv: QKV, source: jax.Array, own: jax.Array, position_ids: jax.Array) -> jax.Array:
-        queries = _pick(qkv.queries.swapaxes(1, 2), own)
-        keys, values = (_pick(x.swapaxes(1, 2), source) for x in (qkv.keys.mT, qkv.values))
+    def fused(
+        qkv: QKV, key_order: jax.Array, query_order: jax.Array, position_ids: jax.Array
+    ) -> jax.Array:
+        queries = _pick(qkv.queries.swapaxes(1, 2), query_order)
+        keys, values = (_pick(x.swapaxes(1, 2), key_order) for x in (qkv.keys.mT, qkv.values))
         output = jax.nn.dot_product_attention(
             queries, keys, values, is_causal=True, implementation=kernel
         )
@@ -115,8 +117,8 @@ def attend_fused(
         by_row = sharding_for(mesh, positions.mask.shape, ("batch", None)).spec
         specs = by_head, by_row, by_row, by_row
         fused = jax.shard_map(fused, mesh=mesh, in_specs=specs, out_specs=by_head, check_vma=False)
-    source = jnp.argsort(~positions.mask, axis=1, stable=True)  # where each moved token came from
-    return fused(qkv, source, source - positions.cache_positions[0], positions.position_ids)
+    order = jnp.argsort(~positions.mask, axis=1, stable=True)  # where each moved token came from
+    return fused(qkv, order, order - positions.cache_positions[0], positions.position_ids)
 
 
 def _pick(x: jax.Array, at: jax.Array) -> jax.Array:

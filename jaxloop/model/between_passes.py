@@ -28,7 +28,7 @@ class LoopState(NamedTuple):
 
 
 def start_unit(table: StepTable, x: jax.Array, before: LoopState | None = None) -> LoopState:
-    """The state as `x` enters a unit. Only the count of passes goes on from the unit `before`."""
+    """A fresh state as `x` enters a unit. It keeps only `extra_passes` from the state `before`."""
     rule, rule_carry = table.rule, None
     if rule is not None:
         rule_carry = jax.tree.map(jnp.asarray, (rule.init or jnp.zeros_like)(x))

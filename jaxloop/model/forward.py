@@ -60,7 +60,7 @@ def empty_cache(model: Model, slots: int, mask: jax.Array, *, differentiable: bo
     """With room for exactly the tokens of `mask` [batch, time]."""
     dtype = cache_dtype(model.dtype, differentiable=differentiable)
     cache = KVCache.empty(model.config, slots, len(mask), mask.shape[1], dtype)
-    return cache.marked(mask).sharded(model.mesh)
+    return cache.with_mask(mask).sharded(model.mesh)
 
 
 def first_carry(model: Model, context: Context, table: StepTable, hidden: jax.Array) -> Carry:
@@ -106,7 +106,7 @@ def prefill(
 def decode_step(model: Model, cache: KVCache, ids: jax.Array, table: StepTable) -> Output:
     """Append tokens [batch, time] to the KV cache. The caller makes sure that they fit."""
     mask = jnp.ones(ids.shape, bool)
-    cache = cache.marked(mask).sharded(model.mesh)
+    cache = cache.with_mask(mask).sharded(model.mesh)
     positions = positions_in(model, cache.mask, cache.filled, ids.shape[1])
     context = Context(model.layers, positions, model.mesh)
     return _cached_pass(model, context, table, ids, mask, cache)

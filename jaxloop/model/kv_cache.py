@@ -24,7 +24,7 @@ def cache_shape(config: Config, slots: int, batch: int, capacity: int) -> tuple[
 
 
 class KVCache(NamedTuple):
-    """Prompts are padded on the left, so every row writes at the same cache position."""
+    """The keys and values so far. Prompts are padded on the left, so all rows write in step."""
 
     keys: Slots  # a slot is [batch, kv_heads, head_dim, capacity]
     values: Slots  # a slot is [batch, kv_heads, capacity, head_dim]
@@ -65,18 +65,18 @@ class KVCache(NamedTuple):
     def unstacked(self) -> KVCache:
         return self._replace(keys=tuple(self.keys), values=tuple(self.values))
 
-    def marked(self, mask: jax.Array) -> KVCache:
-        """With `mask` [batch, time] saying which of the tokens about to be written are real."""
+    def with_mask(self, mask: jax.Array) -> KVCache:
+        """Record which of the tokens about to be written are real. `mask` is [batch, time]."""
         marks = jax.lax.dynamic_update_slice_in_dim(self.mask, mask, self.filled, axis=1)
         return self._replace(mask=marks)
 
     def write(self, slot: ArrayLike, qkv: QKV) -> KVCache:
-        """With the new keys and values written into a slot, at `filled`. XLA does it in place."""
+        """Write new keys and values into a slot, at `filled`. XLA does it in place."""
         keys = _written(self.keys, slot, self._as_stored(qkv.keys), (0, 0, 0, self.filled))
         values = _written(self.values, slot, self._as_stored(qkv.values), (0, 0, self.filled, 0))
         return self._replace(keys=keys, values=values)
 
-    def fill(self, slot: ArrayLike, qkv: QKV) -> KVCache:
+    def write_or_drop(self, slot: ArrayLike, qkv: QKV) -> KVCache:
         """`write` for a whole slot at once. It does nothing if the cache has no such slot."""
         keys, values = jax.tree.map(
             lambda slots, new: slots.at[slot].set(self._as_stored(new), mode="drop"),

@@ -57,7 +57,7 @@ def is_variable(node: object) -> bool:
 
 
 def _behind_barrier(weights: Block, inputs: T) -> tuple[Block, T]:
-    """An optimisation barrier, or XLA would widen all the weights before the loop and keep them."""
+    """An optimisation barrier, or XLA would upcast all weights before the loop and hold them."""
     if any(backend.converts(array.dtype) for array in jax.tree.leaves(weights)):
         weights, inputs = jax.lax.optimization_barrier((weights, inputs))
     return weights, inputs

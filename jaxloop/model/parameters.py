@@ -43,7 +43,7 @@ class Parameter(NamedTuple):
 def parameters(
     config: Config, dtype: str = "float32", quantize: str | None = None, block: type[Block] = Block
 ) -> tuple[Parameter, ...]:
-    """One that declares no `axes`, as a subclass's may not, is replicated on every device."""
+    """All of a model's parameters. Any that declares no `axes` is replicated on every device."""
     return tuple(
         Parameter(name, variable.shape, getattr(variable, "axes", ()), variable.dtype)
         for name, variable in variables(abstract_model(config, dtype, quantize, block)).items()

@@ -43,16 +43,16 @@ class Positions(NamedTuple):
         ids = jax.lax.dynamic_slice_in_dim(jnp.cumsum(mask, axis=1) - 1, start, time, axis=1)
         tables, width = list(dict.fromkeys(spec.rope for spec in specs)), mask.shape[1]
         pairs = max(len(table.frequencies) if table else 1 for table in tables)
-        speeds, sizes = zip(*(table or Rope((0.0,) * pairs) for table in tables), strict=True)
-        angles = ids[..., None].astype(jnp.float32) * np.array(speeds, np.float32)[:, None, None]
-        size = jnp.array(sizes, np.float32)[:, None, None, None]
+        inv_freqs, factors = zip(*(each or Rope((0.0,) * pairs) for each in tables), strict=True)
+        angles = ids[..., None].astype(jnp.float32) * np.array(inv_freqs, np.float32)[:, None, None]
+        factor = jnp.array(factors, np.float32)[:, None, None, None]
         windows = [min(spec.window or width, width) for spec in specs]
         return cls(
             mask,
             start + jnp.arange(time),
             ids,
-            size * jnp.cos(angles),
-            size * jnp.sin(angles),
+            factor * jnp.cos(angles),
+            factor * jnp.sin(angles),
             jnp.array([tables.index(spec.rope) for spec in specs]) if len(tables) > 1 else None,
             jnp.array(windows) if min(windows) < width else None,
         )

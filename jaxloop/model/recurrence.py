@@ -34,8 +34,8 @@ class Context(NamedTuple):
     layers: Layers
     positions: Positions
     mesh: Mesh | None
-    # One row of tokens that come before every row's own: a KV cache of them that is already filled,
-    # or their context, if they are to run beside the rows.
+    # A prefix that all rows share: its filled KV cache when generating or, when scoring, its own
+    # context, with which it is computed step by step along with the rows.
     prefix: KVCache | Context | None = None
     kernel: Kernel | None = None  # for fused attention
     is_reply: ArrayLike = False  # bool [batch, time]: the tokens that @on=prompt does not loop
@@ -51,7 +51,7 @@ class Carry(NamedTuple):
     hidden: jax.Array  # float32 [batch, time, hidden]: the residual stream
     cache: KVCache | None
     loop: LoopState | None  # None if nothing happens between the schedule's passes
-    prefix: Carry | None = None  # of a prefix that runs beside the rows
+    prefix: Carry | None = None  # the shared prefix's own carry, when scoring
 
     @classmethod
     def start(cls, hidden: jax.Array, table: StepTable, cache: KVCache | None) -> Carry:
@@ -145,10 +145,11 @@ def run_step(
     if prefix_kv is not None:
         qkv = qkv.after(*prefix_kv)
 
-    # The KV cache is written here, outside `with_layer`, because XLA copies what a switch updates.
+    # The KV cache is written here, and not in `with_layer`, whose `lax.switch` would copy it.
+    # It has no slots for @on=prompt's later passes, which no reply reads: those are dropped.
     if cache is not None:
-        has_every_slot = cache.slots >= table.prefix_slots
-        cache = cache.write(step.slot, qkv) if has_every_slot else cache.fill(step.slot, qkv)
+        has_every_slot = cache.slots >= table.total_slots
+        cache = (cache.write if has_every_slot else cache.write_or_drop)(step.slot, qkv)
 
     # A prefill has all its keys at hand. Reading them back would make XLA copy the whole cache.
     read: ReadKV = qkv.read

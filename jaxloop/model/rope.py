@@ -12,16 +12,17 @@ from jaxloop.errors import InputError, require_fields
 class RopeScaling:
     """Divides frequencies by `factor`: all of them if it is linear, and else only the low ones.
 
-    A *pair* is two channels of a head that rotate together. Run folders store these field names.
+    A *pair* is two channels of a head that rotate together, and its *turns* are its full rotations
+    in the original context. Run folders store these field names.
     """
 
     kind: Literal["linear", "llama3", "yarn"]
     factor: float
     original_context: int
-    slow: float = 1.0  # a pair with fewer turns in the original context is slowed in full
-    fast: float = 32.0  # and one with more is left alone
-    size: float = 1.0  # of the rotated queries and keys
-    whole_pairs: bool = True  # whether YaRN's ramp begins and ends on a pair
+    slow: float = 1.0  # beta_slow or low_freq_factor: with fewer turns, a pair is fully scaled
+    fast: float = 32.0  # beta_fast or high_freq_factor: with more turns, it is left alone
+    size: float = 1.0  # attention_factor, which multiplies the rotated queries and keys
+    whole_pairs: bool = True  # truncate: whether YaRN's ramp begins and ends on a pair
 
     def __post_init__(self) -> None:
         require_fields(self)
@@ -29,7 +30,7 @@ class RopeScaling:
             raise InputError("RoPE's high_freq_factor must be above its low_freq_factor.")
 
     def slowed(self, pair: int, pairs: int, theta: float) -> float:
-        """From 0 for a pair that is left alone, to 1."""
+        """How much of the scaling this pair gets, from 0 to 1."""
         most = self.original_context / math.tau  # the turns of pair 0
         if self.kind == "linear":
             return 1

@@ -26,15 +26,15 @@ class StepTable:
     """
 
     columns: dict[str, Any]
-    slots: int = field(metadata=_STATIC)  # of the KV cache that decoding reads
-    prefix_slots: int = field(metadata=_STATIC)  # with those that only a prompt's tokens read
+    slots: int = field(metadata=_STATIC)  # the KV cache's slots that decoding reads
+    total_slots: int = field(metadata=_STATIC)  # and those of @on=prompt's later passes
     rule: UpdateRule | None = field(default=None, metadata=_STATIC)
     # If the program is to have code for every step: the same rows, as constants.
     unrolled: tuple[Step, ...] | None = field(default=None, metadata=_STATIC)
 
     @classmethod
     def of(cls, schedule: Schedule) -> StepTable:
-        return cls.alike([schedule], schedule.rule)[0]
+        return cls.same_shape([schedule], schedule.rule)[0]
 
     @classmethod
     def for_decoding(cls, schedule: Schedule, *, unroll: bool = False) -> StepTable:
@@ -44,12 +44,12 @@ class StepTable:
         return cls(columns, schedule.slots, schedule.slots, rule, steps if unroll else None)
 
     @classmethod
-    def alike(cls, schedules: Sequence[Schedule], rule: UpdateRule | None) -> list[StepTable]:
-        """Tables of one shape, for one program. The shorter ones end in rows that must not run."""
+    def same_shape(cls, schedules: Sequence[Schedule], rule: UpdateRule | None) -> list[StepTable]:
+        """Tables padded to one shape, for one program. Callers skip the padding with `bounds`."""
         slots = max(schedule.slots for schedule in schedules)
-        prefix_slots = max(count_slots(schedule.steps) for schedule in schedules)
+        total_slots = max(count_slots(schedule.steps) for schedule in schedules)
         tables = _columns([schedule.steps for schedule in schedules])
-        return [cls(columns, slots, prefix_slots, rule) for columns in tables]
+        return [cls(columns, slots, total_slots, rule) for columns in tables]
 
     @property
     def size(self) -> int:
@@ -60,7 +60,7 @@ class StepTable:
 
     def for_prefix(self) -> StepTable:
         """A shared prefix keeps every slot, since the rest of a prompt attends to it throughout."""
-        return replace(self, slots=self.prefix_slots)
+        return replace(self, slots=self.total_slots)
 
     def with_scales(self, scales: Any) -> StepTable:
         """`scales` is [steps, 2], and may be traced."""

@@ -22,7 +22,7 @@ def platform() -> str:
 
 @contextmanager
 def assuming(name: str | None) -> Iterator[None]:
-    """Choose as on another platform, to plan for it. Traces that JAX has cached stay."""
+    """Make this module's choices as on another platform. JAX's cached traces are not redone."""
     token = _assumed.set(name)
     try:
         yield
@@ -41,7 +41,7 @@ def device_memory() -> int | None:
 
 
 def free_memory(device: jax.Device, sharers: int) -> int:
-    """CPU devices, of which there are `sharers`, share the host's."""
+    """A device's free bytes. CPU devices, `sharers` of them, divide the host's memory."""
     stats = device.memory_stats()
     if not stats:
         return psutil.virtual_memory().available // sharers
@@ -75,7 +75,7 @@ def converts(dtype: DTypeLike) -> bool:
 
 
 def working_bytes(dtype: np.dtype) -> int:
-    """Of a number in a product, or in the embedding while it is read. Older XLA widens a CPU's."""
+    """The bytes of a temporary number. Before JAX 0.11, a CPU widens bfloat16 to float32."""
     return 4 if on_cpu() and jax.__version_info__ < (0, 11) else dtype.itemsize
 
 
@@ -90,12 +90,12 @@ def choose_layout(layout: str | None) -> str:
 
 
 def most_rows() -> int:
-    """In a default batch, on one device. More would gain little speed."""
+    """The most rows of a default batch on one device. More would gain little speed."""
     return 64 if on_cpu() else 256
 
 
 def prefill_tokens() -> int:
-    """The most that one device reads in one program. A CPU is fastest within its caches."""
+    """The most tokens that one device prefills at once. A CPU is fastest within its caches."""
     return 1024 if on_cpu() else 32_768
 
 
@@ -112,8 +112,8 @@ def keys_at_once(time: int, width: int) -> int:
 def unrolls(steps: int, layers: int, budget: int, quantized: bool) -> bool:
     """Whether decoding with separate weights repays a program that has code for every step.
 
-    The `scan` has code for every layer, so a schedule of a few times the depth costs little more.
-    A CPU would convert the integers of all unrolled steps at once.
+    With separate weights even the `scan` has code for every layer, so unrolling up to three times
+    as many steps compiles little more. On a CPU it would widen all the int8 weights at once.
     """
     return budget > 32 and steps <= 3 * layers and not (quantized and on_cpu())
 

@@ -31,7 +31,7 @@ def prefill_rows(rows: int, width: int) -> int:
 
 
 def cache_capacity(width: int, budget: int, chosen: int) -> int:
-    """The columns of a cache for prompts of `width`, once `chosen` tokens of `budget` are chosen.
+    """The size of a KV cache for prompts of `width`, once `chosen` tokens of `budget` are chosen.
 
     It starts small and grows only when a reply fills it, so a token costs the same under any
     budget. It grows to powers of two, which prompts of all widths share.

@@ -25,7 +25,7 @@ from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size
 from jaxloop.schedule import Schedule
 
-_SHARE = 0.6  # of the memory that one row leaves free, at most, for a default batch
+_SHARE = 0.6  # a default batch takes at most this much of the memory left after one row
 _SCORING_CACHES = 3  # at once: the plain model's, from which schedules fork, and two in `advance`
 
 
@@ -70,7 +70,7 @@ class Footprint:
     placement: Placement
 
     def need(self, workload: Workload, rows: int) -> Need:
-        """The worst of a batch's stages, if every reply spends its budget."""
+        """The peak over a batch's prefill and decoding, if every reply spends its budget."""
         steps, prompt, budget, scored, trained, slots = workload
         width, on_tpu = bucket_tokens(prompt), backend.platform() == "tpu"
         if scored:
@@ -153,7 +153,7 @@ class Footprint:
         if not backend.on_cpu():
             return layer if stacked else 0
         table = held((config.vocab_size, config.hidden_size), ("vocab", None))
-        if quantized:  # it converts a whole matrix; for one row of bfloat16, to float32 and twice
+        if quantized:  # XLA widens the whole table; for one bfloat16 row, twice and to float32
             return layer + table * (8 if rows == 1 and size == 2 else size)
         widened = backend.working_bytes(placement.dtype)
         return stacked * layer + (widened * table if widened > size else 0)
@@ -182,7 +182,7 @@ class Footprint:
         )
 
     def _free_bytes(self) -> int:
-        """The least on any of the mesh's hosts, so that all choose the same batches."""
+        """The least free memory on any of the mesh's hosts, so that all choose the same batches."""
         mesh = self.placement.mesh
         devices = mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices()[:1]
         free = min(backend.free_memory(device, len(devices)) for device in devices)

@@ -82,7 +82,7 @@ def spans(mesh: AnyMesh | None) -> bool:
 
 
 def require_same_call(mesh: AnyMesh | None, **arguments: Any) -> None:
-    """Or a program would mix rows from the processes' different inputs, and give no sign of it."""
+    """Refuse arguments that differ between processes, which JAX would silently mix row by row."""
     if spans(mesh):
         texts = {
             name: json.dumps(value, default=np.ndarray.tolist) for name, value in arguments.items()
@@ -98,7 +98,7 @@ def to_host(arrays: Any) -> Any:
 
 
 def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """All processes' messages, unless one is an error."""
+    """Send a message to all processes and return all of theirs. If one is an error, raise it."""
     text = json.dumps(message).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     padded = text.ljust(max(1024, 1 << longest.bit_length()))  # few sizes, so few programs

@@ -27,7 +27,7 @@ from jaxloop.runtime.sharding import (
 )
 from jaxloop.utils.options import check_quantize
 
-_WEIGHTS_SHARE = 0.75  # of a device's memory, at most, on the default mesh
+_WEIGHTS_SHARE = 0.75  # on the default mesh, the weights fill at most this much of a device
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Placement:
         return jax.ShapeDtypeStruct(shape, parameter.dtype, sharding=sharding)
 
     def weight_bytes(self) -> int:
-        """On one device."""
+        """The bytes of the weights that one device holds."""
         return sum(self.held(p.shape, p.axes) * p.dtype.itemsize for p in self.parameters)
 
     def held(self, shape: tuple[int, ...], axes: Axes) -> int:

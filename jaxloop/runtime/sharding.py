@@ -1,8 +1,8 @@
 """The mesh, and the one table that maps logical axes on to it.
 
-Users see the axes `data` and `model`. Inside, `model` is factored in two, because Qwen2.5 has as
-few as two key/value heads: attention splits over `model_heads`, which always divides them, and the
-MLP and the vocabulary split over both factors.
+Users see two axes: `data` is data parallel, and `model` is tensor parallel. Inside, `model` is
+factored in two, because Qwen2.5 has as few as two key/value heads: attention splits over
+`model_heads`, which always divides them, and the MLP and the vocabulary split over both factors.
 """
 
 import math
@@ -54,7 +54,7 @@ def on_mesh(mesh: Mesh | None) -> AbstractContextManager[object]:
 
 
 def for_caller(x: jax.Array) -> jax.Array:
-    """Under `jax.set_mesh` with explicit axes, JAX computes only with arrays on that very mesh."""
+    """Move a result on to the caller's mesh if that has explicit axes, or JAX would refuse it."""
     caller = jax.sharding.get_abstract_mesh()
     if not caller.explicit_axes:
         return x
@@ -106,7 +106,7 @@ def mesh_text(mesh: AnyMesh | None) -> str:
 
 
 def _first_devices(count: int, mesh: str) -> list[jax.Device]:
-    """As many from each process, because one with none could not take part."""
+    """The first devices of each process, in equal shares, so that every process takes part."""
     processes = jax.process_count()
     if count > jax.device_count():
         raise InputError(

@@ -97,8 +97,9 @@ def _parse_options(options: list[str]) -> SpanOptions:
             if values[name] > _LARGEST[name]:
                 raise InputError(f"@{name} must be from 0 to {_LARGEST[name]:,}")
         else:
+            what = "option" if name in ("halt", *_WORDS) else "damping"
             raise InputError(
-                f"cannot read the damping {quote('@' + option)}; a span's options are written as "
+                f"cannot read the {what} {quote('@' + option)}; a span's options are written as "
                 "@step=1/6, @anchor=0.5, @scale=0.25, @halt=0.05, @on=prompt and @cache=first"
             )
     return SpanOptions(**values)

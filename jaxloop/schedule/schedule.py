@@ -81,7 +81,7 @@ class Schedule:
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
-        """Those that a prompt's token runs."""
+        """The steps that a prompt's token runs."""
         steps = list(self._form.steps(self.num_layers, custom_rule=self.rule is not None))
         for index, scales in enumerate(self.learned):
             steps[index] = steps[index]._replace(scales=scales)
@@ -89,7 +89,7 @@ class Schedule:
 
     @cached_property
     def reply_steps(self) -> tuple[Step, ...]:
-        """Those that a reply's token runs, which are fewer under `@on=prompt`."""
+        """The steps that a reply's token runs, which are fewer under `@on=prompt`."""
         return tuple(for_replies(self.steps))
 
     @cached_property
@@ -98,7 +98,7 @@ class Schedule:
 
     @cached_property
     def slots(self) -> int:
-        """Of the KV cache that decoding needs."""
+        """The number of KV cache slots that decoding needs."""
         return count_slots(self.reply_steps)
 
     @property
@@ -170,7 +170,9 @@ class Schedule:
             raise InputError(
                 f"{self} has no span for an update rule to follow. Use one such as block:2:5x2."
             )
-        if any(span.options.step != 1 or span.options.anchor for span in self._form.spans):
+        if any(
+            span.options.has_any_but("scale", "halt", "on", "cache") for span in self._form.spans
+        ):
             raise InputError(
                 f"An update rule takes the place of @step and @anchor. Remove them from {self}."
             )

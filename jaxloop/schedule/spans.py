@@ -18,9 +18,17 @@ class SpanOptions(NamedTuple):
     on: str = "all"  # or prompt: the tokens that loop
     cache: str = "each"  # or first: the passes that make keys and values
 
+    @property
+    def given(self) -> dict[str, object]:
+        """The options that differ from their defaults."""
+        defaults = self._field_defaults
+        return {name: value for name, value in self._asdict().items() if value != defaults[name]}
+
+    def has_any_but(self, *names: str) -> bool:
+        return bool(self.given.keys() - set(names))
+
     def __str__(self) -> str:
-        options = zip(self._fields, self, SpanOptions(), strict=True)
-        return "".join(f"@{name}={_text(ours)}" for name, ours, plain in options if ours != plain)
+        return "".join(f"@{name}={_text(value)}" for name, value in self.given.items())
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,9 @@ class Span:
     def steps(self, unit: range, *, custom_rule: bool) -> Iterator[Step]:
         """All the passes through one of its units, with no slots yet."""
         options, on_prompt = self.options, self.options.on == "prompt"
-        updates = custom_rule or on_prompt or options.step != 1 or options.anchor or options.halt
+        updates = custom_rule or options.has_any_but(
+            "scale", "cache"
+        )  # those two act within a step
         for index in range(self.passes):
             is_later, is_last = index > 0, index == self.passes - 1
             scale = float(options.scale) if is_later else 1.0
@@ -74,7 +84,7 @@ class Span:
 
 
 class Form(NamedTuple):
-    """Spans, or else the pieces of a `path:`. With neither, it is the plain model."""
+    """A parsed schedule: its spans, or the ranges of a `path:`. With neither, the plain model."""
 
     spans: tuple[Span, ...] = ()
     pieces: tuple[range, ...] = ()

@@ -20,7 +20,7 @@ _LIBRARIES = {*sys.stdlib_module_names, "flax", "jax", "jaxlib", "ml_dtypes", "n
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """With a name alone it stands for a stored run's rule, and cannot run."""
+    """A user's functions and their name. Read from a run folder it has no `fn`, and cannot run."""
 
     name: str
     fn: UpdateFn | None = field(default=None, hash=False)

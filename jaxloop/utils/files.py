@@ -16,7 +16,7 @@ LOCK = ".jaxloop.lock"
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
-    """An address such as gs://bucket would otherwise be taken for a folder on the local disk."""
+    """A user's path. It refuses an address such as gs://bucket, which would become a folder."""
     if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", os.fspath(name)):  # a Path keeps only one slash
         raise InputError(
             f"{quote(os.fspath(name))} is an address, and jaxloop takes folders. Mount the bucket "
@@ -68,7 +68,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def write_through(path: Path, content: bytes, mode: str) -> None:
-    """It returns once the bytes are on the disk, where they outlast a loss of power."""
+    """Write and fsync, so that the bytes outlast a loss of power."""
     try:
         with path.open(mode) as file:
             file.write(content)
@@ -81,7 +81,7 @@ def write_through(path: Path, content: bytes, mode: str) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """An interruption leaves the old file or the new one. One that would not change is left."""
+    """Replace a file atomically, unless it already has this content."""
     if not (path.is_file() and path.read_bytes() == content):
         scratch = path.with_name(path.name + ".tmp")
         write_through(scratch, content, "wb")

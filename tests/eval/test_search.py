@@ -122,7 +122,7 @@ class Luck:
         ids = [self.items[tuple(prompt)] for prompt in prompts]
         for each in schedules:
             scores = np.tile(self.of(each)[ids], (len(temperatures), 1))
-            yield Scored(each, list(range(len(ids))), scores, None)
+            yield Scored(each, list(range(len(ids))), scores, None, None)
 
     def fill_in(self, _kind, wanted, compute, _advance=None):
         list(compute(list(wanted.values())))
