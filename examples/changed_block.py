@@ -40,4 +40,4 @@ report = evaluate(model, "addition", lengths=[1], samples=24, methods="baseline,
 print(*report.verdict, report.page, sep="\n")
 
 jaxloop.save(model, "gated")
-print("Gates:", jaxloop.load("gated", block=Gated, layout="stacked").layers.gate[...].round(2))
+print("The last gate:", jaxloop.load("gated", block=Gated).layer(-1).gate[...])

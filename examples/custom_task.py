@@ -7,7 +7,7 @@ from eval.tasks import Item, Task
 
 
 class Doubles(Task):
-    question = "What is twice {input}?"
+    question = "What is 2 * {input}?"
     match = "numeric"
 
     def items(self, length: None) -> Iterator[Item]:

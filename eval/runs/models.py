@@ -101,7 +101,7 @@ class InMemory(ModelSource):
     @property
     def name(self) -> str:
         origin = self.model.origin
-        return f"{origin.source.name if origin else 'a model'} (in memory)"
+        return f"{origin.source.name if origin else 'a model'} in memory"
 
     @property
     def config(self) -> jaxloop.Config:

@@ -43,7 +43,7 @@ def test_a_run_is_of_the_weights_in_memory_and_is_tied_to_them(saved, model):
     for record in lines(Path("run/records.jsonl")):
         ids = reference.greedy(theirs, TOKENIZER.encode(record["prompt"]), 4, STOP_IDS)
         assert record["reply"] == TOKENIZER.decode(ids, skip_special_tokens=True)
-    assert report.title.endswith("(in memory), on a list of rows")
+    assert report.title.endswith("in memory, on a list of rows")
     assert html.escape(report.page.read_text()) in report._repr_html_()
 
     stored = Path("run/records.jsonl").read_bytes()
@@ -123,7 +123,7 @@ def test_a_random_model_runs_with_a_tokenizer(model):
     with pytest.raises(InputError, match="Give tokenizer="):
         evaluate(random, ROWS)
     report = evaluate(random, ROWS, methods="baseline", tokenizer=TOKENIZER, **QUICK)
-    assert (report.rows[0].n, report.title) == (4, "Looping a model (in memory), on a list of rows")
+    assert (report.rows[0].n, report.title) == (4, "Looping a model in memory, on a list of rows")
 
 
 @pytest.mark.parametrize(
