@@ -42,7 +42,7 @@ def evaluate(
 
     Args:
         model: A hub id, a folder or a `jaxloop.Model`. A run on a model in memory is tied to all
-            its weights and its layers' code, so a changed model never carries on an old run.
+            its weights and its traced code, so a changed model never carries on an old run.
         task: A name such as `addition` or `lm-eval:hellaswag`, a file, a list of dicts with
             `prompt` and `answer`, or a `Task`.
         loops: One schedule or several; by default `layer:25%:50%x2`.

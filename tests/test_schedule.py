@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxloop import InputError, Schedule
+from tests import reference
 from tests.processes import python
 from tests.reference import PATHS
 
@@ -207,23 +208,26 @@ def test_a_bad_option_is_refused_with_the_good_ones(option):
 RATE = 0.5
 NAMING = """
 from functools import partial
-import jax, jax.numpy as jnp, numpy as np
+import jax, jax.numpy as jnp, numpy as np, optax
 from jaxloop import Schedule
 class Rule:
     def __init__(self, a): self.a = a
     def __call__(self, x, gx, carry, k): return jnp.tanh(self.a * gx), carry
 def scaled(a, x, gx, carry, k): return a * gx, carry
+def decayed(a):
+    rate = optax.linear_schedule(a, 0, 3)
+    return lambda x, gx, carry, k: (rate(k) * gx, carry)
 def closure(a): return lambda x, gx, carry, k: scaled(a, x, gx, carry, k)
 rules = [lambda x, gx, c, k: (x + gx, c), lambda x, gx, c, k: (x - gx, c)]
 for a in (0.5, 0.9, np.arange(2000.0), np.arange(2000.0) % 1999):
-    rules += [Rule(a), partial(scaled, a), closure(a), jax.jit(closure(a))]
+    rules += [Rule(a), partial(scaled, a), closure(a), jax.jit(closure(a)), decayed(a)]
 names = [str(Schedule.parse("model:x2", 8).with_update(rule)) for rule in rules]
 """
 
 
 def test_every_rule_has_a_name_of_its_own_that_is_the_same_in_another_process(monkeypatch):
     exec(NAMING, scope := {"__name__": "__main__"})
-    assert len(set(scope["names"])) == 18
+    assert len(set(scope["names"])) == 22
     assert python("-c", f"{NAMING}print(*names)").split() == scope["names"]
 
     def by_global(x, gx, carry, k):
@@ -233,6 +237,13 @@ def test_every_rule_has_a_name_of_its_own_that_is_the_same_in_another_process(mo
     assert re.fullmatch("model:x2@update=by_global-[0-9a-f]{8}", before)
     monkeypatch.setitem(globals(), "RATE", 0.9)
     assert str(Schedule.parse("model:x2", 8).with_update(by_global)) != before
+
+    def by_module(x, gx, carry, k):
+        return reference.TOLERANCE * gx, carry
+
+    before = str(Schedule.parse("model:x2", 8).with_update(by_module))
+    monkeypatch.setattr(reference, "TOLERANCE", 1)
+    assert str(Schedule.parse("model:x2", 8).with_update(by_module)) != before
 
 
 @pytest.mark.parametrize(
@@ -245,11 +256,11 @@ def test_every_rule_has_a_name_of_its_own_that_is_the_same_in_another_process(mo
 )
 def test_where_a_rule_is_refused(text, cause):
     with pytest.raises(InputError, match=cause):
-        Schedule.parse(text, 8).with_update(max)
+        Schedule.parse(text, 8).with_update(lambda x, gx, carry, k: (gx, carry))
 
 
 def test_a_rule_is_never_silently_left_out(tmp_path):
-    schedule = Schedule.parse("model:x2", 8).with_update(max)
+    schedule = Schedule.parse("model:x2", 8).with_update(lambda x, gx, carry, k: (gx, carry))
     with pytest.raises(InputError, match="cannot hold its update rule"):
         schedule.save(tmp_path / "loop.json")
     with pytest.raises(InputError, match="give its function to with_update"):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Union
 import jaxloop
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.manifest import Identity
-from jaxloop.checkpoint.origin import checked_tokenizer, tokenizer_of
+from jaxloop.checkpoint.origin import checked_tokenizer, source_of, tokenizer_of
 from jaxloop.checkpoint.source import Source
 from jaxloop.errors import InputError
 
@@ -98,10 +98,10 @@ class InMemory(ModelSource):
     model: jaxloop.Model
     given_tokenizer: Any
 
-    @property
+    @cached_property
     def name(self) -> str:
-        origin = self.model.origin
-        return f"{origin.source.name if origin else 'a model'} in memory"
+        source = source_of(self.model)
+        return f"{source.name if source else 'a model'} in memory"
 
     @property
     def config(self) -> jaxloop.Config:
@@ -119,9 +119,10 @@ class InMemory(ModelSource):
         return Placement.of(self.model)
 
     def identity(self, placement: Placement) -> Identity:
-        from jaxloop.checkpoint.saving import fingerprint
+        from jaxloop.checkpoint.fingerprint import drop_stale_programs, fingerprint
         from jaxloop.runtime.hosts import require_same
 
+        drop_stale_programs(self.model)
         found = fingerprint(self.model)
         require_same({"a model of fingerprint": found})
         return Identity(self.name, None, found)

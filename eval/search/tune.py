@@ -25,7 +25,7 @@ from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.buckets import round_up
 from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import data_size, on_mesh
-from jaxloop.schedule import Schedule
+from jaxloop.schedule import Schedule, distinct_schedules
 from jaxloop.utils.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def tune(
         >>> trial = Trial.prepare(Addition([1], samples=12), model)
         >>> tune(trial, "layer:0:1x2@scale=0", Recipe(updates=20), "tuned")  # doctest: +SKIP
     """
-    looped, recipe = Schedule.parse(loop, trial.plain.num_layers), recipe.checked()
+    (looped,), recipe = distinct_schedules([loop], trial.plain.num_layers), recipe.checked()
     if looped.path == trial.plain.path:
         raise InputError(
             f"{quote(str(looped))} repeats no layer. That is the control, which always runs."

@@ -4,6 +4,7 @@
 holds these defaults equal to its own.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,8 @@ from jaxloop.model.config import Config
 from jaxloop.model.rope import RopeScaling
 from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.utils.files import read_json
+
+logger = logging.getLogger(__name__)
 
 BLOCK = "jaxloop_block"  # the key that names a saved model's subclass of Block
 
@@ -65,14 +68,16 @@ _FAMILIES = {
 }
 
 
-def read_config(source: Source, *, has_block: bool = False) -> Config:
-    """A model that was saved with a subclass of Block is refused, unless the caller `has_block`."""
+def read_config(source: Source, *, block_name: str | None = None) -> Config:
+    """A model that was saved with a subclass of Block is refused, unless the caller names one."""
     raw = read_json(source.folder / CONFIG)
-    if BLOCK in raw and not has_block:
+    if BLOCK in raw and block_name is None:
         raise InputError(
             f"{source.name} was saved with layers of the class {raw[BLOCK]}, and a folder holds no "
             "code. Give that class to jaxloop.load as block=, and the model to eval.evaluate."
         )
+    if raw.get(BLOCK, block_name) != block_name:
+        logger.warning("%s was saved with %s, not %s.", source.name, raw[BLOCK], block_name)
     generation = source.folder / GENERATION_CONFIG
     stop_ids = read_json(generation).get("eos_token_id") if generation.exists() else None
     try:

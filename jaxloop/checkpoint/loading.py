@@ -13,14 +13,15 @@ from jax.typing import DTypeLike
 
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.origin import Origin
+from jaxloop.checkpoint.origin import remember
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.store import Contents, Part, Store, stored_bytes
-from jaxloop.model.block import Block, check_overrides, new_layer
-from jaxloop.model.decoder import Model
+from jaxloop.model.block import Block
+from jaxloop.model.decoder import Model, Origin
 from jaxloop.model.layers import to_int8
 from jaxloop.model.parameters import Arrays, arrays_of, assemble, quantized
+from jaxloop.model.subclasses import check_overrides, new_layer
 from jaxloop.runtime import hosts
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import mesh_text, on_mesh
@@ -65,10 +66,11 @@ def load(
     if block is not None:
         check_overrides(block)
     source = Source.find(source, revision)
-    config = read_config(source, has_block=block is not None)
+    config = read_config(source, block_name=block.__qualname__ if block else None)
     placement = Placement.attached(config, dtype, mesh, quantize, layout, block or Block)
     model = place(open_store(source), placement, source.name)
     model.origin = Origin(source)
+    remember(model, source)
     return model
 
 

@@ -76,13 +76,15 @@ class Contents:
             if name not in expected and name != _HEAD and not name.endswith("rotary_emb.inv_freq")
         ]
         described = "config.json" if self._block is Block else self._block.__name__
+        remedy = " A module that wraps one of Block's own must hold it as base_module."
+        remedy = "" if self._block is Block else remedy
         missing = [name for name in expected if name not in tensors]
         for names, problem in ((missing, "is missing"), (unknown, "is unknown")):
             if names:
                 more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
                 raise InputError(
                     f"In {source_name}, the tensor {names[0]}{more} {problem}. "
-                    f"The weights do not match {described}."
+                    f"The weights do not match {described}.{remedy}"
                 )
         for name, shape in expected.items():
             if tensors[name].shape != shape:

@@ -53,7 +53,8 @@ def score(
         model: From `jaxloop.load`, or a `jaxloop.Model`.
         prompts: One text, a list of texts, or lists of token ids, of any lengths.
         continuations: One for each prompt, in the same form. A text is joined to its prompt as it
-            is, so begin a new word with a space. Under `@on=prompt` it is the reply.
+            is, so begin a new word with a space; a space that ends the prompt is scored with it.
+            Under `@on=prompt` it is the reply.
         schedule: The order of the layers; by default the plain model.
         batch_size: By default chosen from the free memory.
         tokenizer: A transformers tokenizer, for texts; by default that of the model's checkpoint.

@@ -17,7 +17,10 @@ def chat_for(model: Model, prompts: list[Any], tokenizer: Any, *, chat: bool) ->
     """What turns these prompts into tokens, or None if they are token ids already."""
     if not any(isinstance(prompt, str) for prompt in prompts):
         if chat and prompts:
-            raise InputError("chat=True puts text into the chat template, and these are token ids.")
+            raise InputError(
+                "chat=True takes each prompt as the text of a user's turn, and these "
+                "are token ids or messages."
+            )
         return None
     require_texts("prompts", prompts)
     tokenizer = tokenizer_of(model, tokenizer)

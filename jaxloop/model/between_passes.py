@@ -76,7 +76,11 @@ def _checked(rule: UpdateRule) -> UpdateFn:
     """A user's rule, with a plain error where `lax.scan` would give an obscure one."""
 
     def shapes(tree: Any) -> Any:
-        return jax.tree.map(lambda array: f"array{list(jnp.shape(array))}", tree)
+        def described(array: Any) -> str:
+            kind = "float" if jnp.issubdtype(jnp.result_type(array), jnp.floating) else "int"
+            return f"{kind}{list(jnp.shape(array))}"
+
+        return jax.tree.map(described, tree)
 
     def update(x: jax.Array, gx: jax.Array, carry: Any, k: jax.Array) -> tuple[jax.Array, Any]:
         assert rule.fn is not None
@@ -90,7 +94,7 @@ def _checked(rule: UpdateRule) -> UpdateFn:
         if shapes(result) != shapes((x, carry)):
             raise InputError(
                 f"The update rule {rule.name} must return (x, carry) as {shapes((x, carry))}, not "
-                f"{shapes(result)}. For a carry of another shape, give init=."
+                f"{shapes(result)}. For a carry of another shape or type, give init=."
             )
         return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result, (x, carry))  # type: ignore[no-any-return]
 

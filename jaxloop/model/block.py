@@ -1,6 +1,5 @@
 """One decoder layer, and the contract that a subclass of it may rely on."""
 
-import inspect
 from typing import Any, ClassVar
 
 import jax
@@ -8,7 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.errors import InputError, quote
 from jaxloop.model import rope
 from jaxloop.model.attention import Attention
 from jaxloop.model.attention_kernels import QKV, attend
@@ -27,7 +25,8 @@ class Block(nnx.Module):
     A model runs a layer in two halves, `project_qkv` and `finish`, and between them writes the KV
     cache and attends. A subclass may override any method but `__call__`, and may add or replace
     parameters and submodules in `__init__`. An override must treat each token on its own, because
-    decoding gives it one token at a time.
+    decoding gives it one token at a time, and can keep no state between calls. It finds its own
+    layer in `self.layer_index`, which JAX traces.
 
     Args:
         config: The model's shape.
@@ -46,7 +45,7 @@ class Block(nnx.Module):
 
     # The last module of each branch, into whose tensors an export folds that branch's scale.
     branch_ends: ClassVar[tuple[str, str]] = ("o_proj", "down_proj")
-    layer_index = 0  # `model.layer(i)` sets it, so that a call uses that layer's window and RoPE
+    layer_index: Any = 0  # which layer this is. Inside a model it is traced
 
     def __init__(self, config: Config, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
@@ -74,17 +73,15 @@ class Block(nnx.Module):
             >>> bool(jnp.allclose(model.layer(0)(states[0]), states[1], atol=1e-4))
             True
         """
-        x = jnp.asarray(x)
-        specs = list(map(self.attention_spec, range(self.config.num_layers)))
-        positions = Positions.of(specs, as_mask(attention_mask, x.shape[:2]), 0, x.shape[1])
-        positions = positions._replace(layer=self.layer_index if layer is None else layer)
-        qkv = self.project_qkv(x, positions)
-        return self.finish(x, attend(qkv, qkv.read, positions)).astype(x.dtype)
+        x, block = jnp.asarray(x), self if layer is None else as_layer(self, layer)
+        positions = positions_for(block, as_mask(attention_mask, x.shape[:2]))
+        qkv = block.project_qkv(x, positions)
+        return block.finish(x, attend(qkv, qkv.read, positions), (1, 1)).astype(x.dtype)
 
     def project_qkv(self, x: jax.Array, positions: Positions) -> QKV:
         """The first half: the queries, keys and values of `x` [batch, time, hidden], after RoPE.
 
-        `positions` has `rotate`, which applies RoPE, `position_ids`, and the index of this `layer`.
+        `positions` has `rotate`, which applies RoPE, and the tokens' `position_ids`.
         """
         return self.self_attn.project_qkv(self.input_layernorm(x), positions)
 
@@ -118,45 +115,22 @@ class Block(nnx.Module):
         return _matmul_flops([self.self_attn.k_proj, self.self_attn.v_proj])
 
 
+def as_layer(block: Block, index: ArrayLike) -> Block:
+    """A Block that shares this one's parameters, and knows itself as the layer at `index`."""
+    copy: Block = jax.tree.map(lambda leaf: leaf, block, is_leaf=is_variable)
+    copy.layer_index = index if isinstance(index, int) else nnx.data(index)
+    return copy
+
+
+def positions_for(block: Block, mask: jax.Array) -> Positions:
+    """For a layer that runs alone, on whole sequences."""
+    specs = list(map(block.attention_spec, range(block.config.num_layers)))
+    return Positions.of(specs, mask, 0, mask.shape[1])._replace(layer=block.layer_index)
+
+
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
 def _matmul_flops(modules: Any) -> int:
     return 2 * sum(array.size for array in jax.tree.leaves(modules) if array.ndim >= 2)
-
-
-def check_overrides(block: object) -> None:
-    """Refuse a class with an override that a model would never run."""
-    if not (isinstance(block, type) and issubclass(block, Block)):
-        raise InputError(f"block must be a subclass of jaxloop.Block, not {quote(block)}.")
-    for name in (
-        "__call__",
-        "before_mixing",
-        "after_mixing",
-    ):  # the last two: the halves' old names
-        if inspect.getattr_static(block, name, None) is not vars(Block).get(name):
-            raise InputError(
-                f"{block.__name__}.{name} would never run: a model runs a layer in two halves, "
-                "with the KV cache between them. Override project_qkv, attention_branch, "
-                "mlp_branch or finish instead."
-            )
-
-
-def new_layer(block: type[Block], config: Config, key: jax.Array, dtype: DTypeLike) -> Block:
-    """One layer with random weights. Refuses a subclass that a model could not run."""
-    check_overrides(block)
-    try:
-        inspect.signature(block.__init__).bind(None, config, rngs=None, dtype=dtype)
-    except TypeError as error:
-        raise InputError(
-            f"{block.__name__}.__init__ must take (config, *, rngs, dtype): {error}."
-        ) from None
-    layer = block(config, rngs=nnx.Rngs(key), dtype=dtype)
-    if nnx.state(layer, nnx.RngState):
-        raise InputError(
-            f"{block.__name__} holds a random generator, which would not advance between steps. "
-            "Use rngs only to draw weights in __init__."
-        )
-    # A model builds its layers under a trace, where Flax takes a bare array for a static value.
-    for _, module in list(nnx.iter_modules(layer)):
-        for name, value in list(vars(module).items()):
-            if isinstance(value, jax.core.Tracer):
-                setattr(module, name, nnx.data(value))
-    return layer

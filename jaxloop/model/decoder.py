@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,18 +14,30 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxloop.errors import require_integer
-from jaxloop.model.block import Block, new_layer
+from jaxloop.model.block import Block
 from jaxloop.model.config import Config
 from jaxloop.model.forward import forward
 from jaxloop.model.inputs import as_inputs_and_mask, as_scales
 from jaxloop.model.layers import Linear, RMSNorm
-from jaxloop.model.layouts import Layers, layer_at
+from jaxloop.model.layouts import Layers, abstract_layers, layer_at
 from jaxloop.model.step_table import StepTable
+from jaxloop.model.subclasses import new_layer, traced_layer
 from jaxloop.runtime.sharding import for_caller, on_mesh, sharding_for
 from jaxloop.schedule import Schedule
 
 if TYPE_CHECKING:
-    from jaxloop.checkpoint.origin import Origin
+    from jaxloop.checkpoint.source import Source
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a model was loaded from, if any. Read it with `source_of`.
+
+    All origins compare equal, so that two checkpoints of one shape have one pytree structure. They
+    then share compiled programs, and `jax.tree.map` can combine their weights.
+    """
+
+    source: Source | None = field(default=None, compare=False)
 
 
 class Model(nnx.Module):
@@ -57,11 +70,13 @@ class Model(nnx.Module):
         keys = jax.random.split(rngs.params(), config.num_layers)
         self.config = config
         self.mesh: Mesh | None = None
-        self.origin: Origin | None = None  # the checkpoint that `load` read
+        self.origin = Origin()
         self.embed_tokens = table()
         self.layers: Layers = nnx.vmap(lambda key: new_layer(block, config, key, dtype))(keys)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
         self.lm_head = None if config.tied_head else table()
+        if block is not Block:
+            traced_layer(abstract_layers(self.layers, config.num_layers)[0])
 
     @property
     def dtype(self) -> np.dtype:

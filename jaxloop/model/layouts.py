@@ -8,7 +8,9 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxloop.model.block import Block, check_overrides
+from jaxloop.errors import InputError
+from jaxloop.model.block import Block, as_layer
+from jaxloop.model.subclasses import check_overrides
 from jaxloop.runtime import backend
 
 T = TypeVar("T")
@@ -20,11 +22,8 @@ Layers = Block | nnx.List[Block]
 def layer_at(layers: Layers, index: int) -> Block:
     """A new Block, with a separate layer's own parameters or a slice of stacked ones."""
     if isinstance(layers, Block):
-        block = jax.tree.map(lambda stacked: stacked[index], layers)
-    else:
-        block = jax.tree.map(lambda own: own, layers[index], is_leaf=is_variable)
-    block.layer_index = index
-    return cast(Block, block)
+        return as_layer(jax.tree.map(lambda stacked: stacked[index], layers), index)
+    return as_layer(layers[index], index)
 
 
 def abstract_layers(layers: Layers, num_layers: int) -> list[Block]:
@@ -34,6 +33,8 @@ def abstract_layers(layers: Layers, num_layers: int) -> list[Block]:
         blocks = [one] * num_layers
     else:
         blocks = list(layers)
+    if len(blocks) != num_layers:
+        raise InputError(f"The model has {len(blocks)} layers, and its config says {num_layers}.")
     for kind in set(map(type, blocks)):  # a user may have replaced a layer since the model was made
         check_overrides(kind)
     return blocks
@@ -50,10 +51,6 @@ def with_layer(layers: Layers, index: ArrayLike, function: Callable[..., T], *in
         return function(layer, *inputs)
     result: T = jax.lax.switch(index, [partial(function, layer) for layer in layers], *inputs)
     return result
-
-
-def is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
 
 
 def _behind_barrier(weights: Block, inputs: T) -> tuple[Block, T]:

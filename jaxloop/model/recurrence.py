@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxloop.model.attention_kernels import QKV, Kernel, ReadKV, attend, attend_fused
 from jaxloop.model.between_passes import LoopState, end_pass, start_unit
-from jaxloop.model.block import Block, Scales
+from jaxloop.model.block import Block, Scales, as_layer
 from jaxloop.model.kv_cache import KVCache
 from jaxloop.model.layouts import Layers, with_layer
 from jaxloop.model.positions import Positions
@@ -159,7 +159,7 @@ def run_step(
         attn_output = attend(qkv, read, positions)
     else:
         attn_output = attend_fused(qkv, read, positions, context.kernel, context.mesh)
-    x = with_layer(context.layers, step.layer, _finish, x, attn_output, step.scales)
+    x = with_layer(context.layers, step.layer, _finish, step.layer, x, attn_output, step.scales)
 
     if loop is not None:
         update = partial(end_pass, table, step, context.is_reply)
@@ -198,12 +198,14 @@ def _cond(flag: Any, if_true: Callable[..., T], if_false: Callable[..., T], *ope
 
 
 def _project_qkv(block: Block, x: jax.Array, positions: Positions) -> QKV:
-    return QKV(*block.project_qkv(x, positions))
+    return QKV(*as_layer(block, positions.layer).project_qkv(x, positions))
 
 
 def _project_queries(block: Block, x: jax.Array, positions: Positions) -> jax.Array:
     return _project_qkv(block, x, positions).queries  # XLA drops the unused projections
 
 
-def _finish(block: Block, x: jax.Array, attn_output: jax.Array, scales: Scales) -> jax.Array:
-    return block.finish(x, attn_output, scales).astype(x.dtype)
+def _finish(
+    block: Block, layer: ArrayLike, x: jax.Array, attn_output: jax.Array, scales: Scales
+) -> jax.Array:
+    return as_layer(block, layer).finish(x, attn_output, scales).astype(x.dtype)

@@ -212,8 +212,21 @@ class Schedule:
 
 def distinct_schedules(texts: Iterable[str | Schedule | None], num_layers: int) -> list[Schedule]:
     """In the order given, with two spellings of one schedule counted once."""
-    parsed = (Schedule.parse(text, num_layers) for text in texts)
+    parsed = (_as_it_is_now(Schedule.parse(text, num_layers)) for text in texts)
     return list({str(schedule): schedule for schedule in parsed}.values())
+
+
+def _as_it_is_now(schedule: Schedule) -> Schedule:
+    """A rule reads its variables when it runs, so results must be stored under their hash then."""
+    rule = schedule.rule
+    if rule is None or rule.fn is None or (now := UpdateRule.of(rule.fn, rule.init)) == rule:
+        return schedule
+    logger.warning(
+        "A value that the rule %s uses has changed since with_update, so it runs as %s. To fix a "
+        "loop's variable in a rule, use functools.partial.",
+        *(rule.name, now.name),
+    )
+    return replace(schedule, rule=now)
 
 
 def recorded_schedule(text: str, num_layers: int) -> Schedule:

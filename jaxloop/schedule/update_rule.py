@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from inspect import signature
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -14,8 +16,6 @@ from jaxloop.errors import InputError, quote
 
 UpdateFn = Callable[[Any, Any, Any, Any], tuple[Any, Any]]  # (x, gx, carry, k) -> (x, carry)
 InitFn = Callable[[Any], Any]  # x -> carry
-
-_LIBRARIES = {*sys.stdlib_module_names, "flax", "jax", "jaxlib", "ml_dtypes", "numpy", "optax"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class UpdateRule:
         """Named as in `momentum-1a2b3c4d`, with a hash of its code and the values that it uses."""
         if not callable(fn):
             raise InputError(f"An update rule is a function (x, gx, carry, k), not {quote(fn)}.")
+        try:
+            with suppress(ValueError):  # a built-in has no signature
+                signature(fn).bind("x", "gx", "carry", "k")
+        except TypeError as error:
+            raise InputError(f"An update rule must take (x, gx, carry, k): {error}.") from None
         if init is not None and not callable(init):
             raise InputError(f"init must be a function from x to a carry, not {quote(init)}.")
         digest = hashlib.sha256()
@@ -50,7 +55,7 @@ class _CodePickler(pickle.Pickler):
             return NotImplemented
         if isinstance(value, ModuleType):
             return str, (value.__name__,)
-        if isinstance(value, FunctionType | type) and _is_from_a_library(value):
+        if isinstance(value, type) and _is_a_library(value.__module__):
             return str, (value.__qualname__,)
         if isinstance(value, FunctionType | CodeType | type) or hasattr(value, "__wrapped__"):
             return list, (), None, _contents(value)
@@ -60,8 +65,15 @@ class _CodePickler(pickle.Pickler):
             return str, (type(value).__name__,)
 
 
-def _is_from_a_library(value: FunctionType | type) -> bool:
-    return str(value.__module__).partition(".")[0] in _LIBRARIES
+def _is_a_library(module: str | None) -> bool:
+    """Whether it is installed, and so not what the user edits between runs."""
+    folders = Path(getattr(sys.modules.get(str(module)), "__file__", None) or "").parts
+    is_installed = module != "__main__" and bool({"site-packages", "dist-packages"} & set(folders))
+    return is_installed or str(module).partition(".")[0] in {
+        *sys.stdlib_module_names,
+        "jax",
+        "jaxlib",
+    }
 
 
 def _contents(value: Any) -> Iterator[Any]:
@@ -69,10 +81,15 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from (value.co_code, value.co_consts, value.co_names)
     elif isinstance(value, FunctionType):
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
-        yield from (value.__globals__.get(name) for name in _names_in(value.__code__))
+        names = list(_names_in(value.__code__))
+        used = [] if _is_a_library(value.__module__) else list(map(value.__globals__.get, names))
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # a variable that has no value yet
-                yield cell.cell_contents
+                used.append(cell.cell_contents)
+        yield from used
+        for module in used:  # as in `helpers.step(x)`
+            if isinstance(module, ModuleType) and not _is_a_library(module.__name__):
+                yield from map(vars(module).get, names)
     elif isinstance(value, type):
         yield from value.__bases__
         for name, member in vars(value).items():

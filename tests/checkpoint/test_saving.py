@@ -9,8 +9,8 @@ from flax import nnx
 
 import jaxloop
 from jaxloop import Block, InputError
+from jaxloop.checkpoint.fingerprint import fingerprint
 from jaxloop.checkpoint.hf_config import config_json, read_config
-from jaxloop.checkpoint.saving import fingerprint
 from jaxloop.checkpoint.source import Source
 from jaxloop.utils.files import write_json
 from tests import reference
@@ -74,9 +74,18 @@ def test_a_subclass_comes_back_only_with_its_class(model, tmp_path):
         jaxloop.load(tmp_path)
 
 
-def test_a_change_that_a_folder_would_lose_is_refused(model, tmp_path):
-    changed = nnx.clone(model)
-    changed.layers.input_layernorm.eps = 0.1
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.layers.input_layernorm, "eps", 0.1),
+        lambda model: setattr(model.norm, "eps", 0.1),
+        lambda model: setattr(model.layers, "config", replace(model.config, rope_theta=5.0)),
+    ],
+    ids=["in a layer", "outside the layers", "in the attention spec"],
+)
+def test_a_change_that_a_folder_would_lose_is_seen_and_refused(model, tmp_path, change):
+    change(changed := nnx.clone(model))
+    assert fingerprint(changed) != fingerprint(model)
     with pytest.raises(InputError, match="something other than a new Block"):
         jaxloop.save(changed, tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -99,3 +108,17 @@ def test_the_fingerprint_sees_one_weight_and_one_constant_in_an_override(saved, 
 def test_models_from_two_folders_can_be_averaged(model, folder):
     mean = jax.tree.map(lambda a, b: (a + b) / 2, model, jaxloop.load(folder, mesh="data=1"))
     assert fingerprint(mean) == fingerprint(model)
+
+
+def test_a_jitted_function_does_not_give_a_model_anothers_tokenizer(
+    model, folder, tmp_path, caplog
+):
+    (folder / "chat_template.jinja").write_text("its own")
+    first, second = nnx.clone(model), jaxloop.load(folder, mesh="data=1")
+    step = nnx.jit(lambda model: model.norm.weight[...].sum())
+    step(first), step(second)
+    jaxloop.save(second, tmp_path / "out")
+    assert jaxloop.load_tokenizer(tmp_path / "out").chat_template == "its own"
+    assert "Several checkpoints" not in caplog.text
+    jaxloop.save(nnx.clone(second), tmp_path / "copy")
+    assert "Several checkpoints of this shape" in caplog.text

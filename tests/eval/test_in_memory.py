@@ -143,3 +143,23 @@ def test_a_mistake_is_named_before_a_folder_is_made(model, task, options, messag
     with pytest.raises(InputError, match=message):
         evaluate(model, task, **options)
     assert not Path("runs").exists()
+
+
+def test_a_run_uses_and_names_the_values_of_its_own_start(saved, caplog):
+    class Scaled(jaxloop.Block):
+        by = 1.0
+
+        def mlp_branch(self, x):
+            return self.by * super().mlp_branch(x)
+
+    model, loops = jaxloop.load(saved(), block=Scaled, mesh="data=1"), []
+    for share in (0.1, 0.5):  # both rules see the last
+        rule = lambda x, gx, carry, k: (x + share * (gx - x), carry)  # noqa: B023, E731
+        loops.append(Schedule.parse("block:2:4x2", 8).with_update(rule))
+    trace(prepare("Hi", model, loops, raw=True), "before")
+    assert [each["schedule"] for each in lines(Path("before/traces.jsonl"))][1:] == [str(loops[1])]
+    assert "has changed since with_update" in caplog.text
+    Scaled.by = 0.0
+    trace(prepare("Hi", model, ["none"], raw=True), "after")
+    before, after = (lines(Path(f"{run}/traces.jsonl"))[0]["norm"] for run in ("before", "after"))
+    assert before[-1] != pytest.approx(after[-1], rel=0.01)

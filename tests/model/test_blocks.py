@@ -33,7 +33,7 @@ class Changed(Block):
         return qkv._replace(queries=2 * qkv.queries)
 
     def mlp_branch(self, x):
-        return self.gate * super().mlp_branch(x) + self.shift
+        return self.gate * super().mlp_branch(x) + self.shift * self.layer_index
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,9 @@ class Changed(Block):
 )
 def test_overrides_run_in_every_path(saved, caplog, mesh, layout):
     theirs = reference.load(saved(), PATHS[LOOP])
-    for layer in theirs.model.layers:
+    for at, layer in zip(PATHS[LOOP], theirs.model.layers, strict=True):
         layer.self_attn.q_proj.register_forward_hook(lambda _m, _i, output: 2 * output)
-        layer.mlp.register_forward_hook(lambda _m, _i, output: 0.5 * output + 0.1)
+        layer.mlp.register_forward_hook(lambda _m, _i, output, at=at: 0.5 * output + 0.1 * at)
     ours = jaxloop.load(saved(), block=Changed, mesh=mesh, layout=layout)
     assert "has no layers.gate, layers.shift" in caplog.text
     assert_close(ours(IDS, schedule=LOOP), reference.logits(theirs, IDS))
@@ -52,7 +52,8 @@ def test_overrides_run_in_every_path(saved, caplog, mesh, layout):
     assert_close(jaxloop.score(ours, prompts, ends, schedule=LOOP), expected)
     replies = jaxloop.generate(ours, prompts, schedule=LOOP, max_new_tokens=33, stop_ids=())
     reference.assert_greedy(theirs, prompts, replies, 33)
-    assert type(ours.layer(-1)) is Changed
+    states = ours.hidden_states(IDS)
+    assert_close(ours.layer(-1)(np.asarray(states[-2])), states[-1])
 
 
 class FourNorms(Block):
@@ -166,6 +167,23 @@ class Noisy(Block):
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
 
 
+class Aliased(Block):
+    def __init__(self, config, *, rngs, dtype):
+        super().__init__(config, rngs=rngs, dtype=dtype)
+        self.ffn = self.mlp
+
+
+class Stateful(Block):
+    def mlp_branch(self, x):
+        self.input_layernorm.weight[...] += 1
+        return x
+
+
+class Branching(Block):
+    def mlp_branch(self, x):
+        return x if self.layer_index == 2 else super().mlp_branch(x)
+
+
 @pytest.mark.parametrize(
     ("block", "message"),
     [
@@ -173,6 +191,9 @@ class Noisy(Block):
         (Outdated, "after_mixing would never run"),
         (Needy, r"must take \(config, \*, rngs, dtype\).*'rank'"),
         (Noisy, "random generator"),
+        (Aliased, "one object as ffn and mlp"),
+        (Stateful, "writes to its own attributes"),
+        (Branching, "Branching cannot run in a model: Attempted boolean conversion"),
         (nnx.Linear, "subclass of jaxloop.Block"),
     ],
 )

@@ -184,6 +184,8 @@ def test_a_rule_may_close_over_a_traced_value(model):
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
+        (lambda x, gx: gx, r"must take \(x, gx, carry, k\)"),
+        (lambda x, gx, carry, k: (gx, carry > 0), "another shape or type"),
         (lambda x, gx, carry, k: gx, r"must return \(x, carry\)"),
         (lambda x, gx, carry, k: (gx, (x, gx)), "give init="),
         (lambda x, gx, carry, k: (gx if k else x, carry), "use jnp.where"),

@@ -1,0 +1,77 @@
+"""What a model in memory is: its tensors, its traced code, and a hash of the two."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop.checkpoint.store import tensor_name
+from jaxloop.model.decoder import Model
+from jaxloop.model.forward import embed, head
+from jaxloop.model.layouts import abstract_layers
+from jaxloop.model.parameters import arrays_of, variables
+from jaxloop.model.subclasses import traced_layer
+from jaxloop.runtime import hosts
+from jaxloop.runtime.sharding import on_mesh
+
+_code_last_seen: dict[Any, int] = {}  # a model's pytree structure -> the hash of its traced code
+
+
+def fingerprint(model: Model) -> str:
+    """A hash of every weight and of all the traced code, whatever the layout or mesh."""
+    digest = hashlib.sha256(repr(traced_code(model)).encode())
+    for tensors in host_tensors(model):
+        for name, tensor in sorted(tensors.items()):
+            digest.update(f"{name}{tensor.shape}{tensor.dtype}".encode() + tensor.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def drop_stale_programs(model: Model) -> None:
+    """JAX keys its programs by a module's class, and misses a changed global or class attribute.
+
+    So unless this model's code is known to be unchanged, have JAX trace everything again.
+    """
+    structure, code = jax.tree.structure(model), hash(tuple(traced_code(model).values()))
+    if _code_last_seen.get(structure) != code:
+        jax.clear_caches()
+        _code_last_seen[structure] = code
+
+
+def traced_code(model: Model) -> dict[str, str]:
+    """The program of each part, which shows an edited override or a changed constant in one."""
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model)
+    shapes.mesh, shapes.layers = None, None
+    ends = jax.jit(lambda model, ids: head(model, embed(model, ids, ids >= 0)))
+    text = ends.lower(shapes, jax.ShapeDtypeStruct((1, 2), jnp.int32)).as_text()
+    code = {"The embedding, the final norm or the head": f"{list(variables(shapes))}{text}"}
+    texts: dict[Any, str] = {}
+    for index, block in enumerate(abstract_layers(model.layers, model.config.num_layers)):
+        if (kind := jax.tree.structure(block)) not in texts:
+            texts[kind] = f"{list(variables(block))}{traced_layer(block).lower().as_text()}"
+        code[f"Layer {index}"] = f"{block.attention_spec(index)}{texts[kind]}"
+    return code
+
+
+def host_tensors(model: Model) -> Iterator[dict[str, np.ndarray]]:
+    """On the host and by their Hugging Face names: those outside the layers, then each layer's."""
+    yield _on_host({k: v for k, v in arrays_of(model).items() if not k.startswith("layers.")}, 0)
+    for index in range(model.config.num_layers):
+        with on_mesh(model.mesh):
+            arrays = arrays_of(model.layer(index))
+        yield _on_host({f"layers.{name}": array for name, array in arrays.items()}, index)
+
+
+def _on_host(arrays: dict[str, jax.Array], layer: int) -> dict[str, np.ndarray]:
+    found = {name: hosts.to_host(jnp.asarray(array)) for name, array in arrays.items()}
+    for name in [name for name, array in found.items() if array.dtype == np.int8]:
+        if (scale := found.pop(name.removesuffix("weight") + "scale", None)) is not None:
+            found[name] = found[name] * scale[:, None]
+    return {
+        tensor_name(name, layer): np.asarray(
+            array, None if jnp.issubdtype(array.dtype, jnp.floating) else np.float32, order="C"
+        )
+        for name, array in found.items()
+    }
