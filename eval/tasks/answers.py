@@ -1,5 +1,6 @@
 """A file's answers, as they are written -> the targets that replies are compared with."""
 
+import re
 from collections.abc import Callable, Sequence
 from string import ascii_uppercase
 
@@ -36,6 +37,8 @@ def target(row: Cells, match: str, *, as_written: bool) -> str:
     if match != "numeric":
         return row.answer if as_written else final(row.answer)
     text = row.answer
+    if re.fullmatch(r"\s*(#DIV/0!|Err:\d+)\s*", text):  # the spreadsheet errors that have digits
+        raise InputError(f"{row.place}: the answer {quote(text)} is a spreadsheet's error.")
     if not is_plain_number(text) and (read := read_answer(text, match, reasoning=True)) is not None:
         text = f"{read:.15f}".rstrip("0") if "e" in str(read) else str(read)
     try:

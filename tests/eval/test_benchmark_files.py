@@ -161,3 +161,9 @@ def test_letters_in_brackets_whose_choices_are_in_the_prompt(tmp_path):
 def test_refusals(tmp_path, content, options, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path / "rows.json", content, **options)
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "Err:502", "#N/A"])
+def test_a_spreadsheets_error_is_not_taken_for_a_number(error):
+    with pytest.raises(InputError, match=f"Row 0: .*{error}"):
+        Data([{"prompt": "1 / 0 =", "answer": error}], match="numeric")
