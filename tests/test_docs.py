@@ -23,16 +23,15 @@ from tests.checkpoints import save_random
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"(?:jaxloop |python -m (eval\.counting|convert) )(.*?)(?:'$|; done|$)", re.M)
-RUNS = ["eval:evaluate", "eval.runner:run", "eval.search.sweep:sweep", "eval.trace:trace"]
 PUBLIC = [
     *(f"jaxloop:{name}" for name in jaxloop.__all__ if name != "InputError"),
     *(f"jaxloop:Model.{name}" for name in ("__call__", "hidden_states", "layer")),
     *(f"jaxloop:Schedule.{name}" for name in ("parse", "with_scales", "with_update", "save")),
-    *RUNS,
     *"""jaxloop:Block.__call__ eval:read_answer eval.experiment:Experiment.prepare eval.tasks:Task
     eval.tasks.data:Data eval.tasks.harness:HarnessTask eval.report:write_report eval.trace:prepare
     eval.paper.study:Study.prepare eval.paper.study:Study.run eval.search.trial:Trial.prepare
     eval.search.candidates:Space eval.search.tune:tune eval.harness:LoopedLM
+    eval:evaluate eval.runner:run eval.search.sweep:sweep eval.trace:trace
     convert.to_orbax:to_orbax convert.to_safetensors:to_safetensors""".split(),
 ]
 
@@ -65,7 +64,7 @@ def tiny_for_smollm(cli, tiny, monkeypatch):
 @pytest.mark.usefixtures("tiny_for_smollm")
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_each_example_runs_to_a_verdict(script, capsys):
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
     assert re.search(r"^Next: .*\n.*report\.html$", capsys.readouterr().out, re.M)
 
 
@@ -77,7 +76,10 @@ def test_a_public_docstring_has_arguments_and_an_example(name):
 @pytest.mark.usefixtures("tiny_for_smollm")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=pytest.mark.exhaustive if n in RUNS else ()) for n in PUBLIC],
+    [
+        n if n.startswith("jaxloop") else pytest.param(n, marks=pytest.mark.exhaustive)
+        for n in PUBLIC
+    ],
 )
 def test_the_docstrings_examples_hold(name):
     public = resolve_name(name)

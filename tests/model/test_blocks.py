@@ -37,7 +37,11 @@ class Changed(Block):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "layout"), [("data=2,model=2", "stacked"), ("data=1", "separate")]
+    ("mesh", "layout"),
+    [
+        pytest.param("data=2,model=2", "stacked", marks=pytest.mark.exhaustive),
+        ("data=2", "separate"),
+    ],
 )
 def test_overrides_run_in_every_path(saved, caplog, mesh, layout):
     theirs = reference.load(saved(), PATHS[LOOP])
@@ -125,7 +129,7 @@ def test_experts_count_as_flops_and_a_block_may_count_its_own(model):
     assert flops(OneExpert) - flops(Block) == 8 * 2 * 64 * 64
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.exhaustive)])
 def test_flaxs_lora_stands_in_for_a_matrix(saved, loaded, quantize):
     class Adapted(Block):
         def __init__(self, config, *, rngs, dtype):

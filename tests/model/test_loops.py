@@ -159,6 +159,7 @@ def test_a_bfloat16_gradient_passes_through_the_cache(loaded):
     assert_close(narrow, wide, 0.1)
 
 
+@WIDE
 def test_a_gradient_keeps_no_whole_cache_for_each_step(model):
     batch = ScoringBatch.of(list(random_ids(4, 96)), list(random_ids(4, 1)), 32, 4)
 
@@ -172,6 +173,7 @@ def test_a_gradient_keeps_no_whole_cache_for_each_step(model):
     assert temporaries(6) - temporaries(2) <= 2.5 * 32 * a_state
 
 
+@WIDE
 def test_a_rule_may_close_over_a_traced_value(model):
     def logit(size):
         rule = lambda x, gx, carry, k: (x + size * (gx - x), carry)  # noqa: E731
