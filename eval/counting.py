@@ -91,7 +91,7 @@ def findings(rows: "Sequence[Row]") -> str:
     for row in rows:
         right[row.method] += round(row.accuracy * row.n)
         strings[row.method] += row.n
-    names = {CONSTANT: "always method_options half the length"}
+    names = {CONSTANT: "always answering half the length"}
     scores = (
         f"{right[method]} of {n} for {names.get(method, method)}" for method, n in strings.items()
     )

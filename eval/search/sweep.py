@@ -1,6 +1,7 @@
 """Choose one schedule on the search items, and compare it with the plain model once."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from eval.report import Report
@@ -42,6 +43,7 @@ def sweep(
         >>> (sweep(trial, Space(within="0:2"), "swept").page.parent / "schedule.json").exists()
         True
     """
+    space = replace(space)  # a new one, so that its update rule is hashed as it is now
     candidates = [each.schedule for each in space.candidates(trial.plain.num_layers)]
     settings: dict[str, Any] = {"space": space.settings, "exact": exact}
     with trial.opened("sweep", out, batch_size, placing, **settings) as scorer:

@@ -3,12 +3,14 @@
 import csv
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from eval import runner
+from eval.counting import findings
 from eval.experiment import Experiment
 from eval.tasks.counting import Counting
 from jaxloop import InputError
@@ -206,3 +208,8 @@ def test_a_job_that_cannot_fit_is_refused_before_the_weights_are_read(cli, folde
     result = cli("count", "--model", folder, "--lengths", "5", "--samples", "2", "--mesh", "data=1")
     assert (result.code, result.out) == (2, "")
     assert "tokens would fit" in result.err
+
+
+def test_the_tour_says_in_words_what_the_constant_guess_is():
+    row = SimpleNamespace(method="constant", length=4, n=12, accuracy=0.25)
+    assert findings([row]) == "Strings counted right: 3 of 12 for always answering half the length."
