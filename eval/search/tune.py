@@ -95,9 +95,7 @@ def train(
     )
     size, shared = batching(model, starts, ends, [schedule], batch_size, trained=True)
     size = round_up(min(max(1, size // width), count), data_size(model.mesh))  # in items
-    texts = ScoringBatch.of(
-        starts, ends, shared, len(starts) + 1
-    )  # one shape, and a row of padding
+    texts = ScoringBatch.of(starts, ends, shared, len(starts) + 1)  # with one row of padding
     table = np.array([[*rows, *[-1] * (width - len(rows))] for rows in (*rows_of, ())])
 
     def gradient_of(items: np.ndarray) -> Any:

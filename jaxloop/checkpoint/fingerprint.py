@@ -12,7 +12,7 @@ from jaxloop.checkpoint.store import tensor_name
 from jaxloop.model.decoder import Model
 from jaxloop.model.forward import embed, head
 from jaxloop.model.layouts import abstract_layers
-from jaxloop.model.parameters import arrays_of, variables
+from jaxloop.model.parameters import arrays_of, scale_of, variables
 from jaxloop.model.subclasses import traced_layer
 from jaxloop.runtime import hosts
 from jaxloop.runtime.sharding import on_mesh
@@ -67,7 +67,7 @@ def host_tensors(model: Model) -> Iterator[dict[str, np.ndarray]]:
 def _on_host(arrays: dict[str, jax.Array], layer: int) -> dict[str, np.ndarray]:
     found = {name: hosts.to_host(jnp.asarray(array)) for name, array in arrays.items()}
     for name in [name for name, array in found.items() if array.dtype == np.int8]:
-        if (scale := found.pop(name.removesuffix("weight") + "scale", None)) is not None:
+        if (scale := found.pop(scale_of(name), None)) is not None:
             found[name] = found[name] * scale[:, None]
     return {
         tensor_name(name, layer): np.asarray(

@@ -20,7 +20,7 @@ from jaxloop.checkpoint.store import Contents, Part, Store, stored_bytes
 from jaxloop.model.block import Block
 from jaxloop.model.decoder import Model, Origin
 from jaxloop.model.layers import to_int8
-from jaxloop.model.parameters import Arrays, arrays_of, assemble, quantized
+from jaxloop.model.parameters import Arrays, arrays_of, assemble, quantized, scale_of
 from jaxloop.model.subclasses import check_overrides, new_layer
 from jaxloop.runtime import hosts
 from jaxloop.runtime.placement import Placement
@@ -135,7 +135,7 @@ def _read_part(
             # that read its shard sooner waits here instead.
             if hosts.spans(placement.mesh):
                 hosts.gather(None)
-            scale = name.removesuffix("weight") + "scale"
+            scale = scale_of(name)
             shardings = targets[name].sharding, targets[scale].sharding
             array, arrays[scale] = jax.jit(to_int8, out_shardings=shardings)(array)
         arrays[name] = array.block_until_ready()
@@ -153,7 +153,7 @@ def _initialiser(
         "%s has no %s. They keep the values that %s gives them.",
         *(source_name, ", ".join(names), placement.block.__name__),
     )
-    wanted = {*names, *(name.removesuffix("weight") + "scale" for name in names)}  # under int8
+    wanted = {*names, *map(scale_of, names)}  # under int8
     shardings = {
         p.name: placement.target(p).sharding for p in placement.parameters if p.name in wanted
     }

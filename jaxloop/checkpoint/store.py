@@ -56,9 +56,9 @@ class Contents:
         self.outer = [{embedding: "embed_tokens.weight", "model.norm.weight": "norm.weight"}]
         self.outer += [] if config.tied_head else [{_HEAD: _HEAD}]
         stacked = [p.name for p in parameters(config, block=block) if p.stacked]
-        usual = {tensor_name(p.name, 0) for p in parameters(config)}
+        known = {*store.tensors, *(tensor_name(p.name, 0) for p in parameters(config))}
         # What a subclass of Block adds, and the store lacks, keeps the value from its constructor.
-        self.untrained = [n for n in stacked if tensor_name(n, 0) not in {*usual, *store.tensors}]
+        self.untrained = [n for n in stacked if tensor_name(n, 0) not in known]
         stacked = [name for name in stacked if name not in self.untrained]
         self.layers = [
             {tensor_name(name, layer): name for name in stacked}

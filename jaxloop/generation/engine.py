@@ -24,9 +24,7 @@ from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import data_size
 from jaxloop.schedule import Schedule
 
-_MIN_TOKENS_TO_RECOMPILE = (
-    768  # the tokens a device must save to repay compiling for a smaller batch
-)
+_MIN_TOKENS_TO_RECOMPILE = 768  # that a device must save, to repay compiling for a smaller batch
 _NO_REQUEST = -1  # the request id of a row of padding, or of one whose reply has ended
 _UNTIL_INTERVAL = 16  # the tokens decoded between two calls of `until`
 

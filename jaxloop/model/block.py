@@ -107,7 +107,7 @@ class Block(nnx.Module):
         )
 
     def flops_per_token(self) -> int:
-        """Of its weights' matmuls. Override it if a token uses only some, as with experts."""
+        """The FLOPs of its weights' matmuls. Override it if a token uses only some experts."""
         return _matmul_flops(self)
 
     def kv_flops_per_token(self) -> int:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Output(NamedTuple):
-    """Of a prefill or a decoding step."""
+    """The result of a prefill or a decoding step."""
 
     logits: jax.Array  # float32 [batch, vocab], for the next token
     cache: KVCache

@@ -38,11 +38,17 @@ class Parameter(NamedTuple):
         return self.shape[1:] if self.stacked else self.shape
 
 
-@cache
 def parameters(
     config: Config, dtype: str = "float32", quantize: str | None = None, block: type[Block] = Block
 ) -> tuple[Parameter, ...]:
     """All of a model's parameters. Any that declares no `axes` is replicated on every device."""
+    return _parameters(config, dtype, quantize, block)
+
+
+@cache  # apart from `parameters`, where each way of spelling the defaults would trace a model again
+def _parameters(
+    config: Config, dtype: str, quantize: str | None, block: type[Block]
+) -> tuple[Parameter, ...]:
     return tuple(
         Parameter(name, variable.shape, getattr(variable, "axes", ()), variable.dtype)
         for name, variable in variables(abstract_model(config, dtype, quantize, block)).items()
@@ -63,6 +69,11 @@ def abstract_model(
 
     model: Model = jax.eval_shape(build)
     return model
+
+
+def scale_of(weight: str) -> str:
+    """The name of the row scales that go with an int8 matrix of this name."""
+    return weight.removesuffix("weight") + "scale"
 
 
 def quantized(module: M, quantize: str | None) -> M:

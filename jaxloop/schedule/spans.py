@@ -53,9 +53,8 @@ class Span:
     def steps(self, unit: range, *, custom_rule: bool) -> Iterator[Step]:
         """All the passes through one of its units, with no slots yet."""
         options, on_prompt = self.options, self.options.on == "prompt"
-        updates = custom_rule or options.has_any_but(
-            "scale", "cache"
-        )  # those two act within a step
+        # @scale and @cache act within a step, and every other option between passes.
+        updates = custom_rule or options.has_any_but("scale", "cache")
         for index in range(self.passes):
             is_later, is_last = index > 0, index == self.passes - 1
             scale = float(options.scale) if is_later else 1.0
