@@ -1,4 +1,4 @@
-"""The programs of one batch, compiled from shapes alone, for devices that need hold nothing."""
+"""The programs of one job, compiled from shapes alone, for devices that need hold nothing."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,20 +8,37 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop import Model, Schedule
-from jaxloop.generation.decoding import DecodeParams, decode, prefill, regroup
-from jaxloop.generation.engine import for_decoding
+from jaxloop.generation.engine import Engine
+from jaxloop.generation.prefix_tree import depth_first
 from jaxloop.generation.sampling import Sampler
+from jaxloop.generation.scheduler import SHORTEST_SHARED, Scheduler, Stopping
+from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.generation.weights import Weights
+from jaxloop.model.kv_cache import KVCache
 from jaxloop.model.parameters import assemble
-from jaxloop.model.step_table import StepTable
-from jaxloop.runtime.buckets import bucket_tokens, cache_capacities, prefill_rows
+from jaxloop.runtime.footprint import Footprint, Workload
 from jaxloop.runtime.placement import Placement
-from jaxloop.runtime.sharding import data_size, on_mesh
+from jaxloop.runtime.sharding import on_mesh
 
 
 class Program(NamedTuple):
     name: str
     compiled: Any
     beside: int  # a device's bytes in the arrays that are alive while it runs, and not its own
+
+    @property
+    def large_arrays(self) -> tuple[set[int], set[int]]:
+        """For decoding: a device's elements of each weight matrix, and of the cache and a slot."""
+        (weights, _, _, cache, _), _ = self.compiled.in_avals
+        (weight_shardings, _, _, cache_shardings, _), _ = self.compiled.input_shardings
+
+        def sizes(arrays: Any, shardings: Any, rank: int) -> set[int]:
+            pairs = zip(*map(jax.tree.leaves, (arrays, shardings)), strict=True)
+            shapes = [sharding.shard_shape(x.shape) for x, sharding in pairs]
+            whole_or_slice = (each for shape in shapes for each in (shape, shape[-rank:]))
+            return {math.prod(each) for each in whole_or_slice if len(each) >= rank}
+
+        return sizes(weights, weight_shardings, 2), sizes(cache, cache_shardings, 4)
 
     @property
     def peak_bytes(self) -> int:
@@ -42,30 +59,60 @@ def abstract_model(placement: Placement) -> Model:
     return assemble(placement.abstract_model(), placement.mesh, outer, layers)
 
 
-def compile_batch(
-    placement: Placement, schedule: Schedule, rows: int, prompt: int, budget: int
+def compile_job(
+    placement: Placement,
+    schedule: Schedule,
+    batch_size: int,
+    prompt: int,
+    budget: int,
+    shared: int = 0,
 ) -> list[Program]:
-    """As `generate` runs them for `rows` rows a device, which all spend their budget."""
-    model = abstract_model(placement)
-    mesh, data, width = model.mesh, data_size(model.mesh), bucket_tokens(prompt)
-    params = DecodeParams(
-        StepTable.of(schedule), np.int32(budget), np.zeros(1, np.int32), Sampler()
-    )
-    later, group = for_decoding(model, schedule, params), prefill_rows(rows, width)
-    ids, seeds = np.zeros((data * group, width), np.int32), np.zeros((data * group, 2), np.uint32)
-    kept, unstack = np.zeros((data, rows), np.int32), later.table.unrolled is not None
+    """As the engine runs them on prompts with `shared` tokens in common, which spend the budget."""
+    model, compiler = abstract_model(placement), _Compiler()
+    compiler.weights = _held_bytes(model)
+    prompts = np.random.default_rng(0).integers(1000, size=(batch_size, prompt), dtype=np.int32)
+    prompts[:, :shared] = prompts[0, :shared]
+    workload = Workload.of(schedule, prompt, budget, batch_size)
+    limits, seeds = Footprint(placement).unlimited(workload, batch_size), prompts[:, :2].view("u4")
+    engine = Engine(model, schedule, limits, [1], Sampler(), seeds, compiler)
+    order = depth_first(list(prompts), SHORTEST_SHARED)
+    with on_mesh(model.mesh):
+        list(Scheduler(list(prompts), order, Stopping(budget), limits, engine).run())
+    return list(compiler.programs.values())
 
-    with on_mesh(mesh):
-        compiled = prefill.lower(model, params, None, ids, ids > 0, seeds, kernel=None).compile()
-        states = [compiled.out_info] * -(-rows // group)
-        programs = [Program("prefill", compiled, _held_bytes(states[1:]))]
-        for capacity in cache_capacities(width, budget):
-            settings = {"capacity": capacity, "unstack": unstack, "mesh": mesh}
-            compiled = regroup.lower(states, kept, **settings).compile()
-            programs.append(Program("regroup", compiled, _held_bytes(model)))
-            states = [compiled.out_info]
-        compiled = decode.lower(model, later, states[0], np.int32(0)).compile()
-    return [*programs, Program("decode", compiled, 0)]
+
+class _Compiler(Stopwatch):
+    """Compiles each program in place of running it. Its integer results are zeros."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.programs: dict[Any, Program] = {}
+        self.weights = 0
+        self._caches: list[KVCache] = []  # the prefill's, and the pages
+
+    def run(self, function: Any, *arguments: Any, **static: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        key = function, structure, *map(np.shape, leaves), *static.values()
+        read = [each for each in arguments if isinstance(each, KVCache)]
+        others = [each for each in self._caches if not any(each is cache for cache in read)]
+        beside = _held_bytes(others) + self.weights * all(type(a) is not Weights for a in arguments)
+        if key not in self.programs:
+            compiled = function.lower(*arguments, **static).compile()
+            self.programs[key] = Program(function.__name__, compiled, beside)
+        program = self.programs[key]
+        self.programs[key] = program._replace(beside=max(beside, program.beside))
+
+        def as_result(x: Any) -> Any:
+            return np.zeros(x.shape, x.dtype) if getattr(x, "dtype", None) == np.int32 else x
+
+        result = jax.tree.map(as_result, program.compiled.out_info, is_leaf=_is_cache)
+        if written := list(filter(_is_cache, jax.tree.leaves(result, is_leaf=_is_cache))):
+            self._caches = [*others, *read[:-1], *written]  # it replaces the last that it read
+        return result
+
+
+def _is_cache(node: object) -> bool:
+    return isinstance(node, KVCache)
 
 
 def _held_bytes(tree: Any) -> int:

@@ -2,21 +2,23 @@
 
 import os
 import platform
+import shutil
 import tempfile
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from benchmarks import few_shot, llama_cpp
 from benchmarks.isolation import Processes
 from benchmarks.job import read_cells
 from benchmarks.limit import Limit, Rates
 from benchmarks.report import LEGEND, merged, print_results
 from benchmarks.shapes import SHAPES
-from benchmarks.work import JOB, Result, Settings
+from benchmarks.work import JOB, Pass, Result, Settings
 from jaxloop import InputError, Schedule
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.manifest import is_converted
@@ -25,15 +27,20 @@ from jaxloop.commands import flags
 from jaxloop.defaults import DEFAULT_LOOP, SMALL_MODEL
 from jaxloop.utils.options import require_choice
 
-PARTS = ("passes", "job", "scaling", "sweep")
+PARTS = ("parity", "passes", "job", *few_shot.JOBS, "scaling", "sweep")
 SIDES = {"eager": False, "compiled": True}
 
 EPILOG = """\b
 Examples:
   python -m benchmarks
-  python -m benchmarks --shape 7B --minutes 7.5
+  python -m benchmarks --parts choices,chains --choices arc.parquet --chains gsm8k.jsonl
+  python -m benchmarks --shape 7B --parts parity,passes --peers none --minutes 7.5
   python -m benchmarks --shape 72B --quantize int8 --peers none --parts passes
 """
+
+
+def _file(text: str) -> Any:
+    return Option(metavar="FILE", exists=True, dir_okay=False, help=text)
 
 
 def command(
@@ -45,7 +52,7 @@ def command(
     loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
     parts: Annotated[
         str, Option(metavar="NAMES", help=f"Some of {', '.join(PARTS)}.")
-    ] = "passes,job,scaling",
+    ] = "passes,job,choices,chains,scaling",
     peers: Annotated[
         str, Option(metavar="NAMES", help="transformers' modes, or none.")
     ] = "eager,compiled",
@@ -60,6 +67,11 @@ def command(
     minutes: Annotated[
         float | None, Option(metavar="M", min=0, help="Stop then, and report what is finished.")
     ] = None,
+    choices: Annotated[Path | None, _file("Rows in ARC's form, as Parquet or JSONL.")] = None,
+    chains: Annotated[Path | None, _file("Rows in GSM8K's form, as Parquet or JSONL.")] = None,
+    chain_shots: Annotated[Path | None, _file("Such rows, for the chains' shots.")] = None,
+    gguf: Annotated[Path | None, _file("The model for llama-server, to time the chains.")] = None,
+    slots: Annotated[int, Option(metavar="N", min=1, help="llama-server's parallel slots.")] = 16,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
     quantize: flags.Quantize = None,
@@ -67,9 +79,11 @@ def command(
 ) -> None:
     """Time jaxloop beside transformers and the hardware's limit, and check that they agree.
 
+    parity checks the engine on four random layers, in float32 and bfloat16, before all else.
     passes is a prefill, and decoding at batch 1 and at a full batch. job is the whole counting
-    command. scaling is jaxloop alone, with more passes, items and tokens. sweep is the default
-    search, with and without dropping. It exits 1 if a side fails, or if its tokens or
+    command. choices and chains are few-shot jobs of lm-evaluation-harness, on generated rows
+    unless you name files. scaling is jaxloop alone, with more passes, items and tokens. sweep is
+    the default search, with and without dropping. It exits 1 if a side fails, or if its tokens or
     scores do not pass the check.
     """
     processes = Processes(None if minutes is None else monotonic() + 60 * minutes)
@@ -78,6 +92,10 @@ def command(
     sides = [require_choice("peer", side.strip(), (*SIDES,)) for side in sides]
     if shape is not None and model is not None:
         raise InputError("Give --model or --shape, not both.")
+    if gguf is not None and not shutil.which(llama_cpp.SERVER):
+        raise InputError(f"--gguf needs {llama_cpp.SERVER} on the path.")
+    if chain_shots is not None and (chains is None or chains.suffix != chain_shots.suffix):
+        raise InputError("--chain-shots needs --chains, in a file of the same kind.")
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -89,7 +107,11 @@ def command(
                 raise InputError("transformers cannot read a converted folder. Give its source.")
             name, config = source.name, read_config(source)
         else:
-            name = str(folder / "model") if sides or {"job", "sweep"} & set(wanted) else None
+            name = (
+                str(folder / "model")
+                if sides or {"job", "sweep", *few_shot.JOBS} & {*wanted}
+                else None
+            )
             config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
         schedule = Schedule.parse(loop, config.num_layers)
         found = processes.run("JAX's start", "ours:choices", config, dtype, mesh, layout, quantize)
@@ -109,9 +131,16 @@ def command(
             samples=samples,
             quantize=quantize,
         )
-        rates = _rates(processes, settings)
-        results = _passes(processes, settings, sides) if "passes" in wanted else []
+        results = _parity(processes, settings, folder / "parity") if "parity" in wanted else []
+        if processes.failed or not all(result.agrees for result in results):
+            wanted = []  # the times of wrong tokens would mean nothing
+        rates = _rates(processes, settings) if wanted else None
+        results += _passes(processes, settings, sides) if "passes" in wanted else []
         results += _jobs(processes, settings, sides, folder) if "job" in wanted else []
+        for part, files in (("choices", (choices, None)), ("chains", (chains, chain_shots))):
+            if part in wanted:
+                few_shot.write_task(few_shot.JOBS[part], folder / part, *files)
+                results += _few_shot(processes, settings, folder / part, bool(sides), gguf, slots)
         if "sweep" in wanted:
             results += processes.run("jaxloop's sweeps", "sweeps:ours", settings, folder)
             if sides and not processes.failed + processes.out_of_time:
@@ -139,8 +168,52 @@ def _rates(processes: Processes, settings: Settings) -> Rates | None:
     return Rates(*map(max, zip(*found, strict=True))) if found else None
 
 
+def _parity(processes: Processes, settings: Settings, folder: Path) -> list[Result]:
+    """At the model's width, through several chunks, shared and private pages, and any unrolling."""
+    widths = ("hidden_size", "intermediate_size", "num_heads", "num_kv_heads")
+    sizes = {name: getattr(settings.config, name) for name in widths}
+    sizes["head_dim"] = sizes["hidden_size"] // sizes["num_heads"]
+    config = replace(SHAPES["0.5B"], num_layers=4, vocab_size=4096, **sizes)
+    schedule, results = Schedule.parse("block:1:3x2", 4), []
+    processes.run("the parity check's weights", "shapes:save_random", config, folder)
+    for dtype in ("float32", "bfloat16"):
+        work = Pass(f"parity in {dtype}", 8, 700, 40, shared=100)
+        small = replace(settings, model=str(folder), config=config, schedule=schedule)
+        small = replace(small, dtype=dtype, quantize=None, repeats=1)
+        ours = processes.run(work.name, "ours:passes", small, [work])
+        results += (
+            processes.run(f"transformers in {dtype}", "peer:checks", small, work, ours) or ours
+        )
+    return results
+
+
+def _few_shot(
+    processes: Processes,
+    settings: Settings,
+    folder: Path,
+    with_peer: bool,
+    gguf: Path | None,
+    slots: int,
+) -> list[Result]:
+    """The folder has its job's name. The sides take turns."""
+    job, results = few_shot.JOBS[folder.name], []
+    for _ in range(settings.repeats):
+        if not (
+            ours := processes.run(f"jaxloop's {job.name}", "few_shot:ours", settings, job, folder)
+        ):
+            break
+        results += ours
+        if with_peer:
+            results += processes.run(
+                f"lm-eval's {job.name}", "few_shot:peer", settings, job, folder
+            )
+        if gguf is not None and job.name == "chains":
+            results += processes.run("llama.cpp", "llama_cpp:chains", settings, gguf, slots, folder)
+    return results
+
+
 def _passes(processes: Processes, settings: Settings, sides: list[str]) -> list[Result]:
-    unchecked = processes.run("jaxloop's passes", "ours:passes", settings)
+    unchecked = processes.run("jaxloop's passes", "ours:passes", settings, settings.passes)
     if not sides:  # so no check is owed
         return [replace(result, agrees=True) for result in unchecked]
     results: list[Result] = []

@@ -1,10 +1,12 @@
 """`python -m benchmarks.memory`: what `jaxloop plan` says, beside the compiler's own analysis."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from benchmarks import audit
 from benchmarks.shapes import SHAPES
 from jaxloop import Schedule
 from jaxloop.commands import flags
@@ -12,11 +14,19 @@ from jaxloop.commands.app import run_alone
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.utils.options import parse_mesh, require_choice
 
+if TYPE_CHECKING:
+    from benchmarks.abstract import Program
+
 EPILOG = """\b
 Examples:
   python -m benchmarks.memory --mesh data=4,model=8 --dtype bfloat16
   JAX_PLATFORMS=cpu python -m benchmarks.memory --mesh data=2,model=16 --tpu v5e:4x8
+  JAX_PLATFORMS=cpu python -m benchmarks.memory --mesh data=2,model=4 --gpu benchmarks/h100.txtpb
 """
+_DEVICELESS = (
+    "--xla_gpu_autotune_level=0 "
+    "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_AUTO"
+)
 
 
 def command(
@@ -26,6 +36,7 @@ def command(
     batch_size: Annotated[int, Option(metavar="N", min=1, help="Sequences in a batch.")] = 100,
     prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="Tokens in a prompt.")] = 192,
     max_new_tokens: Annotated[int, Option(metavar="N", min=2, help="The budget.")] = 16,
+    shared_tokens: Annotated[int, Option(metavar="N", min=0, help="Of them, in common.")] = 0,
     tpu: Annotated[
         str | None, Option(metavar="TOPOLOGY", help="Compile for this slice, with libtpu.")
     ] = None,
@@ -37,16 +48,17 @@ def command(
     quantize: flags.Quantize = None,
     layout: flags.Layout = None,
 ) -> None:
-    """Compile one batch's programs from shapes alone, and compare their peak with the plan's.
+    """Compile one job's programs from shapes alone, and compare their peak with the plan's.
 
-    It compiles for simulated CPU devices, or for accelerators that need not be attached.
+    It compiles for simulated CPU devices, or for accelerators that need not be attached. It also
+    lists a decoding step's collectives, and any copies of weights or of the KV cache.
     """
     from dataclasses import replace
 
     import numpy as np
     from jax.sharding import Mesh
 
-    from benchmarks.abstract import compile_batch
+    from benchmarks.abstract import compile_job
     from jaxloop.runtime import backend
     from jaxloop.runtime.footprint import Footprint, Workload
     from jaxloop.runtime.placement import Placement
@@ -56,18 +68,31 @@ def command(
     schedule, (data, model) = Schedule.parse(loop, config.num_layers), parse_mesh(mesh)
     platform, devices = _devices(data * model, tpu, gpu)
     grid = device_mesh(Mesh(np.reshape(devices, (data, model)), ("data", "model")), config)
-    rows, workload = (
-        -(-batch_size // data),
-        Workload.of(schedule, prompt_tokens, max_new_tokens),
-    )
+    workload = Workload.of(schedule, prompt_tokens, max_new_tokens, batch_size)
     with backend.assuming(platform):
         placement = replace(Placement.unplaced(config, dtype, layout, quantize), mesh=grid)
-        planned = placement.weight_bytes() + sum(Footprint(placement).need(workload, rows))
-        programs = compile_batch(placement, schedule, rows, prompt_tokens, max_new_tokens)
-    peak = max(program.peak_bytes for program in programs)
-    for name in ("prefill", "regroup", "decode"):
+        footprint = Footprint(placement)
+        need = footprint.need(workload, footprint.unlimited(workload, batch_size))
+        sizes = batch_size, prompt_tokens, max_new_tokens, shared_tokens
+        programs = compile_job(placement, schedule, *sizes)
+    planned, peak = placement.weight_bytes() + sum(need), max(p.peak_bytes for p in programs)
+    for name in dict.fromkeys(program.name for program in programs):
         print(f"{name}: {max(p.peak_bytes for p in programs if p.name == name) / 1e9:.2f} GB")
     print(f"plan: {planned / 1e9:.2f} GB, {planned / peak:.2f} times the compiler's peak")
+    _print_audit(programs)
+
+
+def _print_audit(programs: list["Program"]) -> None:
+    last = {program.name: program for program in programs}
+    calls = last["prefill"].compiled.as_text().count('custom_call_target="__cudnn$fmha')
+    print(f"\nThe prefill's code has {calls} calls of cuDNN's fused attention.")
+    print("The decoding step's code has:")
+    text, (weights, cache) = last["decode"].compiled.as_text(), last["decode"].large_arrays
+    for name, sizes in (("a weight matrix", weights), ("the KV cache or a slot of it", cache)):
+        found = audit.copies(text, sizes)
+        print(f"  {len(found)} copies of {name}", *sorted(found)[:3])
+    for (kind, size), count in audit.collectives(text).most_common():
+        print(f"  {count} x {kind} of {size:,} numbers")
 
 
 def _devices(count: int, tpu: str | None, gpu: Path | None) -> tuple[str, list[Any]]:
@@ -77,6 +102,7 @@ def _devices(count: int, tpu: str | None, gpu: Path | None) -> tuple[str, list[A
     if tpu is not None:
         return "tpu", get_topology_desc(tpu, "tpu").devices[:count]
     if gpu is not None:
+        os.environ["XLA_FLAGS"] = f"{_DEVICELESS} {os.environ.get('XLA_FLAGS', '')}"
         node = get_topology_desc(
             "node", "cuda", target_config=gpu.read_text(), topology=f"1x1x{count}"
         )

@@ -1,17 +1,13 @@
 """jaxloop's side, through `load`, `generate` and the counting command."""
 
-import os
-import resource
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
 import jaxloop
-from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
+from benchmarks.work import JOB, Pass, Result, Settings, cold_process, resident_bytes
 from eval.runs.folder import RunFolder
 from eval.runs.rows import Timing
 
@@ -39,9 +35,9 @@ def choices(
     }
 
 
-def passes(settings: Settings) -> Iterator[Result]:
+def passes(settings: Settings, works: Sequence[Pass]) -> Iterator[Result]:
     model = _load(settings, settings.layout)
-    for work in settings.passes:
+    for work in works:
         result = _measure(model, work, settings.schedule, settings.repeats, work.batch)
         yield replace(result, check="not checked", agrees=False)  # until the peer has scored it
 
@@ -51,26 +47,15 @@ def job(settings: Settings, out: Path) -> Iterator[Result]:
     flags = {
         "model": settings.model,
         "loop": settings.schedule,
-        "dtype": settings.dtype,
-        "mesh": settings.mesh,
-        "layout": settings.layout,
         "lengths": "30,80",
         "samples": settings.samples,
         "max-new-tokens": settings.job_budgets["baseline"],
         "cot-tokens": settings.job_budgets["cot"],
         "out": out,
-    } | ({"quantize": settings.quantize} if settings.quantize else {})
+    } | settings.placing
     command = [sys.executable, "-m", "eval.counting", *(f"--{k}={v}" for k, v in flags.items())]
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {
-            "JAX_COMPILATION_CACHE_DIR": cache,
-            "JAX_ENABLE_COMPILATION_CACHE": "true",
-        }
-        started = perf_counter()
-        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
-        seconds = perf_counter() - started
+    seconds, peak = cold_process(command, settings)
     compiling = sum(timing.compile_seconds for timing in RunFolder(out).read(Timing))
-    peak = resident_bytes(resource.RUSAGE_CHILDREN) if settings.platform == "cpu" else None
     yield Result(JOB, "jaxloop", [seconds], compiling, peak)
 
 
@@ -141,7 +126,8 @@ def _measure(
             result.compile_seconds = stopwatch.compile_seconds
             seconds -= stopwatch.compile_seconds
         if work.new_tokens > 1 and not whole:
-            seconds = (seconds - stopwatch.by_program["prefill"]) / (work.new_tokens - 1)
+            before = stopwatch.run_seconds - stopwatch.by_program["decode"]
+            seconds = (seconds - before) / (work.new_tokens - 1)
         result.seconds.append(seconds)
     stats = jax.devices()[0].memory_stats()
     result.peak_bytes = stats["peak_bytes_in_use"] if stats else resident_bytes()

@@ -111,6 +111,11 @@ class Peer:
         return result
 
 
+def checks(settings: Settings, work: Pass, ours: Sequence[Result]) -> Iterator[Result]:
+    peer = Peer(settings, compiled=False)
+    yield from (peer.check(work, result) for result in ours)
+
+
 def passes(settings: Settings, compiled: bool, ours: Sequence[Result]) -> Iterator[Result]:
     """Its own results, and then those of `ours`, checked."""
     peer, works = Peer(settings, compiled=compiled), {work.name: work for work in settings.passes}

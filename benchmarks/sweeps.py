@@ -31,9 +31,8 @@ def ours(settings: Settings, folder: Path) -> Iterator[Result]:
     trial = Trial.prepare(Counting([_LENGTH], 2 * settings.samples), settings.model)
     (folder / "pairs.json").write_text(json.dumps([trial.search, *trial.pairs(trial.search)]))
     candidates = [each.schedule for each in Space().candidates(settings.config.num_layers)]
-    placing = {name: getattr(settings, name) for name in ("dtype", "mesh", "quantize", "layout")}
     for side, exact in (("jaxloop", False), ("jaxloop, exact", True)):
-        with trial.opened("sweep", folder / side, None, placing) as scorer:
+        with trial.opened("sweep", folder / side, None, settings.placing) as scorer:
             jax.block_until_ready(scorer.run.runner.model)
             jax.clear_caches()
             started = perf_counter()

@@ -1,9 +1,13 @@
 """What is measured, and the form of a result. It imports neither JAX nor torch."""
 
+import os
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +18,17 @@ JOB = "counting job"
 
 
 class Pass(NamedTuple):
-    """One call of `generate` on random prompts, which share no prefix and never stop early."""
+    """One call of `generate` on random prompts, which never stop early."""
 
     name: str
     batch: int
     prompt: int
     new_tokens: int  # 1 for a prefill
+    shared: int = 0  # the tokens that all the prompts begin with
 
     def prompts(self, config: Config) -> list[list[int]]:
         ids = np.random.default_rng(0).integers(config.vocab_size, size=(self.batch, self.prompt))
+        ids[:, : self.shared] = ids[0, : self.shared]
         return [list(map(int, row)) for row in ids]
 
     def checked(self, rows: list[list[int]]) -> list[list[int]]:
@@ -56,6 +62,11 @@ class Settings:
         ]
 
     @property
+    def placing(self) -> dict[str, str]:
+        given = {name: getattr(self, name) for name in ("dtype", "mesh", "layout", "quantize")}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
     def job_budgets(self) -> dict[str, int]:
         return {"baseline": 6, str(self.schedule): 6, "cot": 96}
 
@@ -74,6 +85,18 @@ class Result:
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+
+def cold_process(command: list[str], settings: Settings) -> tuple[float, int | None]:
+    """Its seconds and, on a CPU, its peak memory, with nothing in the compilation cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        cold = {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "true"}
+        started = perf_counter()
+        ended = subprocess.run(command, env=os.environ | cold, capture_output=True, text=True)
+        seconds = perf_counter() - started
+    if ended.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{ended.stderr[-2000:]}")
+    return seconds, resident_bytes(resource.RUSAGE_CHILDREN) if settings.platform == "cpu" else None
 
 
 def resident_bytes(who: int = resource.RUSAGE_SELF) -> int:

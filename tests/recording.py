@@ -1,29 +1,88 @@
-"""A stopwatch that also notes each program that `generate` runs."""
+"""Ways to watch the engine: the programs that it runs, and the logits that it chooses from."""
 
+import math
+import re
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
+from jaxloop.generation.generating import generate_each
+from jaxloop.generation.likelihood import Text, TrainingBatch, Tree
 from jaxloop.generation.stopwatch import Stopwatch
 
 
 class Call(NamedTuple):
     name: str
-    program: Any
     lowered: Any
-    rows: int
-    capacity: int
+    arguments: tuple
+    result: Any
+
+    @property
+    def program(self):
+        return self.lowered.compile()
 
 
 class Recorder(Stopwatch):
     def __init__(self):
         super().__init__()
-        self.calls, self.state = [], None
+        self.calls = []
 
     def run(self, function, *arguments, **static):
         lowered = function.lower(*arguments, **static)
-        self.state = super().run(function, *arguments, **static)
-        shape = self.state.cache.mask.shape
-        self.calls.append(Call(function.__name__, lowered.compile(), lowered, *shape))
-        return self.state
+        result = super().run(function, *arguments, **static)
+        self.calls.append(Call(function.__name__, lowered, arguments, result))
+        return result
 
     def named(self, name):
         return [call for call in self.calls if call.name == name]
+
+    @property
+    def prefilled(self):
+        """The tokens of all chunks, without their padding."""
+        chunks = [call.arguments[1] for call in self.named("prefill")]
+        return sum(np.count_nonzero(chunk.ends[:, : chunk.ids.shape[1]]) for chunk in chunks)
+
+    @property
+    def rows(self):
+        """Of each decoding call, over all replicas."""
+        return [call.arguments[2].tokens.size for call in self.named("decode")]
+
+
+def assert_cache_stays_in_place(call):
+    """In the optimised program's loops, the whole KV cache is only ever updated."""
+    loops = call.program.as_text().partition("\nENTRY")[0]
+    shapes = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", loops)
+    whole = {
+        op
+        for dims, op in shapes
+        if math.prod(map(int, dims.split(","))) == call.result.cache.keys.size
+    }
+    assert whole & {"dynamic-update-slice", "scatter"}
+    assert not whole & {"copy", "convert", "transpose"}
+
+
+@jax.tree_util.register_static
+class _Spy:
+    def __init__(self):
+        self.logits = []
+
+    def choose(self, logits, _keys, _numbers):
+        jax.debug.callback(self.logits.append, logits[0, 0], ordered=True)
+        return logits.argmax(-1)
+
+
+def reply_and_logits(model, prompt, schedule, budget):
+    """A greedy reply, and the logits from the prefill and from each decoding step."""
+    spy, settings = _Spy(), {"stop_ids": (), "until": None, "seed": 0, "batch_size": None}
+    (ended,) = generate_each(
+        model, [prompt], schedule=schedule, max_new_tokens=budget, sampler=spy, **settings
+    )
+    jax.effects_barrier()
+    return ended[0].ids, np.array(spy.logits)
+
+
+def training_batch(prompts, continuations, replicas=1):
+    pairs = zip(map(np.int32, prompts), map(np.int32, continuations), strict=True)
+    tree = Tree({row: Text.of(*pair, as_reply=True) for row, pair in enumerate(pairs)})
+    return TrainingBatch.same_shape([tree], replicas)[0]

@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
-from benchmarks import ours, peer, sweeps
+from benchmarks import audit, few_shot, ours, peer, simulation, sweeps
+from benchmarks.abstract import compile_job
 from benchmarks.isolation import Processes
 from benchmarks.limit import Limit, Rates
 from benchmarks.report import merged, print_results
 from benchmarks.shapes import SHAPES, save_random
 from benchmarks.work import Pass, Result, Settings
+from eval.tasks.harness import HarnessTask
 from jaxloop import Schedule
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import device_mesh
 from tests import checkpoints, reference
 from tests.checkpoints import random_prompts
 
@@ -43,7 +48,9 @@ def test_the_peer_is_the_reference_with_shared_weights(saved, settings):
 @pytest.mark.parametrize(("loop", "agrees"), [(LOOP, True), ("layer:2:5x2", False)])
 def test_the_check_tells_our_tokens_from_another_schedules(settings, monkeypatch, loop, agrees):
     monkeypatch.setattr(Settings, "passes", [Pass("decode", 2, 8, 16)])
-    results = list(ours.passes(replace(settings, schedule=Schedule.parse(loop, 8))))
+    results = list(
+        ours.passes(replace(settings, schedule=Schedule.parse(loop, 8)), settings.passes)
+    )
     checked = [(result.side, result.agrees) for result in peer.passes(settings, False, results)]
     assert checked == [("jaxloop", agrees), ("transformers, eager", True)]
 
@@ -78,7 +85,7 @@ def test_random_weights_load_with_a_token_for_each_letter(tmp_path):
 
 def test_int8_passes_on_random_weights_that_are_never_written(settings, monkeypatch):
     monkeypatch.setattr(Settings, "passes", [Pass("decode", 2, 8, 16)])
-    (result,) = ours.passes(replace(settings, model=None, quantize="int8"))
+    (result,) = ours.passes(replace(settings, model=None, quantize="int8"), settings.passes)
     assert result.check == "not checked"
     assert len({token for reply in result.replies for token in reply}) > 4  # NaN would give only 0
 
@@ -110,3 +117,46 @@ def test_a_process_reports_a_failure_and_a_deadline():
     processes.deadline = 0
     assert processes.run("late", "work:absent") == []
     assert (processes.failed, processes.out_of_time) == (["broken"], ["late"])
+
+
+def test_simulated_chains_take_under_a_quarter_of_the_steps_of_fixed_batches():
+    """The 72B in int8 on 141 GB, which holds five chains that each spend 4,096 tokens."""
+    lengths = np.random.default_rng(1).integers(100, 1201, 600)
+    limits = simulation.gpu_limits("72B", "int8", 141, "layer:25%:50%x2", 600)
+    device = simulation.simulate(lengths, limits)
+    assert (lengths - 1).sum() / 256 < device.decoding_steps
+    assert device.decoding_steps < simulation.in_fixed_batches(lengths, 5) / 4
+    assert device.pages * 64 * 100 * 2 * 8 * 128 * 2 < 0.75 * 141e9 - 72.7e9
+
+
+def test_the_audit_finds_the_slices_of_stacked_weights_and_the_all_reduces():
+    config = replace(SHAPES["0.5B"], num_layers=3, vocab_size=1000)
+    placement = Placement(config, np.dtype("float32"), device_mesh("model=2", config))
+    decode = compile_job(placement, Schedule.parse(None, 3), 2, 20, 2)[-1]
+    text, (weights, cache) = decode.compiled.as_text(), decode.large_arrays
+    assert len(audit.copies(text, weights)) >= 7
+    assert audit.copies(text, {max(cache)}) == []
+    assert audit.collectives(text)["all-reduce", 2 * 896] == 2 + 1  # and the embedding's
+
+
+@pytest.mark.parametrize("name", few_shot.JOBS)
+def test_a_few_shot_job_is_a_task_of_the_harness(tmp_path, name):
+    job = few_shot.JOBS[name]
+    few_shot.write_task(job, tmp_path / name, None, None)
+    task = HarnessTask(name, include_path=str(tmp_path / name), shots=job.shots)
+    assert len(task.plain_documents) == job.items
+    prompt = next(iter(task.plain_documents.values())).requests[0].args[0]
+    assert prompt.count("Question:") == job.shots + 1
+
+
+@pytest.mark.parametrize(
+    ("pairs", "agrees"),
+    [
+        ([("one", "one"), ("two", "two")], True),
+        ([("one", "one"), ("two", "too")], False),
+        ([([-1.0, -2.0], [-1.001, -2.0])], True),
+        ([([-1.0, -2.0], [-1.0, -2.1])], False),
+    ],
+)
+def test_few_shot_answers_must_agree_in_float32(pairs, agrees):
+    assert few_shot.compared(Result("job", "peer", [1]), pairs, "float32").agrees == agrees

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.abstract import compile_batch
+from benchmarks.abstract import compile_job
 from benchmarks.shapes import SHAPES
 from jaxloop import InputError, Schedule
 from jaxloop.model.cost import Cost
 from jaxloop.model.parameters import parameters
 from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.limits import PAGE
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import device_mesh, mesh_text
 from tests import reference
@@ -30,6 +31,13 @@ PUBLISHED = {
     "32B": 32_763_876_352,
     "72B": 72_706_203_648,
 }
+
+
+def assert_planned(placement, schedule, rows, prompt, budget):
+    peak = max(each.peak_bytes for each in compile_job(placement, schedule, rows, prompt, budget))
+    footprint, workload = Footprint(placement), Workload.of(schedule, prompt, budget, rows)
+    need = footprint.need(workload, footprint.unlimited(workload, rows))
+    assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)  # these are exact
 
 
 @pytest.mark.parametrize("size", PUBLISHED)
@@ -69,7 +77,7 @@ def test_the_default_mesh_is_the_least_model_parallelism_that_fits(size, memory,
 @pytest.mark.parametrize(
     ("size", "dtype", "quantize", "mesh", "rows", "prompt", "budget"),
     [
-        ("72B", "bfloat16", None, "model=8", 100, 192, 4096),  # mostly cache
+        ("72B", "bfloat16", None, "model=8", 100, 192, 700),  # mostly cache
         ("72B", "bfloat16", "int8", "data=1", 8, 192, 16),
         ("1.5B", "float32", None, "model=8", 1, 12_000, 16),  # mostly the prefill's temporaries
         ("0.5B", "bfloat16", None, "data=2", 24, 100, 16),
@@ -81,9 +89,7 @@ def test_the_plan_is_within_15_percent_of_the_compilers_analysis(
     config = SHAPES[size]
     placement = Placement(config, np.dtype(dtype), device_mesh(mesh, config), quantize=quantize)
     schedule = Schedule.parse("layer:25%:50%x2", config.num_layers)
-    peak = max(each.peak_bytes for each in compile_batch(placement, schedule, rows, prompt, budget))
-    need = Footprint(placement).need(Workload(len(schedule.path), prompt, budget), rows)
-    assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)  # these are exact
+    assert_planned(placement, schedule, rows, prompt, budget)
 
 
 def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path):
@@ -92,7 +98,7 @@ def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(QWEN_72B))
     row = re.search("layer:20:40x2 .*", cli("plan", "--model", tmp_path, *flags).out)[0]
     weights, _, _, total = map(float, re.findall(r"([\d.]+) GB", row))
-    programs = [float(peaks[name]) for name in ("prefill", "regroup", "decode")]
+    programs = [float(peaks[name]) for name in ("prefill", "resize", "decode")]
     assert weights < min(programs)
     assert total - weights == pytest.approx(max(programs) - weights, rel=0.15)
 
@@ -103,20 +109,29 @@ def with_free_memory(monkeypatch, free):
     return Footprint(Placement(SHAPES["7B"], BFLOAT16, layout="separate"))
 
 
-@pytest.mark.parametrize(("free", "size"), [(1e9, 1), (24e9, 20), (45e9, 36), (1e12, 100)])
-def test_the_default_batch_fits_the_free_memory_in_like_batches(monkeypatch, free, size):
-    """A row takes about 0.7 GB, mostly its cache twice over, and a batch 60% of what is free."""
-    footprint = with_free_memory(monkeypatch, free)
-    assert footprint.batch_size(Workload(35, 192, 4096), 100) == size
+LOOPED = Schedule.parse("layer:25%:50%x2", 28)
+
+
+@pytest.mark.parametrize("free", [1e9, 3e9, 24e9, 45e9])
+def test_the_limits_fill_the_free_memory_and_hold_any_one_reply(monkeypatch, free):
+    footprint, workload = with_free_memory(monkeypatch, free), Workload.of(LOOPED, 192, 4096, 600)
+    limits = footprint.limits(workload)
+    assert 0.7 * free < sum(footprint.need(workload, limits)) <= free
+    assert limits.pages * PAGE >= 192 + 4095
+
+
+def test_a_given_batch_size_bounds_the_rows(monkeypatch):
+    footprint, workload = with_free_memory(monkeypatch, 45e9), Workload.of(LOOPED, 192, 4096, 600)
+    assert [footprint.limits(workload, size).rows for size in (None, 5, 400)] == [256, 5, 400]
 
 
 @pytest.mark.parametrize("given", [None, 4])
 @pytest.mark.parametrize(
     ("workload", "field"),
     [
-        (Workload(35, 192, 30_000), "budget"),
-        (Workload(35, 30_000, 16), "prompt"),
-        (Workload(35, 30_000, scored=4), "prompt"),
+        (Workload.of(LOOPED, 192, 30_000), "budget"),
+        (Workload.of(LOOPED, 30_000, 16), "prompt"),
+        (Workload.to_score([LOOPED], 30_000), "prompt"),
     ],
 )
 def test_a_sequence_that_cannot_fit_is_refused_with_one_that_can(
@@ -124,11 +139,11 @@ def test_a_sequence_that_cannot_fit_is_refused_with_one_that_can(
 ):
     footprint = with_free_memory(monkeypatch, 1e9)
     with pytest.raises(InputError, match=r"1\.00 GB free") as refusal:
-        footprint.batch_size(workload, 10, given)
+        footprint.limits(workload, given)
     size = int(re.search(rf"A {field} of ([\d,]+)", str(refusal.value))[1].replace(",", ""))
-    assert footprint.batch_size(workload._replace(**{field: size}), 10, given) == (given or 1)
+    assert footprint.limits(workload._replace(**{field: size}), given).rows <= 1
     with pytest.raises(InputError):
-        footprint.batch_size(workload._replace(**{field: size + 1}), 10, given)
+        footprint.limits(workload._replace(**{field: size + 1}), given)
 
 
 def test_the_plan_follows_the_loops_that_keep_the_plain_models_cache(cli, tmp_path):
@@ -147,6 +162,4 @@ def test_the_plan_of_those_loops_is_near_the_compilers_analysis(option):
     config = SHAPES["7B"]
     placement = Placement(config, np.dtype("float32"), device_mesh("model=4", config))
     schedule = Schedule.parse(f"block:4:24x4{option}", config.num_layers)
-    peak = max(each.peak_bytes for each in compile_batch(placement, schedule, 64, 192, 300))
-    need = Footprint(placement).need(Workload.of(schedule, 192, 300), 64)
-    assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)
+    assert_planned(placement, schedule, 64, 192, 300)

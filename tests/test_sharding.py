@@ -136,10 +136,11 @@ def test_parameters_activations_and_cache_are_really_split(loaded):
 
     recorder = Recorder()
     jaxloop.generate(model, IDS, schedule=LOOP, stopwatch=recorder)
-    assert shard_shape(recorder.state.cache.keys) == (11, 2, 1, 16, 32)
-    assert shard_shape(recorder.state.cache.values) == (11, 2, 1, 32, 16)
-    (regroup,) = recorder.named("regroup")
-    assert not re.search("all-gather|all-to-all|collective-permute", regroup.program.as_text())
+    pages = recorder.named("decode")[-1].result.cache
+    assert shard_shape(pages.keys) == shard_shape(pages.values) == (11, 1, 1, pages.capacity, 16)
+    for call in (recorder.named("insert")[0], recorder.named("decode")[0]):
+        assert not re.search("all-to-all|collective-permute", call.program.as_text())
+    assert "all-gather" not in recorder.named("insert")[0].program.as_text()
 
     separate = loaded(mesh="data=2,model=4", layout="separate")
     assert shard_shape(separate.layers[7].mlp.up_proj.weight[...]) == (24, 64)

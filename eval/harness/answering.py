@@ -1,13 +1,13 @@
 """The items of a task of lm-evaluation-harness, answered as `jaxloop lm-eval` answers them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from eval.harness.back_end import Decoding, LoopedLM
+from eval.harness.back_end import Decoding, LoopedLM, Reply
 from eval.methods import Style
 from eval.runs.answering import Answerer, Size, seed_of
-from eval.runs.batch import Batch, likeliest
+from eval.runs.batch import Batch, Likelihood, by_item, likeliest
 from eval.runs.models import ModelSource
 from eval.runs.rows import Record
 from eval.tasks import Item, by_letter
@@ -69,17 +69,17 @@ class HarnessAnswerer(Answerer):
         choices = dict(zip(letters, pairs, strict=False))
         return [choices.pop(str(item.target)), *choices.values()]
 
-    def answer(self, batch: Batch) -> list[Record]:
-        records = []
+    def answer(self, batch: Batch) -> Iterator[list[Record]]:
         for _, group in groupby(batch.items, lambda i: self._documents[i.id].task.config.task):
             items = list(group)
             generates = self._documents[items[0].id].generates
-            records += self._generate(batch, items) if generates else self._score(batch, items)
-        return records
+            yield from self._generate(batch, items) if generates else self._score(batch, items)
 
-    def _score(self, batch: Batch, items: list[Item]) -> list[Record]:
-        pairs, records = [self._scored_pairs(self._documents[item.id]) for item in items], []
-        for item, own, found in zip(items, pairs, batch.score(pairs), strict=True):
+    def _score(self, batch: Batch, items: list[Item]) -> Iterator[list[Record]]:
+        pairs = [self._scored_pairs(self._documents[item.id]) for item in items]
+
+        def record(index: int, found: list[Likelihood]) -> Record:
+            item = items[index]
             document, choices = self._documents[item.id], by_letter(self._task.choices_of(item))
             _, metrics = document.graded([[each[:2]] for each in found])
             scores = [each.log_probability for each in found][: len(choices) or 1]
@@ -87,23 +87,22 @@ class HarnessAnswerer(Answerer):
                 prediction = likeliest(choices, scores, by_length=document.metric == "acc_norm")
             else:
                 prediction = str(item.target) if found[0].greedy else _ANOTHER_TEXT
-            records.append(
-                batch.scored(
-                    item,
-                    own,
-                    found,
-                    scores,
-                    prompt=self.prompt(Style.ANSWER, item),
-                    choices=[*choices.values()] or None,
-                    reply=choices.get(prediction or "", ""),
-                    prediction=prediction,
-                    correct=bool(metrics[document.metric]),
-                    correct_norm=bool(metrics["acc_norm"]) if "acc_norm" in metrics else None,
-                )
+            return batch.scored(
+                item,
+                pairs[index],
+                found,
+                scores,
+                prompt=self.prompt(Style.ANSWER, item),
+                choices=[*choices.values()] or None,
+                reply=choices.get(prediction or "", ""),
+                prediction=prediction,
+                correct=bool(metrics[document.metric]),
+                correct_norm=bool(metrics["acc_norm"]) if "acc_norm" in metrics else None,
             )
-        return records
 
-    def _generate(self, batch: Batch, items: list[Item]) -> list[Record]:
+        return ([record(*each) for each in ended.items()] for ended in batch.score(pairs))
+
+    def _generate(self, batch: Batch, items: list[Item]) -> Iterator[list[Record]]:
         documents = [self._documents[item.id] for item in items]
         prompts, count = list(map(self._prompt_ids, documents)), documents[0].requests[0].repeats
         replies = self.back_end.replies(
@@ -115,25 +114,25 @@ class HarnessAnswerer(Answerer):
             batch_size=batch.size,
             stopwatch=batch.stopwatch,
         )
-        records = []
-        for index, (item, document) in enumerate(zip(items, documents, strict=True)):
-            own = replies[index * count : (index + 1) * count]
+
+        def record(index: int, own: list[Reply]) -> Record:
+            item, document = items[index], documents[index]
             (answer,), metrics = document.graded([[each.text for each in own]])
             correct = bool(metrics[document.metric])
             chains = [{"reply": r.text, "finish": "length" if r.cut_off else "stop"} for r in own]
-            records.append(
-                batch.generated(
-                    item,
-                    len(prompts[index]),
-                    [each.kept for each in own],
-                    prompt=self.prompt(Style.ANSWER, item),
-                    **chains[0],
-                    chains=chains if count > 1 else None,
-                    prediction=None if answer in (NO_ANSWER, "") and not correct else str(answer),
-                    correct=correct,
-                )
+            return batch.generated(
+                item,
+                len(prompts[index]),
+                [each.kept for each in own],
+                prompt=self.prompt(Style.ANSWER, item),
+                **chains[0],
+                chains=chains if count > 1 else None,
+                prediction=None if answer in (NO_ANSWER, "") and not correct else str(answer),
+                correct=correct,
             )
-        return records
+
+        finished = by_item(replies, [count] * len(items))
+        return ([record(*each) for each in ended.items()] for ended in finished)
 
     def _scored_pairs(self, document: Document) -> list[Pair]:
         return list(self.back_end.loglikelihood(document.requests, disable_tqdm=True))

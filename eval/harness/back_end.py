@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -24,16 +24,15 @@ from eval.tasks.replies import without_overrun
 from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.generation.engine import Completion
 from jaxloop.generation.generating import generate_each
 from jaxloop.generation.sampling import Sampler
+from jaxloop.generation.scheduler import Completion
 from jaxloop.generation.scoring import score_each
 from jaxloop.runtime.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.utils.terminal import progress_bar
 
 NAME = "jaxloop"
-_AT_ONCE = 512  # requests, between two steps of the progress bar and of the harness's cache
 _NO_EFFECT = {"repetition_penalty": 1, "num_beams": 1}
 
 
@@ -59,7 +58,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         pretrained: A hub id, a folder or a `jaxloop.Model`.
         loop: The schedule; by default the plain model.
         revision: A branch, tag or commit of a hub id.
-        sequences: The batch size; by default chosen from the free memory.
+        sequences: The most at once; by default as many as memory holds.
         max_length: The most tokens at once; by default the model's context.
         enable_thinking: For the chat template; by default its own choice.
         think_end_token: A text or a token id. A reply is then what follows the last of those.
@@ -197,22 +196,20 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         for index, request in enumerate(requests):
             alike[repr(request.args[1])].append(index)
         with progress_bar("Generating", len(requests)) as advance:
-            for group in alike.values():
-                for start in range(0, len(group), _AT_ONCE):
-                    rows = group[start : start + _AT_ONCE]
-                    decoding = self.decoding(requests[rows[0]].args[1])
-                    found = self.replies(
-                        self._model,
-                        [self.prompt_ids(requests[row].args[0], decoding) for row in rows],
-                        decoding,
-                        schedule=self._schedule,
-                        seed=[self._seed << 32 | row for row in rows],
-                        batch_size=self._sequences,
-                    )
-                    for row, (text, _kept, _cut_off) in zip(rows, found, strict=True):
-                        replies[row] = text
-                        self.cache_hook.add_partial("generate_until", requests[row].args, text)
-                    advance(len(rows))
+            for rows in alike.values():
+                decoding = self.decoding(requests[rows[0]].args[1])
+                for ended in self.replies(
+                    self._model,
+                    [self.prompt_ids(requests[row].args[0], decoding) for row in rows],
+                    decoding,
+                    schedule=self._schedule,
+                    seed=[self._seed << 32 | row for row in rows],
+                    batch_size=self._sequences,
+                ):
+                    for at, (text, _kept, _cut_off) in ended.items():
+                        replies[rows[at]] = text
+                        self.cache_hook.add_partial("generate_until", requests[rows[at]].args, text)
+                    advance(len(ended))
         return [replies[row] for row in range(len(requests))]
 
     def decoding(
@@ -237,8 +234,8 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
 
     def replies(
         self, model: Model, prompts: Sequence[list[int]], decoding: Decoding, **options: Any
-    ) -> list[Reply]:
-        """`options` go to `generate_each`."""
+    ) -> Iterator[dict[int, Reply]]:
+        """As they end, by the indices of their prompts. `options` go to `generate_each`."""
 
         def has_ended(ids: list[int]) -> bool:
             text = self._after_thinking(ids, skip_special_tokens=False)
@@ -256,7 +253,8 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             "max_new_tokens": decoding.budget,
             "until": has_ended,
         }
-        return list(map(reply, generate_each(model, prompts, stop_ids=self._stop_ids, **options)))
+        for ended in generate_each(model, prompts, stop_ids=self._stop_ids, **options):
+            yield {index: reply(each) for index, each in ended.items()}
 
     def _after_thinking(self, ids: list[int], *, skip_special_tokens: bool) -> str | None:
         """None while the end of a thought is still awaited."""

@@ -3,11 +3,11 @@
 import hashlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eval.methods import COT_TOKENS, VOTE, Method, Style, Voting
-from eval.runs.batch import Batch, likeliest
+from eval.runs.batch import Batch, Likelihood, by_item, likeliest
 from eval.runs.reading import grade
 from eval.runs.rows import Record
 from eval.tasks import Item, replies
@@ -16,6 +16,7 @@ from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.errors import quote
 from jaxloop.generation.generating import generate_each
 from jaxloop.generation.sampling import Sampler
+from jaxloop.generation.scheduler import Completion
 from jaxloop.model.config import Config
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,8 @@ class Answerer(ABC):
         """What a search scores: the right answer, and then any wrong choices."""
 
     @abstractmethod
-    def answer(self, batch: Batch) -> list[Record]: ...
+    def answer(self, batch: Batch) -> Iterator[list[Record]]:
+        """The records, as their items are finished."""
 
 
 class OwnAnswerer(Answerer):
@@ -100,7 +102,7 @@ class OwnAnswerer(Answerer):
         choices = self._prompts.choice_pairs(item)
         return [choices.pop(str(item.target)), *choices.values()]
 
-    def answer(self, batch: Batch) -> list[Record]:
+    def answer(self, batch: Batch) -> Iterator[list[Record]]:
         return self._score(batch) if batch.cell.scored else self._generate(batch)
 
     def warn_of_handicaps(self, methods: Sequence[Method]) -> None:
@@ -128,32 +130,32 @@ class OwnAnswerer(Answerer):
                 "The answer %s has %d tokens. Raise --max-new-tokens.", quote(longest, 40), size
             )
 
-    def _score(self, batch: Batch) -> list[Record]:
+    def _score(self, batch: Batch) -> Iterator[list[Record]]:
         pairs = [[*self._prompts.choice_pairs(item).values()] for item in batch.items]
-        records = []
-        for item, own, found in zip(batch.items, pairs, batch.score(pairs), strict=True):
+
+        def record(index: int, found: list[Likelihood]) -> Record:
+            item = batch.items[index]
             answers, scores = self._prompts.answers(item), [each.log_probability for each in found]
             prediction, normalised = (
                 likeliest(answers, scores, by_length=b) for b in (False, True)
             )
             by_text = self._task.match == "likelihood"
-            records.append(
-                batch.scored(
-                    item,
-                    own,
-                    found,
-                    scores,
-                    prompt=self.prompt(Style.ANSWER, item),
-                    choices=list(self._task.choices_of(item)),
-                    reply=answers[prediction] if prediction else "",
-                    prediction=prediction,
-                    correct=prediction == item.target,
-                    correct_norm=normalised == item.target if by_text else None,
-                )
+            return batch.scored(
+                item,
+                pairs[index],
+                found,
+                scores,
+                prompt=self.prompt(Style.ANSWER, item),
+                choices=list(self._task.choices_of(item)),
+                reply=answers[prediction] if prediction else "",
+                prediction=prediction,
+                correct=prediction == item.target,
+                correct_norm=normalised == item.target if by_text else None,
             )
-        return records
 
-    def _generate(self, batch: Batch) -> list[Record]:
+        return ([record(*each) for each in ended.items()] for ended in batch.score(pairs))
+
+    def _generate(self, batch: Batch) -> Iterator[list[Record]]:
         cell, voting, chat = batch.cell, self._voting, self._chat
         method, count = cell.method, cell.sequences
         prompts = [self.prompt(method.style, item) for item in batch.items]
@@ -176,9 +178,9 @@ class OwnAnswerer(Answerer):
             batch_size=batch.size,
             stopwatch=batch.stopwatch,
         )
-        records = []
-        for index, (item, prompt) in enumerate(zip(batch.items, prompts, strict=True)):
-            own = generated[index * count : (index + 1) * count]
+
+        def record(index: int, own: list[Completion]) -> Record:
+            item, prompt = batch.items[index], prompts[index]
             texts, tokens = zip(*(self._cut(prompt, r.ids, stops) for r in own), strict=True)
             kept = [r._replace(ids=r.ids[:size]) for r, size in zip(own, tokens, strict=True)]
             chains = [
@@ -187,12 +189,11 @@ class OwnAnswerer(Answerer):
             ]
             choices = list(self._task.choices_of(item)) or None
             graded = grade(self._task, method.name, item, choices, prompt, chains)
-            records.append(
-                batch.generated(
-                    item, len(encoded[index]), kept, prompt=prompt, choices=choices, **graded
-                )
-            )
-        return records
+            fields = {"prompt": prompt, "choices": choices, **graded}
+            return batch.generated(item, len(encoded[index]), kept, **fields)
+
+        finished = by_item(generated, [count] * len(prompts))
+        return ([record(*each) for each in ended.items()] for ended in finished)
 
     def _cut(self, prompt: str, ids: list[int], stops: Sequence[str]) -> tuple[str, int]:
         """A reply's text and tokens up to its stop string, however far decoding ran past that."""

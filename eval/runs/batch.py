@@ -1,10 +1,11 @@
-"""One batch of items under one method: its work on the model, and the cost in its records."""
+"""Some items under one method: their work on the model, and the cost in their records."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise, starmap
+from typing import Any, NamedTuple, TypeVar
 
 from eval.methods import Cell
 from eval.runs.rows import Record
@@ -12,10 +13,12 @@ from eval.tasks import Item
 from eval.tasks.matching import READER
 from eval.tasks.prompts import Pair
 from jaxloop import Model
-from jaxloop.generation.engine import Completion
-from jaxloop.generation.scoring import score_each
+from jaxloop.generation.scheduler import Completion
+from jaxloop.generation.scoring import Scored, score_each
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.cost import Cost
+
+T = TypeVar("T")
 
 
 class Likelihood(NamedTuple):
@@ -26,26 +29,28 @@ class Likelihood(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch reads its own shared prefix, so no method is timed on another's work."""
+    """No keys or values outlast a batch, so no method is timed on another's work."""
 
     model: Model
     cell: Cell
     items: Sequence[Item]
-    size: int  # in sequences
+    size: int | None  # the most sequences at once, if the user gave that
     stopwatch: Stopwatch
 
-    def score(self, choices: Sequence[Sequence[Pair]]) -> list[list[Likelihood]]:
-        """The likelihood of each choice of each item."""
+    def score(self, choices: Sequence[Sequence[Pair]]) -> Iterator[dict[int, list[Likelihood]]]:
+        """The likelihood of each choice, by the index of its item, as the items are completed."""
         prompts, answers = zip(*(pair for pairs in choices for pair in pairs), strict=True)
-        schedules, found = [self.cell.method.schedule], dict[int, Likelihood]()
-        for each in score_each(
-            self.model, prompts, answers, schedules, self.size, stopwatch=self.stopwatch
-        ):
+        schedules = [self.cell.method.schedule]
+
+        def by_pair(each: Scored) -> dict[int, Likelihood]:
             columns = each.log_probabilities[0], each.greedy, each.extra_passes
             results = map(Likelihood, *(column.tolist() for column in columns))
-            found.update(zip(each.rows, results, strict=True))
-        in_order = (found[row] for row in range(len(found)))
-        return [[next(in_order) for _ in pairs] for pairs in choices]
+            return dict(zip(each.rows, results, strict=True))
+
+        found = score_each(
+            self.model, prompts, answers, schedules, self.size, stopwatch=self.stopwatch
+        )
+        return by_item(map(by_pair, found), map(len, choices))
 
     def scored(
         self,
@@ -96,6 +101,17 @@ class Batch:
             mean_passes=1 + extra_passes / units if units else None,
             **fields,
         )
+
+
+def by_item(groups: Iterable[dict[int, T]], sizes: Iterable[int]) -> Iterator[dict[int, list[T]]]:
+    """Gather numbered results, which come in any order, into items of so many consecutive ones."""
+    spans = list(starmap(range, pairwise(accumulate(sizes, initial=0))))
+    owners, waiting = [at for at, span in enumerate(spans) for _ in span], dict[int, T]()
+    for group in groups:
+        waiting |= group
+        touched = sorted({owners[number] for number in group})
+        if whole := [at for at in touched if all(number in waiting for number in spans[at])]:
+            yield {at: list(map(waiting.pop, spans[at])) for at in whole}
 
 
 def likeliest(

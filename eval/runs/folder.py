@@ -9,10 +9,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from eval.runs.rows import Loss, Reading, Record, Scores, Timing, Trace, Training
+from eval.runs.rows import Key, Loss, Reading, Record, Scores, Timing, Trace, Training
 from eval.runs.settings import Settings, merged_settings
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule
@@ -117,6 +118,16 @@ class RunFolder:
         for kind in dict.fromkeys(map(type, rows)):
             own = (row for row in rows if type(row) is kind)
             write_through(self.path / _LOGS[kind], _as_lines(own), "ab")
+
+    def sort_records(self, order: Sequence[Key]) -> None:
+        """Put each run of lines of one method and length in this order. No line is changed."""
+        path, ranks = self.path / _LOGS[Record], {key: at for at, key in enumerate(order)}
+        lines = [line for line in _whole_lines(path) if line.strip()]
+        keys = [((r.method, r.length), ranks.get(r.keys[0], len(ranks))) for r in self.read(Record)]
+        runs = groupby(range(len(lines)), lambda at: keys[at][0])
+        wanted = [at for _, run in runs for at in sorted(run, key=keys.__getitem__)]
+        if wanted != sorted(wanted):
+            write_whole(path, b"".join(lines[at] for at in wanted))
 
     def write_readings(self, readings: Iterable[Reading]) -> None:
         write_whole(self.path / _LOGS[Reading], _as_lines(readings))

@@ -72,7 +72,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Timing:
-    """One batch."""
+    """The work since the last timing, and the number of items that it finished."""
 
     method: str
     length: int | None

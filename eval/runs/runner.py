@@ -49,6 +49,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Out = str | os.PathLike[str] | None
 _LIBRARIES = ("jax", "jaxlib", "flax", "orbax-checkpoint", "transformers", "tokenizers", "scipy")
+_SEQUENCES_AT_ONCE = 8192  # whose prompts are held as tokens, and share one prefix tree
+_REPORTS = 10  # of progress, at most, for each method and length
 _CORRECTED = " An earlier release joined raw text wrongly, and the correction changes its tokens."
 
 
@@ -63,7 +65,7 @@ class Runner:
             asked = {k: v for k, v in experiment.settings.items() if k not in LOCATION_KEYS}
             hosts.require_same(asked["config"] | asked | {"batch_size": self.batch_size})
             for cell in experiment.cells:  # so that what cannot fit is refused before any download
-                self.cell_batch(cell)
+                self._require_room(cell)
 
     @cached_property
     def model(self) -> Model:
@@ -81,17 +83,10 @@ class Runner:
             "mesh": mesh_text(mesh),
         }
 
-    def cell_batch(self, cell: Cell) -> int:
-        """In sequences, of which an item takes one for each chain or choice."""
+    def _require_room(self, cell: Cell) -> None:
         schedule, tokens = cell.method.schedule, cell.prompt_tokens + cell.scored
-        if cell.scored:
-            workload = Workload.to_score([schedule], tokens, cell.scored)
-        else:
-            workload = Workload.of(schedule, tokens, cell.budget)
-        loaded = "model" in vars(self) or isinstance(self._source, InMemory)
-        return Footprint(self.placement).batch_size(
-            workload, cell.items * cell.sequences, self.batch_size, loaded=loaded
-        )
+        workload = Workload.of(schedule, tokens, 0 if cell.scored else cell.budget)
+        Footprint(self.placement).limits(workload, loaded=isinstance(self._source, InMemory))
 
     @contextmanager
     def opened(
@@ -201,26 +196,30 @@ class Run:
         model = self.runner.model if done < total else None  # a failure leaves no run.json
         self.begin(experiment.cells)
         hosts.from_first(partial(reread, self.folder, experiment.task))
-        if model is None:
-            return
+        if model is not None:
 
-        def answered(lacking: list[tuple[Cell, Item]]) -> Iterator[list[Any]]:
-            count = done
-            for cell in experiment.cells:
-                size = batch_size or self.runner.cell_batch(cell)
-                items = (item for its_cell, item in lacking if its_cell is cell)
-                while batch := list(islice(items, max(1, size // cell.sequences))):
-                    watch = Stopwatch()
-                    records = experiment.answerer.answer(Batch(model, cell, batch, size, watch))
-                    seconds = watch.compile_seconds, watch.run_seconds
-                    timing = Timing(*cell.key, len(batch), *seconds, **self.runner.hardware)
-                    yield [timing, *records]  # in this order, so that every record has a timing
-                    count += len(records)
-                    logger.info("[%d/%d] %s", count, total, _describe(timing))
+            def answered(lacking: list[tuple[Cell, Item]]) -> Iterator[list[Any]]:
+                count = done
+                for cell in experiment.cells:
+                    items = [item for its_cell, item in lacking if its_cell is cell]
+                    rows = self._answered(experiment, cell, items, batch_size)
+                    yield from _reporting(rows, len(items), count, total)
+                    count += len(items)
 
-        self.score_prose(experiment, (cell.method.schedule for cell in experiment.cells))
-        with progress_bar("Replies", total) as advance:
-            self.fill_in(Record, wanted, answered, advance)
+            self.score_prose(experiment, (cell.method.schedule for cell in experiment.cells))
+            with progress_bar("Replies", total) as advance:
+                self.fill_in(Record, wanted, answered, advance)
+        hosts.from_first(partial(self.folder.sort_records, list(wanted)))
+
+    def _answered(
+        self, experiment: Experiment, cell: Cell, items: list[Item], batch_size: int | None
+    ) -> Iterator[list[Any]]:
+        """The records as they are finished, each group after its timing, so that all have one."""
+        runner, watch, unasked = self.runner, Stopwatch(), iter(items)
+        while some := list(islice(unasked, max(1, _SEQUENCES_AT_ONCE // cell.sequences))):
+            batch = Batch(runner.model, cell, some, batch_size or runner.batch_size, watch)
+            for records in experiment.answerer.answer(batch):
+                yield [Timing(*cell.key, len(records), *watch.lap(), **runner.hardware), *records]
 
     def score_prose(self, experiment: Experiment, schedules: Iterable[Schedule]) -> None:
         """Store the loss on prose of these schedules and, beside them, of the plain model."""
@@ -265,9 +264,18 @@ class Run:
             )
 
 
-def _describe(timing: Timing) -> str:
-    length = "" if timing.length is None else f", length {timing.length}"
-    return (
-        f"{timing.method}{length}: a batch of {timing.size} in "
-        f"{timing.run_seconds:.1f} s, after {timing.compile_seconds:.1f} s of compilation"
-    )
+def _reporting(
+    groups: Iterator[list[Any]], items: int, before: int, total: int
+) -> Iterator[list[Any]]:
+    """Log the progress of one cell, each of whose groups of rows begins with a timing."""
+    done, reported, compiling, running = 0, 0, 0.0, 0.0
+    for rows in groups:
+        yield rows
+        timing: Timing = rows[0]
+        done, running = done + timing.size, running + timing.run_seconds
+        compiling += timing.compile_seconds
+        if done == items or done - reported >= max(items / _REPORTS, 64):
+            name = timing.method + ("" if timing.length is None else f", length {timing.length}")
+            times = f"in {running:.1f} s, after {compiling:.1f} s of compilation"
+            logger.info("[%d/%d] %s: %d items %s", before + done, total, name, done, times)
+            reported = done

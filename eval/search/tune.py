@@ -19,11 +19,12 @@ from eval.tasks.generated import Dice
 from jaxloop import Model
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, quote
-from jaxloop.generation.likelihood import ScoringBatch, loss_and_gradient
-from jaxloop.generation.scoring import batching, checked_pairs
+from jaxloop.generation.likelihood import Text, TrainingBatch, Tree, loss_and_gradient
+from jaxloop.generation.scoring import checked_pairs
 from jaxloop.model.step_table import StepTable
-from jaxloop.runtime.buckets import round_up
+from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size, on_mesh
 from jaxloop.schedule import Schedule, distinct_schedules
 from jaxloop.utils.terminal import progress_bar
@@ -86,33 +87,41 @@ def train(
     model: Model, trial: Trial, schedule: Schedule, recipe: Recipe, batch_size: int | None
 ) -> Training:
     """From the schedule's own scales. An update too large for a batch is summed over several."""
-    starts, ends = checked_pairs(model, *trial.pairs(trial.search))
-    rows_of = trial.rows(trial.search)
-    steps, count, width = (
-        StepTable.of(schedule),
-        min(recipe.items, len(rows_of)),
-        max(map(len, rows_of)),
-    )
-    size, shared = batching(model, starts, ends, [schedule], batch_size, trained=True)
-    size = round_up(min(max(1, size // width), count), data_size(model.mesh))  # in items
-    texts = ScoringBatch.of(starts, ends, shared, len(starts) + 1)  # with one row of padding
-    table = np.array([[*rows, *[-1] * (width - len(rows))] for rows in (*rows_of, ())])
+    rows_of, steps = trial.rows(trial.search), StepTable.of(schedule)
+    pairs = zip(*checked_pairs(model, *trial.pairs(trial.search)), strict=True)
+    texts = [Text.of(*pair, as_reply=steps.uses("on_prompt")) for pair in pairs]
+    count, width = min(recipe.items, len(rows_of)), max(map(len, rows_of))
+    longest, replicas = max(len(each.tokens) for each in texts), data_size(model.mesh)
+    most_tokens = Footprint(Placement.of(model)).training_tokens(schedule, longest)
 
-    def gradient_of(items: np.ndarray) -> Any:
-        rows = table[items]
-        choices = (rows >= 0) & (rows[:, 1:2] >= 0) if trial.wrong else None
-        return to_host(loss_and_gradient(model, texts.rows(rows.ravel()), steps, scales, choices))
+    def trees(items: list[int]) -> list[Tree]:
+        """These items, halved until each part fits a pass. An item's texts stay together."""
+        rows = [
+            (at * width + n, row) for at, i in enumerate(items) for n, row in enumerate(rows_of[i])
+        ]
+        tree = Tree({number: texts[row] for number, row in rows})
+        fits = all(each.unread_tokens <= most_tokens for each in tree.packers(replicas))
+        if len(items) == 1 or (fits and len(rows) <= (batch_size or len(rows))):
+            return [tree]
+        return trees(items[: len(items) // 2]) + trees(items[len(items) // 2 :])
+
+    order = _epochs(len(rows_of), trial.seed)
+    updates = [trees(list(itertools.islice(order, count))) for _ in range(recipe.updates)]
+    batches = iter(TrainingBatch.same_shape([tree for each in updates for tree in each], replicas))
+
+    def gradient_of(tree: Tree) -> Any:
+        present = np.isin(np.arange(count * width), list(tree.texts)).reshape(count, width)
+        choices = present & present[:, 1:2] if trial.wrong else None
+        return to_host(loss_and_gradient(model, next(batches), steps, scales, choices))
 
     rates = optax.cosine_decay_schedule(recipe.learning_rate, recipe.updates)
     optimiser = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(rates))
     scales = np.array([step.scales for step in schedule.steps], np.float32)
-    state, order, losses = optimiser.init(scales), _epochs(len(rows_of), trial.seed), []
+    state, losses = optimiser.init(scales), []
     with progress_bar(f"Tuning {schedule}", recipe.updates) as advance:
-        for update in range(1, recipe.updates + 1):
-            items = np.full(round_up(count, size), -1)
-            items[:count] = list(itertools.islice(order, count))
+        for update, own in enumerate(updates, 1):
             with on_mesh(model.mesh):
-                parts = list(map(gradient_of, items.reshape(-1, size)))
+                parts = list(map(gradient_of, own))
             loss, gradient = (np.sum(each, axis=0) / count for each in zip(*parts, strict=True))
             if not (math.isfinite(loss) and np.isfinite(gradient).all()):
                 raise InputError(

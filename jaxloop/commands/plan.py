@@ -23,7 +23,9 @@ Examples:
 _GPU_SHARE = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX reads both
 _LEGEND = """
 Memory is one device's peak if every reply spends its budget. Working memory is an estimate of the
-temporaries, and of the old cache while a larger one is filled."""
+rest: the prefill's own cache, temporaries, and the old cache while a larger one is filled."""
+_DEFAULT_BATCH = """\
+The default batch is how many such prompts start at once. As replies fill the memory, some wait."""
 
 
 def command(
@@ -81,7 +83,7 @@ def command(
     from jaxloop.runtime import backend
     from jaxloop.runtime.footprint import Footprint, Workload
     from jaxloop.runtime.placement import Placement
-    from jaxloop.runtime.sharding import data_size, mesh_text
+    from jaxloop.runtime.sharding import mesh_text
     from jaxloop.utils.terminal import print_figures
 
     platform, count, memory = _hardware(platform, device_memory)
@@ -98,8 +100,8 @@ def command(
         footprint, weights = Footprint(placement), placement.weight_bytes()
         cost, table = Cost(placement.abstract_model()), []
         for schedule in schedules:
-            workload = Workload.of(schedule, prompt_tokens, budget)
-            need = footprint.need(workload, -(-batch_size // data_size(placement.mesh)))
+            workload = Workload.of(schedule, prompt_tokens, budget, batch_size)
+            need = footprint.need(workload, footprint.unlimited(workload, batch_size))
             total = weights + sum(need)
             row = [str(schedule), str(workload.steps)]
             row += [with_prefix(size, "B") for size in (weights, *need, total)]
@@ -116,7 +118,7 @@ def command(
     print(f"Batch: {batch_size}, with {prompt_tokens} prompt tokens and {budget} new ones each\n")
     header = ["schedule", "steps", "weights", "cache", "working", "total", "FLOPs a reply"]
     print_figures(header + ([] if memory is None else ["fits", "default batch"]), [table])
-    print(_LEGEND)
+    print(_LEGEND if memory is None else f"{_LEGEND}\n{_DEFAULT_BATCH}")
     if platform == "gpu" and memory is not None:
         print(
             f"JAX takes 75% of a GPU's memory, unless you set another share: {_GPU_SHARE[0]}=0.95"

@@ -1,4 +1,4 @@
-"""Lists of token ids -> checked, padded batches."""
+"""Lists of token ids -> checked arrays, and ragged lists -> padded ones."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from jaxloop.errors import InputError, quote, require_list
 from jaxloop.model.config import Config
 from jaxloop.model.inputs import check_vocabulary
-from jaxloop.runtime.buckets import bucket_tokens
+from jaxloop.runtime.limits import round_up
 
 
 def as_token_lists(
@@ -30,29 +30,18 @@ def as_token_lists(
     return lists
 
 
-def pad_left(rows: Sequence[np.ndarray], batch: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and the mask, with rows of pure padding up to `batch`."""
-    shape = batch, bucket_tokens(max(1, *map(len, rows)))
-    ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
+def padded(
+    rows: Sequence[Sequence[Any]], size: int, fill: Any, dtype: Any = np.int32
+) -> np.ndarray:
+    """[rows, size, ...], with `fill` after each row's entries."""
+    array = np.full((len(rows), size, *np.shape(fill)), fill, dtype)
     for index, row in enumerate(rows):
-        ids[index, shape[1] - len(row) :] = row
-        mask[index, shape[1] - len(row) :] = True
-    return ids, mask
+        if len(row):
+            array[index, : len(row)] = row
+    return array
 
 
-def shared_prefix(rows: Sequence[np.ndarray], worth: int) -> int:
-    """The length of the rows' common prefix, or 0 if sharing it would save under `worth` tokens.
-
-    It leaves each row at least one token, whose logits give the row's first new token.
-    """
-    shared = min(map(len, rows)) - 1
-    for row in rows[1:]:
-        differences = np.flatnonzero(row[:shared] != rows[0][:shared])
-        shared = int(differences.min(initial=shared))
-    return shared if shared >= 8 and shared * (len(rows) - 1) >= worth else 0
-
-
-def by_length(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
-    """The indices of rows of like length, with the longest first."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+def in_groups(rows: Sequence[Any], size: int, fill: Any) -> list[np.ndarray]:
+    """`padded`, and cut into arrays [rows, size, ...] for calls of one program."""
+    whole = padded(rows, round_up(max(map(len, rows)), size), fill)
+    return [whole[:, start : start + size] for start in range(0, whole.shape[1], size)]

@@ -1,8 +1,6 @@
-"""The compiled programs of generation: the prefill, and the loop that decodes on the device."""
+"""The compiled programs that follow a prefill: the first token, its pages, and decoding."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,122 +8,93 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop.generation.sampling import Sampler
-from jaxloop.model import forward
-from jaxloop.model.attention_kernels import Kernel
-from jaxloop.model.decoder import Model
+from jaxloop.generation.weights import Weights
+from jaxloop.model.forward import context_for, embed, head, head_at
 from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.paged_attention import PageTable
+from jaxloop.model.recurrence import Carry, run_steps
 from jaxloop.model.step_table import StepTable
-from jaxloop.runtime.sharding import constrain, data_size
+from jaxloop.runtime.sharding import BY_ROW, constrain, on_each_device
 
 
 class DecodeParams(NamedTuple):
-    """What is the same for every prompt. A new budget or new stop ids compile nothing."""
+    """What is the same for every request. Other stop ids or another length compile nothing."""
 
     table: StepTable
-    budget: np.int32  # the most new tokens
+    length: np.int32  # the table's rows that are not padding
     stop_ids: np.ndarray  # int32 [stops]
     sampler: Sampler
 
 
-class State(NamedTuple):
-    """A batch of replies in progress."""
+class Rows(NamedTuple):
+    """A decoding batch. Each array is int32 [replicas, rows], unless it says otherwise."""
 
+    tokens: Any  # the last ones chosen
+    position_ids: Any
+    numbers: Any  # of the next tokens in their replies
+    seeds: Any  # uint32 [replicas, rows, 2]: key data, for sampling
+    stopped: Any  # bool: true for padding
+    pages: PageTable  # whose `writes` has a last axis of steps
+
+
+class Decoded(NamedTuple):
     cache: KVCache
-    tokens: jax.Array  # int32 [batch, capacity]: the new tokens; meaningless after a row's stop
-    extra_passes: jax.Array  # int32 [batch, capacity]: those that @halt used to get each token
-    num_generated: jax.Array  # int32 []: how many new tokens each row has
-    stopped: jax.Array  # bool [batch]
-    seeds: jax.Array  # uint32 [batch, 2]: each row's key data, for sampling
-
-    def sharded(self, mesh: Mesh | None) -> "State":
-        return State(
-            self.cache.sharded(mesh),
-            constrain(self.tokens, mesh, ("batch", None)),
-            constrain(self.extra_passes, mesh, ("batch", None)),
-            self.num_generated,
-            constrain(self.stopped, mesh, ("batch",)),
-            constrain(self.seeds, mesh, ("batch", None)),
-        )
+    tokens: jax.Array  # int32 [replicas, rows, steps]; meaningless after a row's stop token
+    extra_passes: jax.Array  # the same shape: those that @halt used to get each token
 
 
-@partial(jax.jit, static_argnames="kernel")
-def prefill(
-    model: Model,
-    params: DecodeParams,
-    prefix: KVCache | None,
-    ids: jax.Array,
-    mask: jax.Array,
-    seeds: jax.Array,
-    *,
-    kernel: Kernel | None,
-) -> State:
-    """Read `prefix` and `ids` into a cache that just holds them, and choose each first token."""
-    output = forward.prefill(model, prefix, ids, mask, params.table, kernel)
-    zeros = jnp.zeros(output.cache.mask.shape, jnp.int32)
-    state = State(output.cache, zeros, zeros, jnp.int32(0), jnp.zeros(len(ids), bool), seeds)
-    return _choose(params, state, output).sharded(model.mesh)
+@jax.jit
+def choose(
+    weights: Weights, hidden: jax.Array, at: jax.Array, seeds: Any, numbers: Any, sampler: Sampler
+) -> jax.Array:
+    """The tokens that follow some positions of a chunk, [replicas, positions]."""
+    return sampler.choose(head_at(weights.model(), hidden, at), seeds, numbers)
 
 
-@partial(jax.jit, donate_argnames="state")
-def decode(model: Model, params: DecodeParams, state: State, shrink_at: np.int32) -> State:
-    """Choose tokens until the budget is spent, the cache is full or the batch can shrink.
+@jax.jit(static_argnames="mesh", donate_argnames="pages")
+def insert(prefilled: KVCache, pages: KVCache, copies: jax.Array, *, mesh: Mesh | None) -> KVCache:
+    """Copy tokens from the prefill's cache. `copies` is [replicas, tokens, from and to]."""
 
-    The batch can shrink once no data shard has more than `shrink_at` rows that have not stopped.
-    """
+    def on_device(prefilled: KVCache, pages: KVCache, copies: jax.Array) -> KVCache:
+        def copy(slot: Any, pages: KVCache) -> KVCache:
+            return pages.put(slot, copies[0, :, 1], prefilled.take(slot, copies[0, :, 0]))
 
-    def goes_on(state: State) -> jax.Array:
-        has_room = state.cache.filled < state.cache.capacity
-        live = jnp.sum(~state.stopped.reshape(data_size(model.mesh), -1), axis=1)
-        return has_room & (state.num_generated < params.budget) & (live.max() > shrink_at)
+        if isinstance(pages.keys, tuple):
+            for slot in range(pages.slots):
+                pages = copy(slot, pages)
+            return pages
+        copied: KVCache = jax.lax.fori_loop(0, pages.slots, copy, pages)
+        return copied
+
+    inputs = prefilled.spec, pages.spec, BY_ROW
+    return on_each_device(on_device, mesh, inputs, pages.spec)(prefilled, pages, copies)
+
+
+@jax.jit(donate_argnames="cache")
+def decode(
+    weights: Weights, params: DecodeParams, rows: Rows, cache: KVCache, steps: Any
+) -> Decoded:
+    """Choose `steps` tokens for each row, or fewer if all rows stop."""
+    model, bounds = weights.model(), None if params.table.unrolled else (0, params.length)
+    State = tuple[jax.Array, jax.Array, jax.Array, Decoded]  # the step, last tokens and `stopped`
+
+    def goes_on(state: State) -> Any:
+        step, _, stopped, _ = state
+        return (step < steps) & ~stopped.all()
 
     def next_token(state: State) -> State:
-        last = state.tokens[:, state.num_generated - 1, None]
-        output = forward.decode_step(model, state.cache, last, params.table)
-        return _choose(params, state, output).sharded(model.mesh)
+        step, last, stopped, (cache, tokens, extra_passes) = state
+        pages = rows.pages._replace(writes=rows.pages.writes[..., step])
+        context = context_for(model, pages, rows.position_ids + step, cache.capacity)
+        first = Carry.start(embed(model, last), params.table, cache)
+        carry, _ = run_steps(context, params.table, first, bounds=bounds)
+        new = params.sampler.choose(head(model, carry.hidden), rows.seeds, rows.numbers + step)
+        if carry.extra_passes is not None:
+            extra_passes = extra_passes.at[..., step].set(carry.extra_passes)
+        assert carry.cache is not None
+        decoded = Decoded(carry.cache, tokens.at[..., step].set(new), extra_passes)
+        return step + 1, new, stopped | jnp.isin(new, params.stop_ids), decoded
 
-    return jax.lax.while_loop(goes_on, next_token, state)
-
-
-@partial(jax.jit, static_argnames=("capacity", "unstack", "mesh"))
-def regroup(
-    states: Sequence[State], rows: jax.Array, *, capacity: int, unstack: bool, mesh: Mesh | None
-) -> State:
-    """Join some rows of `states`, which are equally far on, with room for `capacity` tokens.
-
-    `rows` is int32 [data, kept]. `rows[d]` indexes the rows of data shard d, concatenated across
-    `states`, so that no row moves between devices. -1 makes a row of padding.
-    """
-
-    def gather_rows(axis: int, *arrays: jax.Array) -> jax.Array:
-        axis %= arrays[0].ndim
-        before, after = arrays[0].shape[:axis], arrays[0].shape[axis + 1 :]
-        shares = jnp.concatenate(
-            [x.reshape(*before, len(rows), -1, *after) for x in arrays], axis + 1
-        )
-        take = jax.vmap(partial(jnp.take, axis=axis, mode="clip"), (axis, 0), axis)
-        return take(shares, rows).reshape(*before, -1, *after)
-
-    caches = [state.cache.unstacked() if unstack else state.cache for state in states]
-    keys, values = jax.tree.map(partial(gather_rows, -4), *(cache[:2] for cache in caches))
-    by_row = ((s.cache.mask, s.tokens, s.extra_passes, s.stopped, s.seeds) for s in states)
-    mask, tokens, extra_passes, stopped, seeds = jax.tree.map(partial(gather_rows, 0), *by_row)
-    more_room = [(0, 0), (0, capacity - tokens.shape[1])]
-    return State(
-        KVCache(keys, values, mask, caches[0].filled).grown(capacity),
-        jnp.pad(tokens, more_room),
-        jnp.pad(extra_passes, more_room),
-        states[0].num_generated,
-        stopped | (rows.ravel() < 0),
-        seeds,
-    ).sharded(mesh)
-
-
-def _choose(params: DecodeParams, state: State, output: forward.Output) -> State:
-    token = params.sampler.choose(output.logits, state.seeds, state.num_generated)
-    return state._replace(
-        cache=output.cache,
-        tokens=state.tokens.at[:, state.num_generated].set(token),
-        extra_passes=state.extra_passes.at[:, state.num_generated].set(output.extra_passes),
-        num_generated=state.num_generated + 1,
-        stopped=state.stopped | jnp.isin(token, params.stop_ids),
-    )
+    zeros = constrain(jnp.zeros_like(rows.pages.writes), model.mesh, ("batch", None, None))
+    state = jnp.int32(0), rows.tokens, rows.stopped, Decoded(cache, zeros, zeros)
+    return jax.lax.while_loop(goes_on, next_token, state)[-1]

@@ -1,156 +1,105 @@
-"""The host's side of a batch: which program runs next, on which rows, with how large a cache."""
+"""The scheduler's `Device` in JAX: it turns lists into arrays of few shapes, and runs programs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from jaxloop.generation.batching import pad_left
-from jaxloop.generation.decoding import DecodeParams, State, decode, prefill, regroup
+from jaxloop.generation import decoding
+from jaxloop.generation.batching import in_groups, padded
+from jaxloop.generation.pages import PageRead
+from jaxloop.generation.prefill import GrowingCache, Prefiller
+from jaxloop.generation.prefix_tree import NOWHERE, Chunk
+from jaxloop.generation.sampling import Sampler
+from jaxloop.generation.scheduler import DecodeBatch, Draw
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.decoder import Model
-from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.paged_attention import PageReads, PageTable
 from jaxloop.model.step_table import StepTable
-from jaxloop.runtime import backend
-from jaxloop.runtime.buckets import (
-    bucket_rows,
-    cache_capacity,
-    prefill_rows,
-    round_up,
-    rows_a_device,
-)
 from jaxloop.runtime.hosts import to_host
-from jaxloop.runtime.sharding import data_size
+from jaxloop.runtime.limits import PAGE, PAGE_READERS, Limits, geometric
 from jaxloop.schedule import Schedule
 
-_MIN_TOKENS_TO_RECOMPILE = 768  # that a device must save, to repay compiling for a smaller batch
-_NO_REQUEST = -1  # the request id of a row of padding, or of one whose reply has ended
-_UNTIL_INTERVAL = 16  # the tokens decoded between two calls of `until`
 
-
-class Completion(NamedTuple):
-    """One reply."""
-
-    ids: list[int]
-    # For each token chosen, the passes after the first that @halt used on the tokens just read:
-    # all the prompt's for the first token, and then one token's.
-    extra_passes: Sequence[int] = ()
-
-
-@dataclass(frozen=True)
 class Engine:
-    """Throughout, `request_ids` [data, rows] says which prompt each row of a device answers."""
+    """Answers the requests of one call, whose key data for sampling are `seeds`."""
 
-    model: Model
-    schedule: Schedule
-    params: DecodeParams
-    batch_size: int
-    stopwatch: Stopwatch
-    until: Callable[[list[int]], bool] | None = None
+    def __init__(
+        self,
+        model: Model,
+        schedule: Schedule,
+        limits: Limits,
+        stop_ids: Iterable[int],
+        sampler: Sampler,
+        seeds: np.ndarray,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._mesh, self._limits, self._seeds, self._run = model.mesh, limits, seeds, stopwatch.run
+        (self._table,) = StepTable.padded([schedule.steps], schedule.rule)
+        self._bounds = 0, len(schedule.steps)
+        steps = schedule.reply_steps
+        (table,) = StepTable.padded([steps], schedule.rule)
+        table = replace(table, unrolled=steps if limits.unrolled else None)
+        stops = np.array([*stop_ids], np.int32)
+        self._params = decoding.DecodeParams(table, np.int32(len(steps)), stops, sampler)
+        self._prefiller = Prefiller(model, limits.prefill_slots, stopwatch)
+        self._pages = GrowingCache(model, limits.slots, stopwatch, unrolled=limits.unrolled)
+        self._shared_reads = 0  # the room for them, which only grows
 
-    def read_prefix(self, ids: np.ndarray) -> State:
-        """The state after the tokens that all prompts begin with."""
-        params = self.params._replace(table=self.params.table.for_prefix())
-        return self._prefill(params, None, *pad_left([ids], 1), np.zeros((1, 2), np.uint32))
+    def prefill(self, chunk: Chunk, draws: list[list[Draw]]) -> tuple[np.ndarray, np.ndarray]:
+        last = self._prefiller.run(chunk, self._table, self._bounds)
+        tokens = [np.empty((len(draws), 0), np.int32)]
+        for group in in_groups(draws, self._limits.reads, Draw(0, 0, 0)):
+            at, requests, numbers = np.moveaxis(group, -1, 0)
+            inputs = last.hidden, at, self._seeds[requests], numbers, self._params.sampler
+            tokens.append(to_host(self._run(decoding.choose, self._prefiller.weights, *inputs)))
+        return np.hstack(tokens), self._prefiller.extra_passes(chunk, last)
 
-    def answer(
-        self, prefix: State | None, prompts: Sequence[np.ndarray], seeds: np.ndarray
-    ) -> list[Completion]:
-        """Each prompt's new tokens. Those after a stop token mean nothing."""
-        params, mesh = for_decoding(self.model, self.schedule, self.params), self.model.mesh
-        budget = int(self.params.budget)
-        unrolled = params.table.unrolled is not None
-        rows = rows_a_device(len(prompts), self.batch_size, data_size(mesh))
-        states, request_ids = self._read_prompts(prefix and prefix.cache, prompts, seeds, rows)
-        width, shape = states[0].cache.capacity, None
-        replies: dict[int, Completion] = {}
-        in_prefix = 0 if prefix is None else to_host(prefix.extra_passes)[0, 0]
+    def insert(self, copies: list[np.ndarray], pages: int) -> None:
+        for group in in_groups([each.T for each in copies], self._limits.chunk, (0, NOWHERE)):
+            caches = self._prefiller.cache.arrays, self._pages.with_capacity(pages * PAGE)
+            self._pages.arrays = self._run(decoding.insert, *caches, group, mesh=self._mesh)
 
-        while True:
-            tokens, extra_passes, stopped = _progress(states, len(request_ids))
-            extra_passes[:, 0] += in_prefix
-            so_far = map(Completion, tokens.tolist(), extra_passes.tolist())
-            replies.update(zip(request_ids.ravel().tolist(), so_far, strict=True))
-            request_ids = np.where(stopped, _NO_REQUEST, request_ids)
-            if self.until is not None:
-                ended = [
-                    at
-                    for at in request_ids[request_ids != _NO_REQUEST]
-                    if self.until(replies[at].ids)
-                ]
-                request_ids = np.where(np.isin(request_ids, ended), _NO_REQUEST, request_ids)
-                params = params._replace(
-                    budget=np.int32(min(budget, tokens.shape[1] + _UNTIL_INTERVAL))
-                )
-            chosen, live = tokens.shape[1], (request_ids != _NO_REQUEST).sum(axis=1).max()
-            if chosen == budget or live == 0:
-                return [replies[index] for index in range(len(prompts))]
-
-            while live <= _smaller(rows, budget - chosen):
-                rows = _smaller(rows, budget - chosen)
-            capacity = cache_capacity(width, budget, chosen)
-            if shape != (rows, capacity):
-                kept, request_ids = _live_first(request_ids, rows)
-                settings = {"capacity": capacity, "unstack": unrolled, "mesh": mesh}
-                states = [self.stopwatch.run(regroup, states, kept, **settings)]
-                shape = rows, capacity
-            # Unrolled code compiles slowly, so it drops rows only when its cache grows anyway.
-            shrink_at = np.int32(0 if unrolled else _smaller(rows, budget - chosen))
-            states = [self.stopwatch.run(decode, self.model, params, states.pop(), shrink_at)]
-
-    def _read_prompts(
-        self, prefix: KVCache | None, prompts: Sequence[np.ndarray], seeds: np.ndarray, rows: int
-    ) -> tuple[list[State], np.ndarray]:
-        """Prefill in equal groups, so that working memory does not grow with the batch."""
-        data = data_size(self.model.mesh)
-        ids, mask = pad_left(prompts, len(prompts))
-        group = prefill_rows(rows, ids.shape[1])
-        request_ids = np.arange(round_up(len(prompts), data * group)).reshape(-1, data).T
-        request_ids[request_ids >= len(prompts)] = _NO_REQUEST  # such a row repeats the last prompt
-        groups = (
-            part.ravel() for part in np.split(request_ids, request_ids.shape[1] // group, axis=1)
+    def decode(
+        self, batches: list[DecodeBatch], rows: int, pages: int, steps: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        live = [each.rows for each in batches]
+        fields = padded([[row[:4] for row in own] for own in live], rows, (-1, 0, 0, 0))
+        requests, numbers, tokens, position_ids = np.moveaxis(fields, -1, 0)
+        writes = np.full((len(live), rows, self._limits.steps), NOWHERE, np.int32)
+        writes[..., :steps] = padded(
+            [[r.writes for r in own] for own in live], rows, [NOWHERE] * steps
         )
-        states = [self._prefill(self.params, prefix, ids[at], mask[at], seeds[at]) for at in groups]
-        return states, request_ids
-
-    def _prefill(self, params: DecodeParams, prefix: KVCache | None, *arrays: np.ndarray) -> State:
-        kernel = backend.attention_kernel(self.model.dtype, self.model.config.head_dim)
-        state: State = self.stopwatch.run(
-            prefill, self.model, params, prefix, *arrays, kernel=kernel
+        table = PageTable(self._private(batches, pages), self._shared(batches), writes)
+        batch = decoding.Rows(
+            tokens, position_ids, numbers, self._seeds[requests], requests < 0, table
         )
-        return state
+        inputs = self._params, batch, self._pages.with_capacity(pages * PAGE), np.int32(steps)
+        self._pages.arrays, *results = self._run(decoding.decode, self._prefiller.weights, *inputs)
+        chosen, extra_passes = to_host(results)
+        return chosen, extra_passes
+
+    def _private(self, batches: list[DecodeBatch], pages: int) -> PageReads:
+        if self._limits.skips:
+            return _as_arrays([each.private for each in batches], geometric(pages, 16, 2), 1)
+        in_place = [[_UNUSED] * pages for _ in batches]
+        for own, batch in zip(in_place, batches, strict=True):
+            for read in batch.private:
+                own[read.page] = read
+        return _as_arrays(in_place, pages, 1)._replace(pages=None)
+
+    def _shared(self, batches: list[DecodeBatch]) -> PageReads | None:
+        """Where attention skips, room for them costs nothing, and saves compiling for more."""
+        reads = [each.shared for each in batches]
+        if (needed := max(map(len, reads))) > self._shared_reads:
+            self._shared_reads = geometric(needed, 1024 if self._limits.skips else 8, 2)
+        return _as_arrays(reads, self._shared_reads, PAGE_READERS) if self._shared_reads else None
 
 
-def for_decoding(model: Model, schedule: Schedule, params: DecodeParams) -> DecodeParams:
-    """With the steps that a reply's tokens run, unrolled where that pays."""
-    sizes = len(schedule.reply_steps), model.config.num_layers, int(params.budget)
-    unroll = model.layout == "separate" and backend.unrolls(*sizes, quantized=bool(model.quantize))
-    return params._replace(table=StepTable.for_decoding(schedule, unroll=unroll))
+_UNUSED = PageRead(0, 0, 0, ())
 
 
-def _progress(states: Sequence[State], data: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tokens and extra passes [data * rows, chosen], and which rows stopped [data, rows]."""
-    by_row = [(s.tokens, s.extra_passes, s.stopped) for s in states]
-    chosen, parts = to_host((states[0].num_generated, by_row))
-    tokens, extra_passes, stopped = zip(*parts, strict=True)
-
-    def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        by_device = np.hstack([each[:, :chosen].reshape(data, -1, chosen) for each in arrays])
-        return by_device.reshape(-1, chosen)
-
-    return joined(tokens), joined(extra_passes), np.hstack([s.reshape(data, -1) for s in stopped])
-
-
-def _smaller(rows: int, tokens_left: int) -> int:
-    """The next smaller batch, or 0 if it would not repay its compilation."""
-    half = bucket_rows(rows // 2)
-    return half if (rows - half) * tokens_left >= _MIN_TOKENS_TO_RECOMPILE else 0
-
-
-def _live_first(request_ids: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which `rows` of each device to keep, with -1 for padding, and their request ids."""
-    request_ids = np.pad(request_ids, [(0, 0), (0, rows)], constant_values=_NO_REQUEST)
-    kept = np.argsort(request_ids == _NO_REQUEST, axis=1, kind="stable")[:, :rows]
-    request_ids = np.take_along_axis(request_ids, kept, axis=1)
-    return np.where(request_ids == _NO_REQUEST, -1, kept).astype(np.int32), request_ids
+def _as_arrays(reads: list[list[PageRead]], size: int, readers: int) -> PageReads:
+    entries = [[(*r[:3], *r.rows, *[-1] * (readers - len(r.rows))) for r in own] for own in reads]
+    table = padded(entries, size, (0, 0, 0, *[-1] * readers))
+    return PageReads(table[..., 0], table[..., 1], table[..., 2], table[..., 3:])

@@ -1,29 +1,24 @@
-"""`generate`: checks a request, and cuts it into batches."""
+"""`generate`: checks the requests, and hands them to the scheduler."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import require_integer
-from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
-from jaxloop.generation.decoding import DecodeParams
-from jaxloop.generation.engine import Completion, Engine
+from jaxloop.generation.batching import as_token_lists
+from jaxloop.generation.engine import Engine
+from jaxloop.generation.prefix_tree import depth_first, new_tokens
 from jaxloop.generation.sampling import Sampler, prompt_keys
+from jaxloop.generation.scheduler import SHORTEST_SHARED, Completion, Scheduler, Stopping
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.generation.text import as_rows, chat_for
 from jaxloop.model.config import as_stop_ids
 from jaxloop.model.decoder import Model
-from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.footprint import Footprint, Workload
 from jaxloop.runtime.hosts import require_same_call
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
-
-_WORTH_SHARING = 256  # the tokens that sharing a prefix must save, to repay its own program
 
 
 def generate(
@@ -51,15 +46,15 @@ def generate(
         schedule: The order of the layers; by default the plain model.
         max_new_tokens: The budget of each reply.
         stop_ids: By default the checkpoint's; `()` never stops early.
-        until: Called now and then on the host with a reply's ids so far. True ends that reply,
-            so it may run some tokens past what was looked for.
+        until: Called on the host with a reply's ids so far, after its first token and then after
+            every fourth, or every 16th past 256. True ends the reply there.
         temperature: This, `top_k` or `top_p` turns sampling on. Otherwise the choice is pure
             argmax, whatever the checkpoint's generation config says.
         top_k: Draw only from this many of the likeliest tokens.
         top_p: Draw only from the fewest likeliest tokens that have this much probability.
         seed: A sample depends on this and its prompt, not on the batch or the order. A list
             gives each prompt its own.
-        batch_size: By default chosen from the free memory.
+        batch_size: The most replies in progress at once. By default, as many as memory holds.
         stopwatch: If given, it accumulates the seconds spent compiling and running.
         tokenizer: A transformers tokenizer, for texts; by default that of the model's checkpoint.
         chat: Put each text into the chat template, as a user's turn.
@@ -90,7 +85,8 @@ def generate(
         batch_size=batch_size,
         stopwatch=stopwatch,
     )
-    replies = [text.decode(each.ids) if text else each.ids for each in generated]
+    found = {index: each.ids for ended in generated for index, each in ended.items()}
+    replies = [text.decode(found[at]) if text else found[at] for at in range(len(found))]
     return replies[0] if isinstance(prompts, str) else replies
 
 
@@ -106,29 +102,28 @@ def generate_each(
     seed: int | Sequence[int],
     batch_size: int | None,
     stopwatch: Stopwatch | None = None,
-) -> list[Completion]:
-    """`generate` on token ids, with the passes that each reply used."""
+) -> Iterator[dict[int, Completion]]:
+    """`generate` on token ids. It yields the replies as they end, by their prompts' indices."""
     budget, stops = require_integer("max_new_tokens", max_new_tokens, 0), as_stop_ids(stop_ids)
     rows = as_token_lists(prompts, "prompts", model.config)
     seeds = prompt_keys(rows, seed)
     choice = [repr(sampler), seeds, stops, budget, repr(batch_size)]
     require_same_call(model.mesh, prompts=rows, schedule=str(schedule), options=choice)
     if not rows or budget == 0:
-        return [Completion([]) for _ in rows]
-    lengths = [len(row) for row in rows]
-    model.config.check_context(max(lengths), budget)
-    workload = Workload.of(schedule, max(lengths), budget)
-    size = Footprint(Placement.of(model)).batch_size(workload, len(rows), batch_size)
-    stop_array = np.asarray(stops, np.int32)
-    params = DecodeParams(StepTable.of(schedule), np.int32(budget), stop_array, sampler)
-    engine = Engine(model, schedule, params, size, stopwatch or Stopwatch(), until)
-    shared, replies = shared_prefix(rows, _WORTH_SHARING), dict[int, Completion]()
-    with on_mesh(model.mesh):
-        prefix = engine.read_prefix(rows[0][:shared]) if shared else None
-        for batch in by_length(lengths, size):
-            found = engine.answer(prefix, [rows[index][shared:] for index in batch], seeds[batch])
-            replies.update(zip(batch, found, strict=True))
-    return [
-        Completion(list(takewhile(lambda token: token not in stops, ids)), extra_passes)
-        for ids, extra_passes in map(replies.__getitem__, range(len(rows)))
-    ]
+        yield {index: Completion([]) for index in range(len(rows))}
+        return
+    longest, order = max(map(len, rows)), depth_first(rows, SHORTEST_SHARED)
+    model.config.check_context(longest, budget)
+    distinct = sum(new_tokens([rows[index] for index in order]))
+    workload = Workload.of(schedule, longest, budget, len(rows), distinct)
+    limits = Footprint(Placement.of(model)).limits(workload, batch_size)
+    engine = Engine(model, schedule, limits, stops, sampler, seeds, stopwatch or Stopwatch())
+    replies = Scheduler(
+        rows, order, Stopping(budget, frozenset(stops), until), limits, engine
+    ).run()
+    while True:
+        with on_mesh(model.mesh):  # which must not be in force while the caller runs
+            ended = next(replies, None)
+        if ended is None:
+            return
+        yield ended

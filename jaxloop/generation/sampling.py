@@ -32,16 +32,16 @@ class Sampler:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
         return cls(temperature, None if top_k is None else int(top_k), top_p)
 
-    def choose(self, logits: jax.Array, keys: ArrayLike, index: jax.Array) -> jax.Array:
-        """Token number `index` of each row, from `logits` [batch, vocab] and that row's key."""
+    def choose(self, logits: jax.Array, keys: ArrayLike, numbers: ArrayLike) -> jax.Array:
+        """Each row's token of that number, from `logits` [replicas, rows, vocab] and its key."""
         if self.temperature == 0:
             return jnp.argmax(logits, axis=-1).astype(jnp.int32)
 
-        def draw(data: ArrayLike, logits: jax.Array) -> jax.Array:
+        def draw(data: ArrayLike, number: ArrayLike, logits: jax.Array) -> jax.Array:
             key = jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
-            return jax.random.categorical(jax.random.fold_in(key, index), logits)
+            return jax.random.categorical(jax.random.fold_in(key, number), logits)
 
-        return jax.vmap(draw)(keys, self.filtered(logits)).astype(jnp.int32)
+        return jax.vmap(jax.vmap(draw))(keys, numbers, self.filtered(logits)).astype(jnp.int32)
 
     def filtered(self, logits: jax.Array) -> jax.Array:
         """The logits to draw from, minus infinity for the tokens that are ruled out."""

@@ -1,34 +1,34 @@
 """`score`: the log-probability of given continuations, under one schedule or many."""
 
-import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxloop.errors import InputError
-from jaxloop.generation.batching import as_token_lists, by_length, shared_prefix
-from jaxloop.generation.likelihood import ScoringBatch, advance, read, start
+from jaxloop.generation.batching import as_token_lists, in_groups
+from jaxloop.generation.likelihood import NO_READ, Text, Tree, read
+from jaxloop.generation.prefill import Prefiller
+from jaxloop.generation.prefix_tree import Chunk, Piece
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.generation.text import as_rows, chat_for, encode_pair, require_texts
 from jaxloop.model.decoder import Model
+from jaxloop.model.recurrence import Carry
 from jaxloop.model.step_table import StepTable
-from jaxloop.runtime.buckets import rows_a_device
-from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.footprint import FORKED_CHUNKS, Footprint, Workload
 from jaxloop.runtime.hosts import require_same_call, to_host
+from jaxloop.runtime.limits import Limits
 from jaxloop.runtime.placement import Placement
-from jaxloop.runtime.sharding import data_size, on_mesh
+from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
 
 Ids = Sequence[Sequence[int]]
 
-_WORTH_SHARING = 48  # the tokens that sharing a prefix must save, to repay its own matmuls
-
 
 class Scored(NamedTuple):
-    """One batch under one schedule."""
+    """The pairs that one chunk completes, under one schedule."""
 
     schedule: Schedule
     rows: list[int]
@@ -56,7 +56,7 @@ def score(
             is, so begin a new word with a space; a space that ends the prompt is scored with it.
             Under `@on=prompt` it is the reply.
         schedule: The order of the layers; by default the plain model.
-        batch_size: By default chosen from the free memory.
+        batch_size: Read at most about so many pairs' tokens at once. By default, as memory allows.
         tokenizer: A transformers tokenizer, for texts; by default that of the model's checkpoint.
         chat: Put each prompt into the chat template, so that its continuation starts the reply.
 
@@ -97,11 +97,10 @@ def score_each(
     *,
     all_prompt: bool = False,
 ) -> Iterator[Scored]:
-    """Every schedule on every batch, through one program for each update rule.
+    """Every schedule on every pair, with each distinct token computed once for each.
 
-    The plain model runs once on a batch, and each schedule forks from its state at the step where
-    the two part. The tokens that all prompts begin with are read once for a batch. With
-    `all_prompt`, `@on=prompt` loops the continuations' tokens too.
+    With several schedules the plain model runs once, and each forks from its state at the step
+    where the two part. With `all_prompt`, `@on=prompt` loops the continuations' tokens too.
     """
     prompt_ids, continuation_ids = checked_pairs(model, prompts, continuations)
     names = list(map(str, schedules))
@@ -110,29 +109,23 @@ def score_each(
     )
     if not prompt_ids:
         return
-    plain = Schedule.parse(None, model.config.num_layers)
-    size, shared = batching(model, prompt_ids, continuation_ids, [plain, *schedules], batch_size)
-    data, run = data_size(model.mesh), stopwatch.run if stopwatch else operator.call
-    groups, temperatures_array = _forks(plain, schedules), np.asarray(temperatures, np.float32)
-    for rows in by_length(
-        [len(a) + len(b) for a, b in zip(prompt_ids, continuation_ids, strict=True)], size
-    ):
-        padded = data * rows_a_device(len(rows), size, data)
-        batch = ScoringBatch.of(
-            [prompt_ids[r] for r in rows], [continuation_ids[r] for r in rows], shared, padded
-        )
-        if all_prompt:
-            batch = batch._replace(is_reply=np.zeros_like(batch.is_reply))
+    as_reply = not all_prompt and any(step.on_prompt for s in schedules for step in s.steps)
+    pairs = enumerate(zip(prompt_ids, continuation_ids, strict=True))
+    tree = Tree({row: Text.of(*pair, as_reply=as_reply) for row, pair in pairs})
+    longest = max(len(each.tokens) for each in tree.texts.values())
+    workload = Workload.to_score(schedules, longest, len(prompt_ids), tree.size)
+    limits = Footprint(Placement.of(model)).limits(workload, batch_size)
+    scorer = _Scorer(model, limits, np.asarray(temperatures, np.float32), stopwatch or Stopwatch())
+    if len(schedules) == 1:
+        (table,) = StepTable.padded([schedules[0].steps], schedules[0].rule)
+        yield from scorer.finish(tree, tree.chunks(limits), _Fork(0, schedules[0], table), {})
+        return
+    # The plain model's state is kept for each token, so a large tree is taken in parts.
+    groups = _forks(Schedule.parse(None, model.config.num_layers), schedules)
+    parts = -(-tree.size // (FORKED_CHUNKS * limits.chunk * limits.replicas))
+    for part in map(Tree, filter(None, tree.split(parts))):
         for trunk, forks in groups:
-            with on_mesh(model.mesh):
-                carry, reached = run(start, model, batch, trunk), 0
-            for fork, schedule, table in forks:
-                with on_mesh(model.mesh):
-                    carry = run(advance, model, batch, trunk, (reached, fork), carry)
-                    final = run(advance, model, batch, table, (fork, len(schedule.path)), carry)
-                    results = to_host(run(read, model, batch, final, temperatures_array))
-                reached = fork
-                yield Scored(schedule, rows, *(each[..., : len(rows)] for each in results))
+            yield from scorer.forked(part, trunk, forks)
 
 
 def checked_pairs(
@@ -148,26 +141,6 @@ def checked_pairs(
     return prompt_ids, continuation_ids
 
 
-def batching(
-    model: Model,
-    prompt_ids: Sequence[np.ndarray],
-    continuation_ids: Sequence[np.ndarray],
-    schedules: Sequence[Schedule],
-    batch_size: int | None,
-    *,
-    trained: bool = False,
-) -> tuple[int, int]:
-    """The size of a batch, and the length of the prefix that its rows share."""
-    longest = max(
-        len(prompt) + len(end) for prompt, end in zip(prompt_ids, continuation_ids, strict=True)
-    )
-    workload = Workload.to_score(
-        schedules, longest, max(1, *map(len, continuation_ids)), trained=trained
-    )
-    size = Footprint(Placement.of(model)).batch_size(workload, len(prompt_ids), batch_size)
-    return size, shared_prefix(prompt_ids, _WORTH_SHARING)
-
-
 def _require_as_many(prompts: Sequence[Any], continuations: Sequence[Any]) -> None:
     if len(prompts) != len(continuations):
         raise InputError(
@@ -181,6 +154,50 @@ class _Fork(NamedTuple):
     table: StepTable
 
 
+class _Scorer:
+    def __init__(self, model: Model, limits: Limits, temperatures: np.ndarray, watch: Stopwatch):
+        self._mesh, self._limits, self._temperatures = model.mesh, limits, temperatures
+        self._prefiller, self._run = Prefiller(model, limits.prefill_slots, watch), watch.run
+
+    def forked(self, tree: Tree, trunk: StepTable, forks: Sequence[_Fork]) -> Iterator[Scored]:
+        chunks, carries, reached = list(tree.chunks(self._limits)), dict[int, Carry](), 0
+        for fork in forks:
+            if reached < fork.step:
+                with on_mesh(self._mesh):
+                    for at, (chunk, _) in enumerate(chunks):
+                        bounds = reached, fork.step
+                        carries[at] = self._prefiller.run(chunk, trunk, bounds, carries.get(at))
+                reached = fork.step
+            yield from self.finish(tree, chunks, fork, carries)
+
+    def finish(
+        self,
+        tree: Tree,
+        chunks: Iterable[tuple[Chunk, list[Piece]]],
+        fork: _Fork,
+        carries: dict[int, Carry],
+    ) -> Iterator[Scored]:
+        """Run a schedule from its fork. `carries` has each chunk's state there, if past step 0."""
+        count, bounds = max(tree.texts) + 1, (fork.step, len(fork.schedule.steps))
+        totals, greedy = np.zeros((count, len(self._temperatures))), np.ones(count, bool)
+        weights = self._prefiller.weights
+        for at, (chunk, pieces) in enumerate(chunks):
+            with on_mesh(self._mesh):
+                last = self._prefiller.run(chunk, fork.table, bounds, carries.get(at))
+                wanted = tree.reads(pieces, self._limits.replicas)
+                for reads in in_groups(wanted, self._limits.reads, NO_READ):
+                    found = self._run(read, weights, last.hidden, reads, self._temperatures)
+                    (each, is_likeliest), is_real = to_host(found), reads[..., 2] >= 0
+                    np.add.at(totals, reads[is_real, 2], each[:, is_real].T)
+                    np.logical_and.at(greedy, reads[is_real, 2], is_likeliest[is_real])
+                passes = self._prefiller.extra_passes(chunk, last)
+            if ended := [piece for piece in pieces if piece.is_last]:
+                rows = [piece.sequence for piece in ended]
+                extra = np.array([passes[p.replica, p.cache_positions].sum() for p in ended])
+                sums = totals[rows].T.astype(np.float32)
+                yield Scored(fork.schedule, rows, sums, greedy[rows], extra)
+
+
 def _forks(plain: Schedule, schedules: Sequence[Schedule]) -> list[tuple[StepTable, list[_Fork]]]:
     """For each update rule, the plain model's table and its schedules, earliest fork first."""
     by_rule = defaultdict(list)
@@ -188,12 +205,14 @@ def _forks(plain: Schedule, schedules: Sequence[Schedule]) -> list[tuple[StepTab
         by_rule[schedule.rule].append(schedule)
     groups = []
     for rule, group in by_rule.items():
-        trunk, *tables = StepTable.same_shape([plain, *group], rule)
-        forks = map(_Fork, (_steps_in_common(plain, each) for each in group), group, tables)
+        trunk, *tables = StepTable.padded([each.steps for each in (plain, *group)], rule)
+        forks = map(_Fork, (_fork_step(plain, each) for each in group), group, tables)
         groups.append((trunk, sorted(forks, key=lambda fork: fork.step)))
     return groups
 
 
-def _steps_in_common(first: Schedule, second: Schedule) -> int:
-    pairs = zip(first.steps, second.steps, strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+def _fork_step(plain: Schedule, schedule: Schedule) -> int:
+    """The plain model's keys and values are not kept, so it forks before any that it reuses."""
+    reused = {step.slot for step in schedule.steps if step.reuses_kv}
+    pairs = zip(plain.steps, schedule.steps, strict=False)
+    return len(list(takewhile(lambda p: p[0] == p[1] and p[1].slot not in reused, pairs)))

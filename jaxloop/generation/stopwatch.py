@@ -14,6 +14,12 @@ class Stopwatch:
     run_seconds: float = 0.0
     by_program: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
+    def lap(self) -> tuple[float, float]:
+        """The seconds spent compiling and running, after which both start again from 0."""
+        seconds = self.compile_seconds, self.run_seconds
+        self.compile_seconds = self.run_seconds = 0.0
+        return seconds
+
     def run(self, function: Any, *arguments: Any, **static: Any) -> Any:
         started = perf_counter()
         program = function.lower(*arguments, **static).compile()  # JAX caches both stages

@@ -1,4 +1,6 @@
-"""Causal dot-product attention, blockwise or fused. Neither makes a time x time array."""
+"""Attention over a tree of tokens, blockwise or fused. A padded sequence is the simplest tree."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -8,120 +10,177 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxloop.model.kv_cache import KV
 from jaxloop.model.layers import contract
-from jaxloop.model.positions import Positions
 from jaxloop.runtime import backend
-from jaxloop.runtime.sharding import sharding_for
+from jaxloop.runtime.sharding import BY_HEAD, BY_ROW, on_each_device
 
 Kernel = Literal["cudnn", "xla"]
 # (start, size) -> the keys and the values at `size` cache positions from `start`.
-ReadKV = Callable[[ArrayLike, int], tuple[jax.Array, jax.Array]]
+ReadKV = Callable[[ArrayLike, int], KV]
 
-_FLOOR = float(jnp.finfo(jnp.float32).min)  # finite, so a token that sees nothing gives no NaN
+FLOOR = float(jnp.finfo(jnp.float32).min)  # finite, so a token that sees nothing gives no NaN
+_FUSED_QUERIES = 512  # in one call of a fused kernel, which leaves out the keys that follow them
 
 
 class QKV(NamedTuple):
     queries: jax.Array  # [batch, heads, time, head_dim]
-    keys: jax.Array  # [batch, kv_heads, head_dim, time]: a CPU multiplies by this order far faster
+    keys: jax.Array  # [batch, kv_heads, head_dim, time]
     values: jax.Array  # [batch, kv_heads, time, head_dim]
 
-    def read(self, start: ArrayLike, size: int) -> tuple[jax.Array, jax.Array]:
-        keys = jax.lax.dynamic_slice_in_dim(self.keys, start, size, axis=3)
-        return keys, jax.lax.dynamic_slice_in_dim(self.values, start, size, axis=2)
+    @property
+    def kv(self) -> KV:
+        return self.keys.mT, self.values
 
-    def after(self, keys: jax.Array, values: jax.Array) -> "QKV":
-        """With a shared prefix's keys and values, which have one row, before each row's own."""
-        keys, values = (jnp.repeat(x, len(self.keys), axis=0) for x in (keys, values))
-        keys, values = jnp.append(keys, self.keys, -1), jnp.append(values, self.values, -2)
+    def read(self, start: ArrayLike, size: int) -> KV:
+        keys, values = (jax.lax.dynamic_slice_in_dim(x, start, size, axis=2) for x in self.kv)
+        return keys, values
+
+    def with_finite_values(self) -> QKV:
+        """An overflow moves from a token's values to its key, where a mask can hide it.
+
+        A masked value is multiplied by 0, so a NaN there would reach other requests' tokens.
+        """
+        finite = jnp.isfinite(self.values).all(axis=-1, keepdims=True)
+        keys, values = jnp.where(finite.mT, self.keys, jnp.nan), jnp.where(finite, self.values, 0)
         return QKV(self.queries, keys, values)
 
 
-class _SoftmaxSums(NamedTuple):
+class TreeMask(NamedTuple):
+    """Which keys each query sees, where the queries are a tree's tokens in depth-first order.
+
+    The first keys are the queries' own, and any others are of the tokens before them all. A key is
+    seen by the queries from its `starts` to before its `ends`: itself and its descendants.
+    """
+
+    starts: jax.Array  # int32 [keys]
+    ends: jax.Array  # int32 [batch, keys]; 0 for padding
+    position_ids: jax.Array  # int32 [batch, keys]
+    blocks: jax.Array  # bool [query blocks, key blocks]: where any query sees any key
+
+    @classmethod
+    def of(cls, ends: ArrayLike, position_ids: ArrayLike) -> TreeMask:
+        """`position_ids` are the queries'. The other keys are a path from the root, in order."""
+        ends, position_ids = jnp.asarray(ends), jnp.asarray(position_ids)
+        (batch, time), width = position_ids.shape, ends.shape[1]
+        starts = jnp.pad(jnp.arange(time), (0, width - time))
+        on_path = jnp.broadcast_to(jnp.arange(width - time), (batch, width - time))
+        queries, keys = backend.attention_blocks(time, width)
+        firsts = jnp.arange(0, time, queries)[:, None]
+        seen = (starts < firsts + queries) & (ends.max(axis=0) > jnp.maximum(firsts, starts))
+        blocks = jnp.pad(seen, [(0, 0), (0, -width % keys)]).reshape(len(seen), -1, keys)
+        return cls(starts, ends, jnp.hstack([position_ids, on_path]), blocks.any(axis=-1))
+
+    @classmethod
+    def causal(cls, mask: jax.Array) -> TreeMask:
+        """For whole sequences, with False for padding, which changes no token's position id."""
+        return cls.of(mask * mask.shape[1], jnp.cumsum(mask, axis=1) - 1)
+
+    def seen(self, queries: jax.Array, keys: jax.Array, window: jax.Array | None) -> jax.Array:
+        """Bool [batch, queries, keys], for those with these indices."""
+        seen = (self.starts[keys] <= queries[:, None]) & (
+            queries[:, None] < self.ends[:, None, keys]
+        )
+        if window is not None:
+            seen &= self.position_ids[:, queries, None] - self.position_ids[:, None, keys] < window
+        return seen
+
+
+class SoftmaxSums(NamedTuple):
     """The running sums of an online softmax, over the keys so far."""
 
     peak: jax.Array  # the highest score, which is subtracted from every score
     weight: jax.Array  # the softmax's denominator
     output: jax.Array  # its numerator: the weighted sum of the values
 
-    def merged(self, other: "_SoftmaxSums") -> "_SoftmaxSums":
+    @classmethod
+    def of_no_keys(cls, queries: jax.Array) -> SoftmaxSums:
+        zeros = jnp.zeros(queries.shape, jnp.float32)
+        return cls(zeros[..., :1] + FLOOR, zeros[..., :1], zeros)
+
+    @property
+    def mean(self) -> jax.Array:
+        return self.output / jnp.where(self.weight == 0, 1, self.weight)
+
+    def merged(self, other: SoftmaxSums) -> SoftmaxSums:
         peak = jnp.maximum(self.peak, other.peak)
         a, b = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
-        return _SoftmaxSums(
+        return SoftmaxSums(
             peak, a * self.weight + b * other.weight, a * self.output + b * other.output
         )
 
 
-def attend(qkv: QKV, read: ReadKV, positions: Positions) -> jax.Array:
+def attend(qkv: QKV, read: ReadKV, mask: TreeMask, window: jax.Array | None = None) -> jax.Array:
     """Attention's output, in the queries' shape, with scores in float32.
 
-    It takes the keys a block at a time, and stops after the last block that a query can see. The
+    It takes the queries and the keys a block at a time, so it makes no time x time array. The
     queries are grouped by their key/value head, so keys and values are never repeated.
     """
-    batch, _, time, head_dim = qkv.queries.shape
-    grouped = qkv.queries.reshape(batch, qkv.keys.shape[1], -1, time, head_dim)
-    width = positions.mask.shape[1]
-    size, first = backend.keys_at_once(time, width), positions.window_starts()
+    (batch, heads, time, head_dim), width = qkv.queries.shape, len(mask.starts)
+    q_size, k_size = backend.attention_blocks(time, width)
 
-    def block(index: ArrayLike) -> _SoftmaxSums:
-        start = jnp.minimum(index * size, width - size)  # the last block may overlap another
-        keys, values = read(start, size)
-        key_positions = start + jnp.arange(size)
-        in_range = (index * size <= key_positions) & (
-            key_positions <= positions.cache_positions[:, None]
-        )
-        real = jax.lax.dynamic_slice_in_dim(positions.mask, start, size, axis=1)
-        seen = in_range & real[:, None]
-        if first is not None:
-            seen &= first[..., None] <= key_positions
-        scores = contract("bhgtd,bhds->bhgts", grouped, keys) * head_dim**-0.5
-        scores = jnp.where(seen[:, None, None], scores, _FLOOR)
+    def block(queries: jax.Array, first: ArrayLike, index: ArrayLike) -> SoftmaxSums:
+        start = jnp.minimum(index * k_size, width - k_size)  # the last block may overlap another
+        (keys, values), key_indices = read(start, k_size), start + jnp.arange(k_size)
+        seen = mask.seen(jnp.arange(q_size) + first, key_indices, window)
+        seen &= index * k_size <= key_indices
+        scores = contract("bhgtd,bhsd->bhgts", queries, keys) * head_dim**-0.5
+        scores = jnp.where(seen[:, None, None], scores, FLOOR)
         peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         output = contract("bhgts,bhsd->bhgtd", weights.astype(values.dtype), values)
-        return _SoftmaxSums(peak, weights.sum(axis=-1, keepdims=True), output)
+        return SoftmaxSums(peak, weights.sum(axis=-1, keepdims=True), output)
 
-    if size == width:
-        sums = block(0)
-    else:
-        # With several queries it visits every block, as a gradient needs a static trip count.
-        last = width - 1 if time > 1 else positions.cache_positions[-1]
-        zeros = jnp.zeros(grouped.shape, jnp.float32)
-        nothing = _SoftmaxSums(zeros[..., :1] + _FLOOR, zeros[..., :1], zeros)
-        add = jax.checkpoint(lambda index, sums: sums.merged(block(index)))
-        sums = jax.lax.fori_loop(0, last // size + 1, add, nothing)
-    return (sums.output / sums.weight).astype(grouped.dtype).reshape(qkv.queries.shape)
+    @jax.checkpoint
+    def over_keys(queries: jax.Array, first: ArrayLike, needed: jax.Array) -> jax.Array:
+        if k_size == width:
+            return block(queries, first, 0).mean
+
+        @jax.checkpoint
+        def add(index: jax.Array, sums: SoftmaxSums) -> SoftmaxSums:
+            def added() -> SoftmaxSums:
+                return sums.merged(block(queries, first, index))
+
+            return jax.lax.cond(needed[index], added, lambda: sums) if backend.skips() else added()
+
+        sums: SoftmaxSums = jax.lax.fori_loop(0, len(needed), add, SoftmaxSums.of_no_keys(queries))
+        return sums.mean
+
+    padded = jnp.pad(qkv.queries, [(0, 0), (0, 0), (0, -time % q_size), (0, 0)])
+    grouped = padded.reshape(batch, qkv.keys.shape[1], -1, len(mask.blocks), q_size, head_dim)
+    by_block = jnp.moveaxis(grouped, 3, 0), jnp.arange(0, time, q_size), mask.blocks
+    output = jnp.moveaxis(jax.lax.map(lambda each: over_keys(*each), by_block), 0, 3)
+    return output.reshape(batch, heads, -1, head_dim)[:, :, :time].astype(qkv.queries.dtype)
 
 
 def attend_fused(
-    qkv: QKV, read: ReadKV, positions: Positions, kernel: Kernel, mesh: Mesh | None
+    qkv: QKV,
+    read: ReadKV,
+    mask: TreeMask,
+    window: jax.Array | None,
+    kernel: Kernel,
+    mesh: Mesh | None,
 ) -> jax.Array:
-    """`attend` by a fused kernel, which each device runs on its own rows and heads.
+    """`attend` by a fused kernel, which each device runs on its own rows and heads."""
 
-    Such a kernel takes padding only as a time x time bias. So each row's real tokens are moved to
-    its front, where the causal rule alone hides the padding from them.
-    """
+    def fused(queries: jax.Array, keys: jax.Array, values: jax.Array, seen: jax.Array) -> jax.Array:
+        # The kernel adds its mask to the scores, which would not hide a key that has overflowed.
+        finite = jnp.isfinite(keys).all(axis=(1, 3), keepdims=True)
+        q, k, v = (x.swapaxes(1, 2) for x in (queries, jnp.where(finite, keys, 0), values))
+        output = jax.nn.dot_product_attention(q, k, v, mask=seen, implementation=kernel)
+        return jnp.where((seen & ~finite.mT).any(-1, keepdims=True), jnp.nan, output.swapaxes(1, 2))
 
-    def fused(
-        qkv: QKV, key_order: jax.Array, query_order: jax.Array, position_ids: jax.Array
-    ) -> jax.Array:
-        queries = _pick(qkv.queries.swapaxes(1, 2), query_order)
-        keys, values = (_pick(x.swapaxes(1, 2), key_order) for x in (qkv.keys.mT, qkv.values))
-        output = jax.nn.dot_product_attention(
-            queries, keys, values, is_causal=True, implementation=kernel
+    time, width, outputs = qkv.queries.shape[2], len(mask.starts), []
+    kv, local = read(0, width), on_each_device(fused, mesh, (*[BY_HEAD] * 3, BY_ROW), BY_HEAD)
+    for start in range(0, time, _FUSED_QUERIES):
+        stop = min(start + _FUSED_QUERIES, time)
+        keys, values, indices = (
+            jnp.concatenate([x[..., :stop, :], x[..., time:, :]], axis=-2)
+            for x in (*kv, jnp.arange(width)[:, None])
         )
-        return _pick(output, position_ids).swapaxes(1, 2)
-
-    qkv = QKV(qkv.queries, *read(0, positions.mask.shape[1]))
-    if mesh is not None:
-        by_head = sharding_for(mesh, qkv.keys.shape, ("batch", "heads", None, None)).spec
-        by_row = sharding_for(mesh, positions.mask.shape, ("batch", None)).spec
-        specs = by_head, by_row, by_row, by_row
-        fused = jax.shard_map(fused, mesh=mesh, in_specs=specs, out_specs=by_head, check_vma=False)
-    order = jnp.argsort(~positions.mask, axis=1, stable=True)  # where each moved token came from
-    return fused(qkv, order, order - positions.cache_positions[0], positions.position_ids)
-
-
-def _pick(x: jax.Array, at: jax.Array) -> jax.Array:
-    """`x[row, at[row]]` for each row. Indices out of range are clipped; their results go unused."""
-    picked: jax.Array = jax.vmap(lambda row, at: jnp.take(row, at, axis=0, mode="clip"))(x, at)
-    return picked
+        own = jnp.arange(start, stop)
+        seen = mask.seen(own, indices[:, 0], window) | (
+            own[:, None] == indices[:, 0]
+        )  # padding too
+        outputs.append(local(qkv.queries[:, :, start:stop], keys, values, seen[:, None]))
+    return jnp.concatenate(outputs, axis=2)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxloop.model import rope
 from jaxloop.model.attention import Attention
-from jaxloop.model.attention_kernels import QKV, attend
+from jaxloop.model.attention_kernels import QKV, TreeMask, attend
 from jaxloop.model.config import Config
 from jaxloop.model.inputs import as_mask
 from jaxloop.model.layers import RMSNorm
@@ -74,9 +74,8 @@ class Block(nnx.Module):
             True
         """
         x, block = jnp.asarray(x), self if layer is None else as_layer(self, layer)
-        positions = positions_for(block, as_mask(attention_mask, x.shape[:2]))
-        qkv = block.project_qkv(x, positions)
-        return block.finish(x, attend(qkv, qkv.read, positions), (1, 1)).astype(x.dtype)
+        attn_output = attend_alone(block, x, as_mask(attention_mask, x.shape[:2]))
+        return block.finish(x, attn_output, (1, 1)).astype(x.dtype)
 
     def project_qkv(self, x: jax.Array, positions: Positions) -> QKV:
         """The first half: the queries, keys and values of `x` [batch, time, hidden], after RoPE.
@@ -122,10 +121,13 @@ def as_layer(block: Block, index: ArrayLike) -> Block:
     return copy
 
 
-def positions_for(block: Block, mask: jax.Array) -> Positions:
-    """For a layer that runs alone, on whole sequences."""
+def attend_alone(block: Block, x: jax.Array, mask: ArrayLike) -> jax.Array:
+    """The first half and attention, for a layer that runs alone on whole sequences."""
     specs = list(map(block.attention_spec, range(block.config.num_layers)))
-    return Positions.of(specs, mask, 0, mask.shape[1])._replace(layer=block.layer_index)
+    tree = TreeMask.causal(jnp.asarray(mask))
+    positions = Positions.of(specs, tree.position_ids, x.shape[1])._replace(layer=block.layer_index)
+    qkv = QKV(*block.project_qkv(x, positions))
+    return attend(qkv, qkv.read, tree, positions.window)
 
 
 def is_variable(node: object) -> bool:

@@ -1,16 +1,17 @@
-"""The passes through a whole model: over all of a text, a prefill, and a decoding step."""
+"""The parts of a pass through a whole model, and the pass over all of a text."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxloop.model.attention_kernels import Kernel
-from jaxloop.model.kv_cache import KVCache
+from jaxloop.model.attention_kernels import TreeMask
+from jaxloop.model.kv_cache import KVCache, cache_shape
 from jaxloop.model.layouts import abstract_layers
+from jaxloop.model.paged_attention import PageTable
 from jaxloop.model.positions import Positions
 from jaxloop.model.recurrence import Carry, Context, run_steps
 from jaxloop.model.step_table import StepTable
@@ -21,15 +22,7 @@ if TYPE_CHECKING:
     from jaxloop.model.decoder import Model
 
 
-class Output(NamedTuple):
-    """The result of a prefill or a decoding step."""
-
-    logits: jax.Array  # float32 [batch, vocab], for the next token
-    cache: KVCache
-    extra_passes: jax.Array  # int32 [batch]: see `Carry.extra_passes`
-
-
-def embed(model: Model, ids: ArrayLike, mask: ArrayLike) -> jax.Array:
+def embed(model: Model, ids: ArrayLike, mask: ArrayLike = True) -> jax.Array:
     hidden = model.embed_tokens.rows(jnp.where(mask, ids, 0))  # padding may hold any id
     return constrain(hidden, model.mesh, ("batch", None, None))
 
@@ -40,34 +33,27 @@ def head(model: Model, hidden: jax.Array) -> jax.Array:
     return constrain(table(model.norm(hidden)), model.mesh, ("batch", None, "vocab"))
 
 
-def positions_in(model: Model, mask: jax.Array, start: jax.Array | int, time: int) -> Positions:
+def head_at(model: Model, hidden: jax.Array, positions: ArrayLike) -> jax.Array:
+    """`head` at some positions [batch, n] of each row."""
+    return head(model, jnp.take_along_axis(hidden, jnp.asarray(positions)[..., None], axis=1))
+
+
+def context_for(
+    model: Model, visible: TreeMask | PageTable, position_ids: ArrayLike, longest: int
+) -> Context:
+    """For tokens of sequences that have at most `longest`."""
     blocks = abstract_layers(model.layers, model.config.num_layers)
     specs = [block.attention_spec(index) for index, block in enumerate(blocks)]
-    return Positions.of(specs, mask, start, time)
+    return Context(model.layers, Positions.of(specs, position_ids, longest), model.mesh, visible)
 
 
-def context_for(model: Model, mask: ArrayLike, prefix: KVCache | Context | None = None) -> Context:
-    """For rows of tokens with this mask, which all follow the one row in `prefix`, if given."""
-    whole = jnp.asarray(mask)
-    batch, time = whole.shape
-    if prefix is not None:
-        whole = jnp.hstack([jnp.repeat(prefix.mask, batch, axis=0), whole])
-    positions = positions_in(model, whole, whole.shape[1] - time, time)
-    return Context(model.layers, positions, model.mesh, prefix)
-
-
-def empty_cache(model: Model, slots: int, mask: jax.Array, *, differentiable: bool) -> KVCache:
-    """With room for exactly the tokens of `mask` [batch, time]."""
-    dtype = cache_dtype(model.dtype, differentiable=differentiable)
-    cache = KVCache.empty(model.config, slots, len(mask), mask.shape[1], dtype)
-    return cache.with_mask(mask).sharded(model.mesh)
-
-
-def first_carry(model: Model, context: Context, table: StepTable, hidden: jax.Array) -> Carry:
-    """For a pass that no decoding follows, which needs a KV cache only for `@cache=first`."""
+def first_carry(model: Model, table: StepTable, hidden: jax.Array) -> Carry:
+    """For a pass that nothing follows, which needs a KV cache only for `@cache=first`."""
     cache = None
     if table.uses("reuses_kv"):
-        cache = empty_cache(model, table.slots, context.mask, differentiable=True)
+        shape = cache_shape(model.config, table.slots, *hidden.shape[:2])
+        dtype = cache_dtype(model.dtype, differentiable=True)
+        cache = KVCache.empty(shape, dtype).sharded(model.mesh)
     return Carry.start(hidden, table, cache)
 
 
@@ -80,48 +66,7 @@ def forward(
         hidden = embed(model, inputs, mask)
     else:
         hidden = jnp.where(mask[..., None], inputs, embed(model, 0, mask))
-    context = context_for(model, mask)
-    first = first_carry(model, context, table, hidden)
-    last, states = run_steps(context, table, first, collect=collect)
+    tree = TreeMask.causal(mask)
+    context = context_for(model, tree, tree.position_ids, mask.shape[1])
+    last, states = run_steps(context, table, first_carry(model, table, hidden), collect=collect)
     return head(model, last.hidden) if states is None else jnp.concatenate([hidden[None], states])
-
-
-def prefill(
-    model: Model,
-    prefix: KVCache | None,
-    ids: jax.Array,
-    mask: jax.Array,
-    table: StepTable,
-    kernel: Kernel | None = None,
-) -> Output:
-    """Read prompts into a KV cache that just holds them.
-
-    `prefix` is such a cache of one row: the tokens that come before `ids` in every prompt.
-    """
-    context = context_for(model, mask, prefix)._replace(kernel=kernel)
-    cache = empty_cache(model, table.slots, context.mask, differentiable=False)
-    return _cached_pass(model, context, table, ids, mask, cache)
-
-
-def decode_step(model: Model, cache: KVCache, ids: jax.Array, table: StepTable) -> Output:
-    """Append tokens [batch, time] to the KV cache. The caller makes sure that they fit."""
-    mask = jnp.ones(ids.shape, bool)
-    cache = cache.with_mask(mask).sharded(model.mesh)
-    positions = positions_in(model, cache.mask, cache.filled, ids.shape[1])
-    context = Context(model.layers, positions, model.mesh)
-    return _cached_pass(model, context, table, ids, mask, cache)
-
-
-def _cached_pass(
-    model: Model,
-    context: Context,
-    table: StepTable,
-    ids: jax.Array,
-    mask: jax.Array,
-    cache: KVCache,
-) -> Output:
-    last, _ = run_steps(context, table, Carry.start(embed(model, ids, mask), table, cache))
-    assert last.cache is not None
-    filled = (context.positions.cache_positions[-1] + 1).astype(jnp.int32)
-    logits = head(model, last.hidden[:, -1:])[:, 0]
-    return Output(logits, last.cache._replace(filled=filled), last.extra_passes(mask))

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.model.attention_kernels import QKV
 from jaxloop.model.config import Config
-from jaxloop.runtime.sharding import constrain
+from jaxloop.runtime.sharding import BY_HEAD, constrain
 
 CACHE_AXES = ("batch", "heads", None, None)
 
+KV = tuple[jax.Array, jax.Array]  # keys and values, each [batch, kv_heads, tokens, head_dim]
 # One array with a leading axis of slots or, for unrolled steps, an array for each slot.
 Slots = jax.Array | tuple[jax.Array, ...]
 
@@ -24,21 +24,22 @@ def cache_shape(config: Config, slots: int, batch: int, capacity: int) -> tuple[
 
 
 class KVCache(NamedTuple):
-    """The keys and values so far. Prompts are padded on the left, so all rows write in step."""
+    """Storage alone: a `TreeMask` or a `PageTable` says which token is where.
 
-    keys: Slots  # a slot is [batch, kv_heads, head_dim, capacity]
-    values: Slots  # a slot is [batch, kv_heads, capacity, head_dim]
-    mask: jax.Array  # bool [batch, capacity]: the cache positions that hold a real token
-    filled: jax.Array  # int32 []: the next cache position to write
+    `take` and `put` run on one device, whose share of the cache has one row.
+    """
+
+    keys: Slots  # a slot is [batch, kv_heads, capacity, head_dim]
+    values: Slots
 
     @classmethod
-    def empty(
-        cls, config: Config, slots: int, batch: int, capacity: int, dtype: DTypeLike
-    ) -> KVCache:
+    def empty(cls, shape: tuple[int, ...], dtype: DTypeLike, *, unrolled: bool = False) -> KVCache:
         """`dtype` is how it is stored, as `backend.cache_dtype` chooses."""
         # Zeros, because a masked NaN would still poison the product with the values.
-        zeros = jnp.zeros(cache_shape(config, slots, batch, capacity), dtype)
-        return cls(zeros.mT, zeros, jnp.zeros((batch, capacity), bool), jnp.int32(0))
+        zeros: Slots = jnp.zeros(shape, dtype)
+        if unrolled:
+            zeros = tuple(jnp.zeros(shape[1:], dtype) for _ in range(shape[0]))
+        return cls(zeros, zeros)
 
     @property
     def slots(self) -> int:
@@ -46,70 +47,83 @@ class KVCache(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        return self.mask.shape[1]
+        return int(jax.tree.leaves(self)[0].shape[-2])
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """How it is split, for `on_each_device`."""
+        return BY_HEAD if isinstance(self.keys, tuple) else PartitionSpec(None, *BY_HEAD)
 
     def sharded(self, mesh: Mesh | None) -> KVCache:
-        keys, values = jax.tree.map(lambda x: constrain(x, mesh, CACHE_AXES), self[:2])
-        return KVCache(keys, values, constrain(self.mask, mesh, ("batch", None)), self.filled)
+        return KVCache(*jax.tree.map(lambda x: constrain(x, mesh, CACHE_AXES), self))
 
-    def grown(self, capacity: int) -> KVCache:
-        def pad(x: jax.Array, axis: int) -> jax.Array:
-            widths = [(0, 0)] * x.ndim
-            widths[axis] = 0, capacity - self.capacity
-            return jnp.pad(x, widths)
+    def resized(self, capacity: int) -> KVCache:
+        """Cut short, or padded with zeros."""
 
-        keys = jax.tree.map(lambda x: pad(x, -1), self.keys)
-        values = jax.tree.map(lambda x: pad(x, -2), self.values)
-        return KVCache(keys, values, pad(self.mask, -1), self.filled)
+        def resize(x: jax.Array) -> jax.Array:
+            widths = [*[(0, 0, 0)] * (x.ndim - 2), (0, capacity - self.capacity, 0), (0, 0, 0)]
+            return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
 
-    def unstacked(self) -> KVCache:
-        return self._replace(keys=tuple(self.keys), values=tuple(self.values))
+        return KVCache(*jax.tree.map(resize, self))
 
-    def with_mask(self, mask: jax.Array) -> KVCache:
-        """Record which of the tokens about to be written are real. `mask` is [batch, time]."""
-        marks = jax.lax.dynamic_update_slice_in_dim(self.mask, mask, self.filled, axis=1)
-        return self._replace(mask=marks)
+    def read(self, slot: ArrayLike, start: ArrayLike, size: int) -> KV:
+        """`size` consecutive cache positions of a slot."""
 
-    def write(self, slot: ArrayLike, qkv: QKV) -> KVCache:
-        """Write new keys and values into a slot, at `filled`. XLA does it in place."""
-        keys = _written(self.keys, slot, self._as_stored(qkv.keys), (0, 0, 0, self.filled))
-        values = _written(self.values, slot, self._as_stored(qkv.values), (0, 0, self.filled, 0))
-        return self._replace(keys=keys, values=values)
+        def cut(slots: Slots) -> jax.Array:
+            array, index = _holding(slots, slot)
+            # One slice, or XLA would copy out the whole slot first.
+            sizes = 1, *array.shape[1:3], size, array.shape[4]
+            return _as_float(jax.lax.dynamic_slice(array, (index, 0, 0, start, 0), sizes)[0])
 
-    def write_or_drop(self, slot: ArrayLike, qkv: QKV) -> KVCache:
-        """`write` for a whole slot at once. It does nothing if the cache has no such slot."""
-        keys, values = jax.tree.map(
-            lambda slots, new: slots.at[slot].set(self._as_stored(new), mode="drop"),
-            (self.keys, self.values),
-            (qkv.keys, qkv.values),
-        )
-        return self._replace(keys=keys, values=values)
+        return cut(self.keys), cut(self.values)
 
-    def read(self, slot: ArrayLike, start: ArrayLike, size: int) -> tuple[jax.Array, jax.Array]:
-        """The keys and values at `size` cache positions of a slot."""
-        keys = _cut(self.keys, slot, start, size, -1)
-        values = _cut(self.values, slot, start, size, -2)
-        dtype = jnp.bfloat16 if keys.dtype == jnp.uint16 else keys.dtype
-        return keys.view(dtype), values.view(dtype)
+    def write(self, slot: ArrayLike, new: KV) -> KVCache:
+        """At the start of a slot. XLA does it in place."""
 
-    def _as_stored(self, x: jax.Array) -> jax.Array:
-        stored = self.keys[0].dtype if isinstance(self.keys, tuple) else self.keys.dtype
-        return x.view(stored) if stored == jnp.uint16 else x.astype(stored)
+        def written(slots: Slots, x: jax.Array) -> jax.Array:
+            assert not isinstance(slots, tuple)
+            return jax.lax.dynamic_update_slice(slots, _like(slots, x)[None], (slot, 0, 0, 0, 0))
+
+        return KVCache(*map(written, self, new))
+
+    def take(self, slot: ArrayLike, positions: jax.Array, run: int = 1) -> KV:
+        """The `run` tokens from each of `positions * run`: [1, kv_heads, positions * run, dim]."""
+
+        def taken(slots: Slots) -> jax.Array:
+            array, index = _holding(slots, slot)
+            size, _, heads, _, dim = array.shape
+            runs = array.reshape(size, heads, -1, run, dim)
+            found = runs.at[index, jnp.arange(heads)[:, None], positions].get(mode="clip")
+            return _as_float(found.reshape(1, heads, -1, dim))
+
+        return taken(self.keys), taken(self.values)
+
+    def put(self, slot: ArrayLike, positions: jax.Array, new: KV) -> KVCache:
+        """Write tokens at these cache positions, in place. One past the capacity is dropped."""
+
+        def written(slots: Slots, x: jax.Array) -> Slots:
+            array, index = _holding(slots, slot)
+            # Every leading axis has an index, or XLA would transpose the cache to scatter into it.
+            at = array.at[index, 0, jnp.arange(array.shape[2])[:, None], positions]
+            array = at.set(_like(array, x)[0], mode="drop")
+            if not isinstance(slots, tuple):
+                return array
+            return tuple(array[0] if at == slot else each for at, each in enumerate(slots))
+
+        return KVCache(*map(written, self, new))
 
 
-def _cut(slots: Slots, slot: ArrayLike, start: ArrayLike, size: int, axis: int) -> jax.Array:
+def _holding(slots: Slots, slot: ArrayLike) -> tuple[jax.Array, ArrayLike]:
+    """The array with a leading axis of slots that holds this one, and its index there."""
     if isinstance(slots, tuple):
         assert isinstance(slot, int)
-        return jax.lax.dynamic_slice_in_dim(slots[slot], start, size, axis)
-    # One slice, or XLA would copy out the whole slot first.
-    corner, sizes = [slot, 0, 0, 0, 0], [1, *slots.shape[1:]]
-    corner[axis], sizes[axis] = start, size
-    return jax.lax.dynamic_slice(slots, corner, sizes)[0]
+        return slots[slot][None], 0
+    return slots, slot
 
 
-def _written(slots: Slots, slot: ArrayLike, new: jax.Array, corner: tuple[ArrayLike, ...]) -> Slots:
-    if isinstance(slots, tuple):
-        assert isinstance(slot, int)
-        written = jax.lax.dynamic_update_slice(slots[slot], new, corner)
-        return (*slots[:slot], written, *slots[slot + 1 :])
-    return jax.lax.dynamic_update_slice(slots, new[None], (slot, *corner))
+def _as_float(stored: jax.Array) -> jax.Array:
+    return stored.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
+
+
+def _like(stored: jax.Array, x: jax.Array) -> jax.Array:
+    return x.view(stored.dtype) if stored.dtype == jnp.uint16 else x.astype(stored.dtype)

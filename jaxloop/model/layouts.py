@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -15,6 +16,8 @@ from jaxloop.runtime import backend
 
 T = TypeVar("T")
 
+_WORTH_VIEWING = 4 << 20  # the bytes of a layer whose copy costs more than code for each layer
+
 # `stacked`: one Block whose parameters have a leading axis of layers. `separate`: a Block for each.
 Layers = Block | nnx.List[Block]
 
@@ -24,6 +27,26 @@ def layer_at(layers: Layers, index: int) -> Block:
     if isinstance(layers, Block):
         return as_layer(jax.tree.map(lambda stacked: stacked[index], layers), index)
     return as_layer(layers[index], index)
+
+
+def without_slicing(layers: Layers, num_layers: int) -> Layers:
+    """Large stacked layers on one CPU device, as separate ones in the same memory.
+
+    XLA would copy each layer out of the stack at every step, which is a third of a decoding step.
+    """
+    arrays = jax.tree.leaves(layers)
+    if not isinstance(layers, Block) or not all(map(backend.can_view, arrays)):
+        return layers
+    if sum(array.nbytes for array in arrays) < num_layers * _WORTH_VIEWING:
+        return layers
+
+    def view(index: int, stacked: jax.Array) -> jax.Array:
+        array: jax.Array = jax.device_put(
+            np.asarray(stacked)[index], stacked.device, may_alias=True
+        )
+        return array
+
+    return nnx.List([jax.tree.map(partial(view, at), layers) for at in range(num_layers)])
 
 
 def abstract_layers(layers: Layers, num_layers: int) -> list[Block]:

@@ -1,4 +1,4 @@
-"""Where the tokens stand: their position ids, their RoPE angles, and which keys each may see."""
+"""Where the tokens stand: their position ids, their RoPE angles and their sliding windows."""
 
 from __future__ import annotations
 
@@ -26,45 +26,34 @@ class Positions(NamedTuple):
     Each layer's `AttentionSpec` is held as arrays, which a scan over the layers can index.
     """
 
-    mask: jax.Array  # bool [batch, keys]: the cache positions that hold a real token
-    cache_positions: jax.Array  # int32 [time]: those of the new tokens, which are consecutive
     position_ids: jax.Array  # int32 [batch, time]: the number of real tokens before each
     cos: jax.Array  # float32 [RoPE tables, batch, time, head_dim / 2]
     sin: jax.Array
     rope_tables: jax.Array | None  # int32 [layers]: the table that each uses, if there are several
-    windows: jax.Array | None  # int32 [layers], if any window is shorter than the keys
+    windows: jax.Array | None  # int32 [layers], if any window is shorter than the longest sequence
     layer: ArrayLike = 0  # the index of the layer that is running
 
     @classmethod
-    def of(
-        cls, specs: Sequence[AttentionSpec], mask: jax.Array, start: jax.Array | int, time: int
-    ) -> Positions:
-        """For `time` new tokens from cache position `start`. Padding changes no token's angles."""
-        ids = jax.lax.dynamic_slice_in_dim(jnp.cumsum(mask, axis=1) - 1, start, time, axis=1)
-        tables, width = list(dict.fromkeys(spec.rope for spec in specs)), mask.shape[1]
+    def of(cls, specs: Sequence[AttentionSpec], position_ids: ArrayLike, longest: int) -> Positions:
+        """For tokens of sequences that have at most `longest`."""
+        ids, tables = jnp.asarray(position_ids), list(dict.fromkeys(spec.rope for spec in specs))
         pairs = max(len(table.frequencies) if table else 1 for table in tables)
         inv_freqs, factors = zip(*(each or Rope((0.0,) * pairs) for each in tables), strict=True)
         angles = ids[..., None].astype(jnp.float32) * np.array(inv_freqs, np.float32)[:, None, None]
         factor = jnp.array(factors, np.float32)[:, None, None, None]
-        windows = [min(spec.window or width, width) for spec in specs]
+        windows = [min(spec.window or longest, longest) for spec in specs]
         return cls(
-            mask,
-            start + jnp.arange(time),
             ids,
             factor * jnp.cos(angles),
             factor * jnp.sin(angles),
             jnp.array([tables.index(spec.rope) for spec in specs]) if len(tables) > 1 else None,
-            jnp.array(windows) if min(windows) < width else None,
+            jnp.array(windows) if min(windows) < longest else None,
         )
 
-    def window_starts(self) -> jax.Array | None:
-        """Int32 [batch, time]: the first cache position that each token sees, skipping padding."""
-        if self.windows is None:
-            return None
-        tokens_so_far = jnp.cumsum(self.mask, axis=1)
-        left_behind = self.position_ids + 1 - self.windows[self.layer]
-        starts: jax.Array = jax.vmap(jnp.searchsorted)(tokens_so_far, left_behind + 1)
-        return starts
+    @property
+    def window(self) -> jax.Array | None:
+        """This layer's, or None if no layer's hides anything."""
+        return None if self.windows is None else self.windows[self.layer]
 
     def rotate(self, x: jax.Array) -> jax.Array:
         """This layer's RoPE on `x` [batch, heads, time, head_dim], computed in float32."""

@@ -1,4 +1,4 @@
-"""A schedule's steps as arrays, so that schedules of one length share a compiled program."""
+"""A schedule's steps as arrays, so that schedules share a compiled program."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxloop.runtime.limits import round_up
 from jaxloop.schedule import Schedule
 from jaxloop.schedule.steps import Step, count_slots
 from jaxloop.schedule.update_rule import UpdateRule
 
 _STATIC = {"static": True}
-_DEFAULTS = {name: value for name, value in Step._field_defaults.items() if name != "slot"}
+_PADDED_ROWS = 256  # a padded table has a multiple of this many
+_ALWAYS = ("layer", "slot")
 
 
 @jax.tree_util.register_dataclass
@@ -26,30 +28,22 @@ class StepTable:
     """
 
     columns: dict[str, Any]
-    slots: int = field(metadata=_STATIC)  # the KV cache's slots that decoding reads
-    total_slots: int = field(metadata=_STATIC)  # and those of @on=prompt's later passes
+    slots: int = field(default=0, metadata=_STATIC)  # for a pass that makes its own KV cache
     rule: UpdateRule | None = field(default=None, metadata=_STATIC)
     # If the program is to have code for every step: the same rows, as constants.
     unrolled: tuple[Step, ...] | None = field(default=None, metadata=_STATIC)
 
     @classmethod
     def of(cls, schedule: Schedule) -> StepTable:
-        return cls.same_shape([schedule], schedule.rule)[0]
+        (columns,) = _columns([schedule.steps], len(schedule.steps), _ALWAYS)
+        return cls(columns, count_slots(schedule.steps), schedule.rule)
 
     @classmethod
-    def for_decoding(cls, schedule: Schedule, *, unroll: bool = False) -> StepTable:
-        steps = schedule.reply_steps
-        (columns,) = _columns([steps])
-        rule = schedule.rule if "ends_pass" in columns else None
-        return cls(columns, schedule.slots, schedule.slots, rule, steps if unroll else None)
-
-    @classmethod
-    def same_shape(cls, schedules: Sequence[Schedule], rule: UpdateRule | None) -> list[StepTable]:
-        """Tables padded to one shape, for one program. Callers skip the padding with `bounds`."""
-        slots = max(schedule.slots for schedule in schedules)
-        total_slots = max(count_slots(schedule.steps) for schedule in schedules)
-        tables = _columns([schedule.steps for schedule in schedules])
-        return [cls(columns, slots, total_slots, rule) for columns in tables]
+    def padded(cls, paths: Sequence[Sequence[Step]], rule: UpdateRule | None) -> list[StepTable]:
+        """Tables of one shape, whatever their lengths and scales. `bounds` skip the padding."""
+        rows = round_up(max(map(len, paths)), _PADDED_ROWS)
+        tables = _columns(paths, rows, (*_ALWAYS, "scales"))
+        return [cls(columns, rule=rule if "ends_pass" in columns else None) for columns in tables]
 
     @property
     def size(self) -> int:
@@ -58,25 +52,23 @@ class StepTable:
     def uses(self, *columns: str) -> bool:
         return any(name in self.columns for name in columns)
 
-    def for_prefix(self) -> StepTable:
-        """A shared prefix keeps every slot, since the rest of a prompt attends to it throughout."""
-        return replace(self, slots=self.total_slots)
-
     def with_scales(self, scales: Any) -> StepTable:
         """`scales` is [steps, 2], and may be traced."""
         return replace(self, columns=self.columns | {"scales": scales})
 
 
-def _columns(schedules: Sequence[Sequence[Step]]) -> list[dict[str, np.ndarray]]:
-    longest = max(map(len, schedules))
+def _columns(
+    schedules: Sequence[Sequence[Step]], rows: int, always: Sequence[str]
+) -> list[dict[str, np.ndarray]]:
+    every, defaults = {step for steps in schedules for step in steps}, Step._field_defaults
     used = [
         name
         for name in Step._fields
-        if any(getattr(step, name) != _DEFAULTS.get(name) for steps in schedules for step in steps)
+        if name in always or any(getattr(step, name) != defaults[name] for step in every)
     ]
 
     def column(steps: Sequence[Step], name: str) -> np.ndarray:
-        padded = (*steps, *[Step(0)] * (longest - len(steps)))
+        padded = (*steps, *[Step(0)] * (rows - len(steps)))
         values = np.array([getattr(step, name) for step in padded])
         return values.astype({"i": np.int32, "f": np.float32, "b": bool}[values.dtype.kind])
 

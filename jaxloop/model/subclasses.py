@@ -8,8 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxloop.errors import InputError, quote
-from jaxloop.model.attention_kernels import QKV, attend
-from jaxloop.model.block import Block, as_layer, positions_for
+from jaxloop.model.block import Block, as_layer, attend_alone
 from jaxloop.model.config import Config
 
 
@@ -56,10 +55,8 @@ def traced_layer(block: Block) -> jax.stages.Traced:
 
     def run(block: Block, x: jax.Array, scales: jax.Array, index: jax.Array) -> jax.Array:
         first, second = (as_layer(jax.tree.map(lambda leaf: leaf, block), index) for _ in range(2))
-        positions = positions_for(first, jnp.ones(x.shape[:2], bool))
         before = _state_of(first, second)
-        qkv = QKV(*first.project_qkv(x, positions))
-        output = second.finish(x, attend(qkv, qkv.read, positions), scales)
+        output = second.finish(x, attend_alone(first, x, jnp.ones(x.shape[:2], bool)), scales)
         if _state_of(first, second) != before:
             raise ValueError("it writes to its own attributes or variables, which would be lost")
         if output.shape != x.shape:

@@ -74,6 +74,13 @@ def converts(dtype: DTypeLike) -> bool:
     return bool(dtype == jnp.int8 or (on_cpu() and dtype == jnp.bfloat16))
 
 
+def can_view(array: object) -> bool:
+    """Whether a part of it can be used in place, as an array of its own, and be faster so."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return False
+    return on_cpu() and len(array.devices()) == 1 and not converts(array.dtype)
+
+
 def working_bytes(dtype: np.dtype) -> int:
     """The bytes of a temporary number. Before JAX 0.11, a CPU widens bfloat16 to float32."""
     return 4 if on_cpu() and jax.__version_info__ < (0, 11) else dtype.itemsize
@@ -94,19 +101,38 @@ def most_rows() -> int:
     return 64 if on_cpu() else 256
 
 
-def prefill_tokens() -> int:
-    """The most tokens that one device prefills at once. A CPU is fastest within its caches."""
-    return 1024 if on_cpu() else 32_768
+def chunk_sizes() -> tuple[int, ...]:
+    """The tokens that one device may prefill at once. More would gain little speed."""
+    return (32, 128, 512) if on_cpu() else (128, 512, 2048)
 
 
-def keys_at_once(time: int, width: int) -> int:
-    """How many of `width` keys attention takes in a block, for `time` queries.
+def skips() -> bool:
+    """Whether attention skips the keys that no query sees, by a branch or a loop of traced length.
 
-    When decoding on an accelerator it is all of them, because a loop would wait for the host.
+    On a GPU either would wait for the host.
     """
-    if time > 1:
-        return min(width, 256)
-    return min(width, max(64, width // 8)) if on_cpu() else width
+    return on_cpu()
+
+
+def attention_blocks(time: int, width: int) -> tuple[int, int]:
+    """How many of `time` queries, and how many of `width` keys, attention takes at once."""
+    return (min(time, 64), min(width, 64)) if skips() else (time, min(width, 256))
+
+
+def pages_at_once(rows: int) -> int:
+    """The pages in each block, where attention `skips`: few enough to stay in a core's cache."""
+    return 8 if rows > 8 else 4
+
+
+def cache_slots(slots: int, layers: int) -> int:
+    """A CPU rounds them up, so that the plain model and its short loops share their programs."""
+    third = -(-layers // 3)
+    return layers + third * max(1, -(-(slots - layers) // third)) if on_cpu() else slots
+
+
+def product_dtype(dtype: DTypeLike) -> DTypeLike:
+    """For a product that could be rounded to `dtype`. A CPU is fastest with a float32 one."""
+    return jnp.float32 if on_cpu() else dtype
 
 
 def unrolls(steps: int, layers: int, budget: int, quantized: bool) -> bool:
@@ -120,8 +146,10 @@ def unrolls(steps: int, layers: int, budget: int, quantized: bool) -> bool:
 
 def attention_kernel(dtype: np.dtype, head_dim: int) -> Literal["cudnn"] | None:
     """The fused kernel for a prefill. cuDNN's takes half precision, on GPUs from Ampere on."""
-    device = jax.local_devices()[0]
-    if "cuda" not in device.client.platform_version.lower():
-        return None
-    suits = dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
-    return "cudnn" if suits and float(device.compute_capability) >= 8 else None
+    suits, device = (
+        dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128,
+        jax.local_devices()[0],
+    )
+    if "cuda" in device.client.platform_version.lower():
+        return "cudnn" if suits and float(device.compute_capability) >= 8 else None
+    return "cudnn" if suits and _assumed.get() == "gpu" else None

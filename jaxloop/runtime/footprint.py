@@ -1,9 +1,8 @@
-"""The memory plan: what a job needs, from the config alone, and the batch size that follows."""
+"""The memory plan: what a job needs, from the config alone, and the limits that follow."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,50 +13,68 @@ from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import InputError, require_integer
 from jaxloop.model.kv_cache import CACHE_AXES, cache_shape
 from jaxloop.runtime import backend, hosts
-from jaxloop.runtime.buckets import (
-    bucket_tokens,
-    cache_capacities,
-    prefill_rows,
-    round_up,
-    rows_a_device,
-)
+from jaxloop.runtime.limits import LOOKAHEAD, PAGE, Limits, bucket_rows, pages_for
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.steps import count_slots
 
-_SHARE = 0.6  # a default batch takes at most this much of the memory left after one row
-_SCORING_CACHES = 3  # at once: the plain model's, from which schedules fork, and two in `advance`
+FORKED_CHUNKS = 16  # those whose states a sweep keeps, for its schedules to fork from
+_SHARE = 0.8  # a job takes at most this much of the memory that one sequence leaves
+_TRAINED_CHUNKS = 4  # the most in a pass with a gradient, whose attention is quadratic
 
 
 class Workload(NamedTuple):
-    """The sizes of one sequence: a reply to generate, or else a continuation to score."""
+    """The sizes of one call, which generates replies or else scores continuations."""
 
     steps: int
-    prompt: int
+    prefill_slots: int  # of the KV cache
+    prompt: int  # the longest, with any continuation
+    sequences: int = 1
+    tokens: int | None = None  # the distinct ones in all; by default none are shared
     budget: int = 0
-    scored: int = 0  # the last tokens of `prompt` that are scored
-    trained: bool = False  # with a gradient, for which each step's input is kept
-    slots: int | None = None  # of the KV cache; by default one a step to generate, and 0 to score
+    slots: int = 0  # those that decoding needs
+    reply_steps: int = 0
+    forked: bool = False  # several schedules are scored
 
     @classmethod
-    def of(cls, schedule: Schedule, prompt: int, budget: int) -> "Workload":
-        return cls(len(schedule.path), prompt, budget, slots=schedule.slots)
+    def of(
+        cls,
+        schedule: Schedule,
+        prompt: int,
+        budget: int,
+        sequences: int = 1,
+        tokens: int | None = None,
+    ) -> "Workload":
+        return cls.to_score([schedule], prompt, sequences, tokens)._replace(
+            budget=budget, slots=schedule.slots, reply_steps=len(schedule.reply_steps)
+        )
 
     @classmethod
     def to_score(
-        cls, schedules: Sequence[Schedule], tokens: int, scored: int, *, trained: bool = False
+        cls,
+        schedules: Sequence[Schedule],
+        longest: int,
+        sequences: int = 1,
+        tokens: int | None = None,
     ) -> "Workload":
-        """Under any of these schedules. Only `@cache=first` keeps keys and values to score."""
-        reuses_kv = any(step.reuses_kv for each in schedules for step in each.steps)
-        slots = max(each.slots for each in schedules) if reuses_kv else None
-        return cls(max(len(each.path) for each in schedules), tokens, 0, scored, trained, slots)
+        steps = max(len(each.steps) for each in schedules)
+        slots, forked = max(count_slots(each.steps) for each in schedules), len(schedules) > 1
+        if forked:  # the plain model runs too
+            slots = max(slots, schedules[0].num_layers)
+        return cls(steps, slots, longest, sequences, tokens, forked=forked)
+
+    @property
+    def pages(self) -> int:
+        """Of one sequence that spends its budget."""
+        return pages_for(self.prompt + self.budget - 1) if self.budget > 1 else 0
 
 
 class Need(NamedTuple):
-    """Bytes beside the weights. Their sum is a batch's peak."""
+    """Bytes beside the weights. Their sum is a job's peak."""
 
-    cache: int  # at its largest
-    working: int  # temporaries, and the old cache while a larger one is filled
+    cache: int  # the pages of the replies, at their most
+    working: int  # the prefill's cache, temporaries, and the old pages while they are copied
 
 
 @dataclass(frozen=True)
@@ -69,99 +86,181 @@ class Footprint:
 
     placement: Placement
 
-    def need(self, workload: Workload, rows: int) -> Need:
-        """The peak over a batch's prefill and decoding, if every reply spends its budget."""
-        steps, prompt, budget, scored, trained, slots = workload
-        width, on_tpu = bucket_tokens(prompt), backend.platform() == "tpu"
-        if scored:
-            a_pass = self._pass_bytes(rows, width, width, 3 * bucket_tokens(scored))
-            inputs = steps * rows * width * self.placement.config.hidden_size * 4
-            cache = self._scoring_cache_bytes(slots or 0, rows, width)
-            return Need(cache, 3 * (a_pass + inputs) if trained else a_pass)
-        slots = slots or steps
-        group = prefill_rows(rows, width)
-        caches = [self._cache_bytes(slots, round_up(rows, group), width)]
-        capacities = cache_capacities(width, budget)
-        caches += [self._cache_bytes(slots, rows, capacity) for capacity in capacities]
-        stages = [caches[0] + self._pass_bytes(group, width, width)]
-        if capacities:
-            last = caches[-1] * (2 if on_tpu else 1)  # a TPU copies it, to reorder its axes
-            joining = caches[0] // 2 if rows > group and backend.on_cpu() else 0
-            stages += [caches[0] + joining + caches[1], caches[-2] + last]
-            stages += [last + self._pass_bytes(rows, 1, capacities[-1])]
-        return Need(caches[-1], max(stages) - caches[-1])
+    def limits(
+        self, workload: Workload, batch_size: int | None = None, *, loaded: bool = True
+    ) -> Limits:
+        """Within the free memory, less the weights unless the model is `loaded`.
 
-    def batch_size(
-        self, workload: Workload, items: int, given: int | None = None, *, loaded: bool = True
-    ) -> int:
-        """The user's size, or the one that cuts `items` into the fewest equal batches that fit.
-
-        Unless the model is `loaded`, room is left for its weights. Refuses a workload of which not
-        even one sequence fits.
+        Refuses a workload of which not even one sequence fits.
         """
-        given = None if given is None else require_integer("batch_size", given)
+        batch_size = None if batch_size is None else require_integer("batch_size", batch_size)
         free = self._free_bytes() - (0 if loaded else self.placement.weight_bytes())
-        if self._peak_bytes(workload, 1) > free:
+        if (limits := self.within(workload, batch_size, free)) is None:
             raise self._too_large(workload, free)
-        if given is not None:
-            return given
-        data, most = data_size(self.placement.mesh), self.default_batch(workload, free)
-        size = math.ceil(items / math.ceil(items / most))
-        return data * rows_a_device(size, most, data)
+        return limits
+
+    def within(self, workload: Workload, batch_size: int | None, free: int) -> Limits | None:
+        """The limits for `free` bytes on each device, or None if one sequence does not fit."""
+        if (least := self._least_bytes(workload)) > free:
+            return None
+        room, limits = least + _SHARE * (free - least), self.unlimited(workload, batch_size)
+
+        def peak(**sizes: Any) -> int:
+            return sum(self.need(workload, replace(limits, **sizes)))
+
+        # The chunk and the rows each take at most half of what is spare, and the pages the rest.
+        sizes, one = backend.chunk_sizes(), workload.pages
+        half = (least + room) / 2
+        fitting = [
+            n for n in sizes if n <= limits.chunk and peak(chunk=n, rows=1, pages=one) <= half
+        ]
+        limits = replace(limits, chunk=max(fitting, default=sizes[0]))
+        if workload.budget:
+            rows = _largest(limits.rows, lambda n: peak(rows=n, pages=one), (half + room) / 2)
+            limits = replace(limits, rows=max(1, rows))
+            pages = _largest(limits.pages, lambda n: peak(pages=n), room)
+            limits = replace(limits, pages=max(one, pages))
+        if limits.pages < limits.rows * workload.pages:  # so a preempted reply may be prefilled
+            limits = replace(limits, longest=workload.prompt + workload.budget)
+        return limits
 
     def default_batch(self, workload: Workload, free: int) -> int:
-        """The most sequences, over all devices, with `free` bytes on each. 0 if none fits."""
-        one = self._peak_bytes(workload, 1)
-        room = one + _SHARE * (free - one)
-        rows = _largest(backend.most_rows(), lambda n: self._peak_bytes(workload, n), room)
-        return data_size(self.placement.mesh) * rows
+        """The requests of a large job that start at once, over all devices. 0 if none fits."""
+        many = data_size(self.placement.mesh) * backend.most_rows()
+        if (limits := self.within(workload._replace(sequences=many), None, free)) is None:
+            return 0
+        claim = min(workload.pages, pages_for(workload.prompt + LOOKAHEAD))
+        return limits.replicas * min(limits.rows, limits.pages // claim if claim else limits.rows)
 
-    def _scoring_cache_bytes(self, slots: int, rows: int, capacity: int) -> int:
+    def unlimited(self, workload: Workload, batch_size: int | None) -> Limits:
+        """The limits if there is memory for every reply to spend its budget."""
+        placement, replicas = self.placement, data_size(self.placement.mesh)
+        layers, sequences = placement.config.num_layers, -(-workload.sequences // replicas)
+        most = backend.most_rows() if batch_size is None else -(-batch_size // replicas)
+        rows = min(bucket_rows(sequences), most)
+
+        tokens = (workload.tokens or workload.sequences * workload.prompt) / replicas
+        if rows < sequences and workload.budget:  # a quarter of the rows should fill a chunk
+            tokens *= max(1, rows / 2) / sequences
+        elif rows < sequences and batch_size is not None:
+            tokens = min(tokens, rows * workload.prompt)
+        sizes = backend.chunk_sizes()
+        chunk = next((size for size in sizes if tokens <= 2 * size), sizes[-1])
+        slots = backend.cache_slots(workload.prefill_slots, layers)
+        limits = Limits(replicas, chunk, workload.prompt, slots, skips=backend.skips())
+        if not workload.budget:
+            return limits
+
+        unrolled = placement.layout == "separate" and backend.unrolls(
+            workload.reply_steps, layers, workload.budget, bool(placement.quantize)
+        )
+        slots = workload.slots if unrolled else backend.cache_slots(workload.slots, layers)
+        pages = rows * workload.pages
+        limits = replace(limits, rows=rows, slots=slots, unrolled=unrolled)
+        return replace(limits, pages=limits.coarse(pages) if limits.skips and pages else pages)
+
+    def need(self, workload: Workload, limits: Limits) -> Need:
+        """The peak over a job that comes to use all its pages."""
+        longest, chunk = workload.prompt, limits.chunk
+        if limits.pages < limits.rows * workload.pages and limits.rows > 1:
+            longest += workload.budget
+        room = replace(limits, longest=longest).path_capacity
+        *shorter_paths, path = sorted({room(longest >> n) for n in range(longest.bit_length())})
+        a_token = self._cache_bytes(limits.prefill_slots, 1)
+        prefilled = a_token * (chunk + path)
+        shorter = a_token * (chunk + shorter_paths[-1]) if shorter_paths else 0  # as it grows
+        kept = workload.forked * max(FORKED_CHUNKS * chunk, longest) * self._stream_bytes
+        pool = self._cache_bytes(limits.slots, limits.pages * PAGE)
+        stages = [shorter, self._prefill_bytes(chunk, chunk + path), self._head_bytes(limits.reads)]
+        if limits.pages:
+            at_first = limits.rows * pages_for(workload.prompt + LOOKAHEAD)
+            stages += [pool // 2 if 2 * at_first <= limits.pages else 0]
+            stages += [self._decoding_bytes(limits)]
+        pages = min(limits.pages, limits.rows * workload.pages)
+        cache = self._cache_bytes(workload.slots, pages * PAGE)
+        return Need(cache, prefilled + kept + pool + max(stages) - cache)
+
+    def training_tokens(self, schedule: Schedule, longest: int) -> int:
+        """The most tokens that a replica takes in one pass with a gradient."""
+        reused = any(step.reuses_kv for step in schedule.steps) * count_slots(schedule.steps)
         dtype = self.placement.dtype
-        stored = np.dtype(backend.cache_dtype(dtype, differentiable=True))
-        widened = self._cache_bytes(slots, rows, capacity) * stored.itemsize // dtype.itemsize
-        return _SCORING_CACHES * widened
+        widened = np.dtype(backend.cache_dtype(dtype, differentiable=True)).itemsize
 
-    def _peak_bytes(self, workload: Workload, rows: int) -> int:
-        return sum(self.need(workload, rows))
+        def need(tokens: int) -> int:
+            inputs = len(schedule.steps) * tokens * self.placement.config.hidden_size * 4
+            cache = self._cache_bytes(reused, tokens) * widened // dtype.itemsize
+            return 3 * (self._prefill_bytes(tokens, tokens) + inputs + cache)
 
-    def _cache_bytes(self, slots: int, rows: int, capacity: int) -> int:
-        shape = cache_shape(self.placement.config, slots, 1, capacity)
-        return 2 * rows * self.placement.held(shape, CACHE_AXES) * self.placement.dtype.itemsize
+        if need(longest) > (free := self._free_bytes()):
+            raise InputError(
+                f"The gradient of one sequence of {longest:,} tokens needs "
+                f"{need(longest) / 1e9:.2f} GB a device, and {free / 1e9:.2f} GB is free. "
+                "Shorter prompts, fewer steps or a larger model axis need less."
+            )
+        most = longest + _TRAINED_CHUNKS * backend.chunk_sizes()[-1]
+        return max(longest, _largest(most, need, _SHARE * free))
 
-    def _pass_bytes(self, rows: int, time: int, keys: int, logits: int = 1) -> int:
-        """The temporaries of a pass over `time` tokens a row, with so many arrays of logits."""
-        config, held = self.placement.config, self.placement.held
-        product = backend.working_bytes(self.placement.dtype)
-        mlp = 2 * product * held((config.intermediate_size,), ("mlp",))
-        heads = held((config.num_kv_heads,), ("heads",)) * config.num_heads // config.num_kv_heads
-        scores = 6 * heads * backend.keys_at_once(time, keys)
-        a_token = max(mlp, scores) + 4 * 4 * config.hidden_size
-        a_row = time * a_token + 4 * logits * held((config.vocab_size,), ("vocab",))
-        return rows * a_row + self._copied_weights(rows, time)
+    @property
+    def _stream_bytes(self) -> int:
+        """Of one token's residual stream, with the copies of it that a pass holds."""
+        return 4 * 4 * self.placement.config.hidden_size
 
-    def _copied_weights(self, rows: int, time: int) -> int:
+    @property
+    def _heads(self) -> int:
+        config = self.placement.config
+        held = self.placement.held((config.num_kv_heads,), ("heads",))
+        return held * config.num_heads // config.num_kv_heads
+
+    def _least_bytes(self, workload: Workload) -> int:
+        one = self.unlimited(workload._replace(sequences=1), 1)
+        least = replace(one, chunk=backend.chunk_sizes()[0], pages=workload.pages)
+        return sum(self.need(workload, least))
+
+    def _cache_bytes(self, slots: int, tokens: int) -> int:
+        a_token = self.placement.held(cache_shape(self.placement.config, 1, 1, 1), CACHE_AXES)
+        return 2 * slots * tokens * a_token * self.placement.dtype.itemsize
+
+    def _layer_bytes(self, tokens: int, attention: int) -> int:
+        """The temporaries of a layer, of which attention's are given."""
+        placement = self.placement
+        wide = placement.held((placement.config.intermediate_size,), ("mlp",))
+        mlp = tokens * 2 * backend.working_bytes(placement.dtype) * wide
+        return max(mlp, attention) + tokens * self._stream_bytes
+
+    def _prefill_bytes(self, tokens: int, keys: int) -> int:
+        q_size, k_size = backend.attention_blocks(tokens, keys)
+        return self._layer_bytes(tokens, 6 * self._heads * q_size * k_size) + self._copied_layer()
+
+    def _decoding_bytes(self, limits: Limits) -> int:
+        pages = backend.pages_at_once(limits.rows) if limits.skips else limits.pages
+        attention = 8 * self._heads * pages * PAGE
+        attention += 0 if limits.unrolled else self._cache_bytes(1, pages * PAGE)
+        layer = self._layer_bytes(limits.rows, attention) + self._copied_layer()
+        return layer + self._head_bytes(limits.rows)
+
+    def _head_bytes(self, rows: int) -> int:
         placement, config = self.placement, self.placement.config
-        held, size = placement.held, placement.dtype.itemsize
-        stacked, quantized = placement.layout == "stacked", placement.quantize is not None
-        if backend.platform() == "tpu":
-            # It reads slices in place, but may transpose a stack whose rows do not fill its tiles.
-            wide = held((config.intermediate_size,), ("mlp",))
-            stack = config.num_layers * config.hidden_size * wide * (1 if quantized else size)
-            return stack if stacked and time == 1 and wide % 128 else 0
-        layer = size * sum(held(p.tensor_shape, p.axes) for p in placement.parameters if p.stacked)
-        if not backend.on_cpu():
-            return layer if stacked else 0
-        table = held((config.vocab_size, config.hidden_size), ("vocab", None))
-        if quantized:  # XLA widens the whole table; for one bfloat16 row, twice and to float32
-            return layer + table * (8 if rows == 1 and size == 2 else size)
-        widened = backend.working_bytes(placement.dtype)
-        return stacked * layer + (widened * table if widened > size else 0)
+        size, widened = placement.dtype.itemsize, backend.working_bytes(placement.dtype)
+        logits = 4 * rows * placement.held((config.vocab_size,), ("vocab",))
+        table = placement.held((config.vocab_size, config.hidden_size), ("vocab", None))
+        if placement.quantize and backend.on_cpu():
+            # XLA widens the whole table; for one bfloat16 row, twice and to float32.
+            return logits + table * (8 if rows == 1 and size == 2 else size)
+        return logits + (widened * table if widened > size else 0)
+
+    def _copied_layer(self) -> int:
+        """XLA copies a slice of stacked weights, and a CPU widens int8. A TPU reads in place."""
+        placement = self.placement
+        widens = placement.quantize is not None and backend.on_cpu()
+        if backend.platform() == "tpu" or not (placement.layout == "stacked" or widens):
+            return 0
+        held = (placement.held(p.tensor_shape, p.axes) for p in placement.parameters if p.stacked)
+        return placement.dtype.itemsize * sum(held)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
         def longest(field: str, **rest: Any) -> int:
             def need(size: Any) -> int:
-                return self._peak_bytes(workload._replace(**{field: size}, **rest), 1)
+                return self._least_bytes(workload._replace(**{field: size}, **rest))
 
             return _largest(getattr(workload, field), need, free)
 
@@ -176,13 +275,13 @@ class Footprint:
         reply = f" and {workload.budget:,} new ones" if workload.budget else ""
         return InputError(
             f"One sequence of {workload.prompt:,} tokens{reply}, over {workload.steps:,} steps, "
-            f"needs {self._peak_bytes(workload, 1) / 1e9:.2f} GB a device, and the weights leave "
+            f"needs {self._least_bytes(workload) / 1e9:.2f} GB a device, and the weights leave "
             f"{max(free, 0) / 1e9:.2f} GB free. {remedy}. "
             "Fewer steps or a larger model axis need less."
         )
 
     def _free_bytes(self) -> int:
-        """The least free memory on any of the mesh's hosts, so that all choose the same batches."""
+        """The least free memory on any of the mesh's hosts, so that all choose the same limits."""
         mesh = self.placement.mesh
         devices = mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices()[:1]
         free = min(backend.free_memory(device, len(devices)) for device in devices)

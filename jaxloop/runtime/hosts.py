@@ -92,7 +92,7 @@ def require_same_call(mesh: AnyMesh | None, **arguments: Any) -> None:
 
 def to_host(arrays: Any) -> Any:
     """A tree of arrays in NumPy, with the shards that other processes hold."""
-    if all(array.is_fully_addressable for array in jax.tree.leaves(arrays)):
+    if all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(arrays)):
         return jax.device_get(arrays)
     return multihost_utils.process_allgather(arrays, tiled=True)
 

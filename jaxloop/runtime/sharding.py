@@ -6,7 +6,9 @@ factored in two, because Qwen2.5 has as few as two key/value heads: attention sp
 """
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +19,7 @@ from jaxloop.errors import InputError, quote
 from jaxloop.model.config import Config
 from jaxloop.utils.options import parse_mesh
 
+T = TypeVar("T")
 Axes = tuple[str | None, ...]  # the logical names of an array's last dimensions
 AnyMesh = Mesh | AbstractMesh
 
@@ -27,6 +30,9 @@ _MESH_AXES = {
     "vocab": ("model_heads", "model_rest"),
 }
 _AUTO = AxisType.Auto
+
+# For `on_each_device`: arrays [replicas, ...], and arrays [replicas, heads, ...].
+BY_ROW, BY_HEAD = PartitionSpec("data"), PartitionSpec("data", "model_heads")
 
 
 def sharding_for(mesh: AnyMesh, shape: tuple[int, ...], axes: Axes) -> NamedSharding:
@@ -46,6 +52,18 @@ def constrain(x: jax.Array, mesh: Mesh | None, axes: Axes) -> jax.Array:
         return x
     constrained: jax.Array = jax.lax.with_sharding_constraint(x, sharding_for(mesh, x.shape, axes))
     return constrained
+
+
+def on_each_device(
+    function: Callable[..., T], mesh: Mesh | None, inputs: Any, outputs: Any
+) -> Callable[..., T]:
+    """`function` on each device's share, so that the compiler can add no communication.
+
+    `inputs` and `outputs` say how those are split, as `jax.shard_map` takes it.
+    """
+    if mesh is None or mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def on_mesh(mesh: Mesh | None) -> AbstractContextManager[object]:

@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer
 
 from eval.runs import answering
-from jaxloop.generation.engine import Completion
+from jaxloop.generation.scheduler import Completion
 from tests import reference
 from tests.checkpoints import TEMPLATE, edit_json
 from tests.eval.folders import lines, summary, write_rows
@@ -105,7 +105,7 @@ def replying(cli, folder, tokenizer, tmp_path, monkeypatch):
         def generate(model, prompts, *, max_new_tokens, stop_ids, **_):
             ids = tokenizer.encode(reply).ids[:max_new_tokens]
             end = next((at for at, id in enumerate(ids) if id in stop_ids), len(ids))
-            return [Completion(ids[:end])] * len(prompts)
+            return [dict.fromkeys(range(len(prompts)), Completion(ids[:end]))]
 
         monkeypatch.setattr(answering, "generate_each", generate)
         data = write_rows(tmp_path / "rows.jsonl", rows)

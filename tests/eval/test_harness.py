@@ -10,7 +10,7 @@ from convert.to_safetensors import to_safetensors
 from eval.search.trial import Trial
 from eval.tasks.harness import HarnessTask
 from jaxloop import InputError
-from jaxloop.generation.engine import Completion
+from jaxloop.generation.scheduler import Completion
 from tests.checkpoints import edit_json, save_random
 from tests.eval.folders import lines
 
@@ -173,9 +173,10 @@ def test_a_reply_is_what_follows_the_end_of_thinking(saved, monkeypatch, end):
 
     back_end = harness.LoopedLM(saved(), think_end_token=end)
     ids = back_end.tok_encode("3. Or 4</think><|im_start|> 7. And on")
-    monkeypatch.setattr(harness, "generate_each", lambda *_, **__: map(Completion, [ids, ids[:7]]))
-    replies = back_end.replies(None, [], back_end.decoding({"until": ["."]}))
-    assert [reply.text for reply in replies] == ["7", "3"]
+    ended = {0: Completion(ids), 1: Completion(ids[:7])}
+    monkeypatch.setattr(harness, "generate_each", lambda *_, **__: [ended])
+    (replies,) = back_end.replies(None, [], back_end.decoding({"until": ["."]}))
+    assert [reply.text for reply in replies.values()] == ["7", "3"]
 
 
 def test_a_cache_serves_one_schedule(saved, tmp_path):

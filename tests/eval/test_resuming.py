@@ -7,6 +7,8 @@ import signal
 
 import pytest
 
+from eval.runs.folder import RunFolder
+from eval.runs.rows import Record
 from tests.checkpoints import contents, save_random
 from tests.processes import ended, started, wait_for_lines
 
@@ -119,3 +121,23 @@ def test_damaged_settings_are_named(cli, count, shallow, tmp_path):
     (tmp_path / "out/run.json").write_text('{"format_version": 1}')
     result = cli("count", "--model", shallow, *FLAGS, "--out", tmp_path / "out")
     assert (result.code, "run.json are damaged" in result.err) == (2, True)
+
+
+def test_records_are_stored_as_replies_end_and_are_sorted_at_last(count, tmp_path, monkeypatch):
+    stored, append = [], RunFolder.append
+
+    def watched(self, *rows):
+        stored.append([row.id for row in rows if isinstance(row, Record)])
+        append(self, *rows)
+
+    monkeypatch.setattr(RunFolder, "append", watched)
+    flags = "--lengths 6 --samples 12 --methods baseline --max-new-tokens 40 --stop e --stop a"
+    records = list(map(json.loads, count(tmp_path / "out", flags).splitlines()))
+    tokens = {record["id"]: record["new_tokens"] for record in records}
+    first, *_, last = stored
+    assert max(map(tokens.get, first)) < min(map(tokens.get, last))
+    assert [id for group in stored for id in group] != list(tokens)
+    assert (
+        count(tmp_path / "alone", flags + " --batch-size 1")
+        == (tmp_path / "out/records.jsonl").read_bytes()
+    )

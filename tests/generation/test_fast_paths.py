@@ -1,6 +1,6 @@
 """Each way of saving work gives transformers' tokens, and is really taken."""
 
-import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -9,15 +9,13 @@ import numpy as np
 import pytest
 
 import jaxloop
-from jaxloop import Schedule, generate
-from jaxloop.generation.batching import shared_prefix
-from jaxloop.model.forward import decode_step, prefill
-from jaxloop.model.kv_cache import KVCache
-from jaxloop.model.step_table import StepTable
+from jaxloop import Schedule, generate, score
+from jaxloop.generation.scoring import score_each
 from jaxloop.runtime import backend
+from jaxloop.runtime.footprint import Footprint
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
-from tests.recording import Recorder
+from tests.recording import Recorder, assert_cache_stays_in_place
 from tests.reference import PATHS, assert_close, assert_greedy
 
 LOOP = "block:2:5x2"
@@ -30,32 +28,49 @@ def theirs(saved):
     return reference.load(saved(), PATHS[LOOP])
 
 
+def distinct_tokens(sequences):
+    return len({tuple(each[:stop]) for each in sequences for stop in range(1, len(each) + 1)})
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """With XLA's attention kernel in cuDNN's place."""
+    jax.clear_caches()  # JAX does not know that a trace depends on the back end's name
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(backend, "attention_kernel", lambda *_: "xla")
+    yield
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize("batch_size", [None, 2])
-def test_a_shared_prefix_is_read_once(model, theirs, batch_size):
-    recorder = Recorder()
+def test_a_tree_of_prompts_is_read_once_and_stored_once(model, theirs, batch_size):
+    questions = [PREFIX + own for own in random_ids(2, 40, seed=50).tolist()]
+    prompts, recorder = [*ALIKE, *([*q, end] for end in range(3) for q in questions)], Recorder()
     replies = generate(
-        model, ALIKE, schedule=LOOP, stop_ids=(), batch_size=batch_size, stopwatch=recorder
+        model, prompts, schedule=LOOP, stop_ids=(), batch_size=batch_size, stopwatch=recorder
     )
-    assert_greedy(theirs, ALIKE, replies, 16)
-    prefix, *rest = recorder.named("prefill")
-    assert (prefix.rows, prefix.capacity) == (1, 72)
-    assert len(rest) == (3 if batch_size else 1)
-    assert all(call.lowered.args_info[0][3].shape[1] <= 32 for call in rest)
+    assert_greedy(theirs, prompts, replies, 16)
+    assert recorder.prefilled == distinct_tokens(prompts)
+    if batch_size is None:
+        copies = np.concatenate([call.arguments[2][0] for call in recorder.named("insert")])
+        assert np.sum(copies[:, 1] < 10**6) == 70 + 53 + 2 * 40 + 6
 
 
-@pytest.mark.parametrize(
-    ("rows", "shared"),
-    [
-        (ALIKE, 70),
-        ([PREFIX] * 9, 69),  # each keeps a token, whose logits choose its first
-        ([*ALIKE * 9, PREFIX[:20]], 19),
-        ([*ALIKE * 9, [255 - PREFIX[0], *PREFIX[1:]]], 0),
-        (ALIKE[:2], 0),  # too little to save
-        ([PREFIX * 9], 0),
-    ],
-)
-def test_what_is_shared(rows, shared):
-    assert shared_prefix(list(map(np.array, rows)), 256) == shared
+def test_choices_read_their_question_and_all_read_the_shots_once(model, theirs):
+    questions = [PREFIX + own for own in random_prompts(9, 4, 12)]
+    choices = [[7, 8, 9], [7, 8], [5], []]
+    prompts, ends = zip(*((q, end) for end in choices for q in questions), strict=True)
+    recorder, schedule = Recorder(), Schedule.parse(LOOP, 8)
+    (found,) = score_each(model, prompts, ends, [schedule], stopwatch=recorder)
+    expected = [reference.log_probability(theirs, prompts[row], ends[row]) for row in found.rows]
+    assert_close(found.log_probabilities[0], expected)
+    assert recorder.prefilled == distinct_tokens([[*q, 7, 8] for q in questions])
+
+
+def test_under_on_prompt_a_reply_is_not_shared_with_a_prompt_of_the_same_tokens(model):
+    pairs = [(PREFIX[:10], PREFIX[10:20]), (PREFIX[:15], PREFIX[15:20])]
+    alone = [score(model, [a], [b], schedule=LOOP + "@on=prompt")[0] for a, b in pairs]
+    assert_close(score(model, *zip(*pairs, strict=True), schedule=LOOP + "@on=prompt"), alone)
 
 
 @pytest.mark.parametrize(
@@ -66,25 +81,45 @@ def test_what_is_shared(rows, shared):
         ("data=2", "separate"),
     ],
 )
-def test_finished_rows_are_dropped(loaded, theirs, monkeypatch, mesh, layout):
-    monkeypatch.setattr(backend, "prefill_tokens", lambda: 32)  # so that groups are joined too
-    prompts, stops, recorder = random_prompts(*range(2, 17)), range(0, 256, 9), Recorder()
-    model = loaded(mesh=mesh, layout=layout)
-    settings = {"max_new_tokens": 400, "stop_ids": stops, "stopwatch": recorder}
-    replies = generate(model, prompts, schedule=LOOP, **settings)
-    assert_greedy(theirs, prompts, replies, 400, stops)
-    assert len(recorder.named("prefill")) >= 4
-    rows = [call.rows for call in recorder.named("decode")]
-    assert rows[0] == 16
-    assert rows[-1] <= 8
+def test_a_finished_row_goes_to_the_next_request(loaded, theirs, mesh, layout):
+    prompts, recorder = random_prompts(*range(2, 14)), Recorder()
+    long = {reference.greedy(theirs, prompt, 1)[0] for prompt in prompts[::4]}
+    settings = {"max_new_tokens": 41, "stop_ids": (), "stopwatch": recorder, "batch_size": 4}
+    settings["until"] = lambda ids: len(ids) > 1 and ids[0] not in long
+    replies = generate(loaded(mesh=mesh, layout=layout), prompts, schedule=LOOP, **settings)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(theirs, [prompt], [reply], 41 if reply[0] in long else 5)
+    assert max(recorder.rows) == 4
+    # Each fixed batch of four would take 40 steps.
+    assert sum(call.arguments[-1] for call in recorder.named("decode")) < 2 * 40
 
 
-def test_a_sample_survives_sharing_and_dropping(model):
-    settings = {"max_new_tokens": 400, "stop_ids": range(0, 256, 20), "temperature": 1.0}
-    recorder = Recorder()
-    together = generate(model, ALIKE, stopwatch=recorder, **settings)
-    assert len({call.rows for call in recorder.named("decode")}) > 1
-    assert together[::2] == [generate(model, [prompt], **settings)[0] for prompt in ALIKE[::2]]
+def test_a_sample_survives_sharing_and_preemption(model, monkeypatch):
+    settings = {"max_new_tokens": 200, "stop_ids": (), "temperature": 1.0}
+    settings["schedule"] = LOOP + "@halt=0.5@on=prompt"
+    alone = [generate(model, [prompt], **settings)[0] for prompt in ALIKE[::4]]
+    limits, recorder = Footprint.limits, Recorder()
+    monkeypatch.setattr(
+        Footprint, "limits", lambda *given: replace(limits(*given), pages=14, longest=400)
+    )
+    assert generate(model, ALIKE, stopwatch=recorder, **settings)[::4] == alone
+    assert any(call.arguments[1].is_reply.any() for call in recorder.named("prefill"))
+    assert {call.result.cache.capacity for call in recorder.named("decode")} == {14 * 64}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_request_that_overflows_spoils_no_other(saved, theirs, request, platform):
+    if platform == "gpu":
+        request.getfixturevalue("as_on_a_gpu")
+    model = jaxloop.load(saved(), dtype="float32", mesh="data=1", layout="stacked")
+    spoilt = next(token for token in range(255, 0, -1) if all(token not in p for p in ALIKE))
+    expected = [reference.greedy(theirs, prompt, 6) for prompt in ALIKE]
+    model.embed_tokens.weight[...] = model.embed_tokens.weight[...].at[spoilt].set(jnp.nan)
+    prompts = [[*PREFIX, spoilt, 1], *ALIKE]
+    settings = {"schedule": LOOP, "max_new_tokens": 6, "stop_ids": (), "batch_size": 4}
+    assert generate(model, prompts, **settings)[1:] == expected
+    scores = score(model, prompts, [[1]] * len(prompts), schedule=LOOP)
+    assert np.isnan(scores).tolist() == [True] + [False] * len(ALIKE)
 
 
 @pytest.mark.parametrize(
@@ -99,31 +134,19 @@ def test_separate_weights_unroll_only_long_replies_of_shallow_loops(
     replies = generate(loaded(layout="separate"), prompts, schedule=schedule, **settings)
     theirs = reference.load(saved(), PATHS.get(schedule, PATHS["none"] * 4))
     assert_greedy(theirs, prompts, replies, budget)
-    for call in recorder.named("decode"):
-        assert ("stablehlo.case" not in call.lowered.as_text()) == unrolled
+    assert ("stablehlo.case" not in recorder.named("decode")[0].lowered.as_text()) == unrolled
 
 
 @pytest.mark.parametrize("mesh", ["data=1", "data=2,model=4"])
-def test_a_gpus_paths_with_xlas_kernel_in_cudnns_place(saved, theirs, monkeypatch, mesh):
-    jax.clear_caches()  # JAX does not know that a trace depends on the back end's name
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(backend, "attention_kernel", lambda *_: "xla")
+def test_a_gpus_paths(saved, theirs, as_on_a_gpu, mesh):
     model, recorder = jaxloop.load(saved(), dtype="float32", mesh=mesh), Recorder()
+    prompts = [*ALIKE, PREFIX + random_ids(1100).tolist()]  # which spans several chunks
     settings = {"max_new_tokens": 40, "stop_ids": (), "stopwatch": recorder}
-    replies = generate(model, ALIKE, schedule=LOOP, **settings)
-    jax.clear_caches()
-    assert_greedy(theirs, ALIKE, replies, 40)
+    assert_greedy(theirs, prompts, generate(model, prompts, schedule=LOOP, **settings), 40)
     assert model.layout == "separate"
-    assert all("stablehlo.sort" in call.lowered.as_text() for call in recorder.named("prefill"))
-
-
-def test_fused_attention_skips_any_padding(model):
-    ids, mask = random_ids(3, 24), random_ids(3, 24, seed=1) > 80
-    ids[:, :12], mask[:, :12], mask[:, -1] = ids[0, :12], mask[0, :12], True
-    fused, steps = jax.jit(prefill, static_argnums=5), StepTable.of(Schedule.parse(LOOP, 8))
-    _, prefix, _ = fused(model, None, ids[:1, :12], mask[:1, :12], steps, "xla")
-    logits, *_ = fused(model, prefix, ids[:, 12:], mask[:, 12:], steps, "xla")
-    assert_close(logits, model(ids, mask, schedule=LOOP)[:, -1])
+    table = recorder.named("decode")[0].arguments[2].pages
+    assert (table.private.pages, table.shared is None) == (None, False)
+    assert "attend_fused" in recorder.named("prefill")[0].lowered.as_text(debug_info=True)
 
 
 @pytest.mark.parametrize(
@@ -144,16 +167,6 @@ def test_where_cudnn_is_used(monkeypatch, platform, capability, dtype, head_dim,
     assert backend.attention_kernel(np.dtype(dtype), head_dim) == kernel
 
 
-def test_decoding_reads_no_block_past_the_live_part_of_the_cache(model):
-    """A masked NaN poisons the result of any attention that reads it."""
-    ids, steps = random_ids(1, 101), StepTable.of(Schedule.parse(None, 8))
-    cache = KVCache.empty(model.config, 8, 1, 256, model.dtype)
-    _, cache, _ = jax.jit(decode_step)(model, cache, ids[:, :100], steps)
-    cache = cache._replace(values=cache.values.at[..., 128:, :].set(jnp.nan))
-    logits, *_ = jax.jit(decode_step)(model, cache, ids[:, 100:], steps)
-    assert_close(logits, model(ids)[:, -1])
-
-
 @pytest.mark.parametrize(
     ("dtype", "layout"), [("float32", "stacked"), ("float32", "separate"), ("bfloat16", "stacked")]
 )
@@ -164,11 +177,19 @@ def test_no_step_copies_or_converts_the_cache(tmp_path, dtype, layout):
     model, recorder = jaxloop.load(folder, dtype=dtype, mesh="data=1", layout=layout), Recorder()
     prompts = [PREFIX[:38] + tail for tail in random_prompts(*[104] * 8)]
     generate(model, prompts, schedule="model:x3", max_new_tokens=2, stopwatch=recorder)
-    for call in (*recorder.named("prefill")[1:], *recorder.named("decode")):
-        loops = call.program.as_text().partition("\nENTRY")[0]
-        whole_cache = r"= \w+\[6,8,3,\d+,\d+\]\S* "
-        assert re.search(whole_cache + "dynamic-update-slice", loops)
-        assert not re.search(whole_cache + r"(copy|convert)\(", loops)
+    for name in ("prefill", "decode"):
+        assert_cache_stays_in_place(recorder.named(name)[0])
+
+
+def test_large_stacked_layers_run_in_place_on_a_cpu(model, theirs, monkeypatch):
+    monkeypatch.setattr("jaxloop.model.layouts._WORTH_VIEWING", 0)
+    recorder = Recorder()
+    replies = generate(model, ALIKE, schedule=LOOP, stop_ids=(), stopwatch=recorder)
+    assert_greedy(theirs, ALIKE, replies, 16)
+    stack = model.layers.mlp.up_proj.weight[...]
+    view = recorder.named("decode")[0].arguments[0].model().layers[3].mlp.up_proj.weight[...]
+    assert view.unsafe_buffer_pointer() == stack.unsafe_buffer_pointer() + 3 * view.nbytes
+    assert model.layout == "stacked"
 
 
 def test_bfloat16_tokens_are_the_references_or_near_ties(loaded, theirs, layout):
@@ -179,17 +200,12 @@ def test_bfloat16_tokens_are_the_references_or_near_ties(loaded, theirs, layout)
         assert np.max(logits.max(-1) - logits[range(40), reply]) < 0.1 * logits.std()
 
 
-def test_memory_is_linear_in_the_prompts_length(model):
-    def working_bytes(length):
-        recorder = Recorder()
-        generate(model, random_prompts(length), max_new_tokens=1, stopwatch=recorder)
-        return recorder.calls[0].program.memory_analysis().temp_size_in_bytes
-
-    assert working_bytes(2040) < 4.4 * working_bytes(510)
-
-
-def test_nearby_batch_sizes_and_lengths_share_their_programs(model):
-    recorder = Recorder()
-    for count, length in [(9, 17), (10, 20), (12, 24)]:
-        generate(model, random_prompts(*[length] * count), stopwatch=recorder)
-    assert len({(call.name, call.rows, call.capacity) for call in recorder.calls}) == 3
+def test_one_long_prompt_does_not_make_short_ones_pay_its_length(model):
+    prompts, recorder = [*random_prompts(2000), *random_prompts(*[10] * 255)], Recorder()
+    generate(model, prompts, max_new_tokens=2, stopwatch=recorder)
+    chunks = [call.arguments[1] for call in recorder.named("prefill")]
+    assert sum(chunk.ids.size for chunk in chunks) < 1.5 * sum(map(len, prompts))
+    assert chunks[-1].ends.size < 2000
+    assert (
+        max(call.result.cache.capacity for call in recorder.named("decode")) <= 64 * 256
+    )  # not 64 x 2,000

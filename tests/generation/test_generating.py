@@ -45,15 +45,16 @@ def test_each_row_stops_by_itself_at_any_of_the_checkpoints_stop_ids(model, thei
     assert generate(stopping, PROMPTS, schedule=LOOP, max_new_tokens=8, stop_ids=()) == free
 
 
-def test_a_new_budget_or_schedule_of_the_same_length_compiles_nothing(model, caplog):
-    def compilations(**settings):
+def test_a_new_length_budget_or_short_loop_compiles_nothing(model, caplog):
+    def compilations(length, **settings):
         caplog.clear()
         with jax.log_compiles():
-            generate(model, random_prompts(70), **settings)
+            generate(model, random_prompts(length), **settings)
         return [record for record in caplog.records if "XLA compilation" in record.getMessage()]
 
-    assert compilations(schedule="block:2:5x2", max_new_tokens=5)
-    assert not compilations(schedule="layer:0:3x2", max_new_tokens=9)
+    assert compilations(70, schedule="block:2:5x2", max_new_tokens=5, stop_ids=[1, 2, 3, 4, 5])
+    assert not compilations(120, max_new_tokens=100, stop_ids=[6, 7, 8, 9, 10])
+    assert not compilations(90, schedule="layer:0:1x2@scale=0.5", stop_ids=[1, 2, 3, 4, 5])
 
 
 def test_the_stopwatch_accumulates(model):
@@ -97,4 +98,4 @@ def test_until_ends_a_reply_soon_after_and_leaves_the_others_alone(model):
     ended = generate(
         model, PROMPTS, max_new_tokens=60, stop_ids=(), until=lambda ids: ids[:3] == free[1][:3]
     )
-    assert ended == [free[0], free[1][:17], free[2]]
+    assert ended == [free[0], free[1][:5], free[2]]

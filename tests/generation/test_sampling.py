@@ -29,7 +29,8 @@ def test_draws_follow_the_distribution_and_are_independent_between_tokens():
     probabilities = np.array([0.5, 0.3, 0.15, 0.05])
     logits = np.tile(np.log(probabilities), (4000, 1))
     keys = prompt_keys([np.array([1])] * 4000, seed=0)
-    first, second = (Sampler(1.0).choose(logits, keys, index) for index in (0, 1))
+    numbers = np.zeros((1, 4000), np.int32)
+    first, second = (Sampler(1.0).choose(logits[None], keys[None], numbers + n)[0] for n in (0, 1))
     joint = np.bincount(first * 4 + second, minlength=16).reshape(4, 4) / 4000
     np.testing.assert_allclose(joint, np.outer(probabilities, probabilities), atol=0.025)
 

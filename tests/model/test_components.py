@@ -6,14 +6,18 @@ import pytest
 import torch
 from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
 
-from jaxloop.model.attention_kernels import QKV, attend
-from jaxloop.model.forward import embed, head, positions_in
+from jaxloop.model.attention_kernels import QKV, TreeMask, attend
+from jaxloop.model.forward import context_for, embed, head
 from tests import reference
 from tests.checkpoints import FAMILIES, random_ids
 from tests.reference import assert_close
 
 BATCH, TIME, LAYER = 2, 12, 2
 MASK = jnp.ones((BATCH, TIME), bool)
+
+
+def positions_from(model, start, time):
+    return context_for(model, None, start + np.arange(time)[None], start + time).positions
 
 
 class Pair:
@@ -25,7 +29,7 @@ class Pair:
         self.their_layer = theirs.model.layers[LAYER]
         self.x = np.random.default_rng(0).normal(size=(BATCH, TIME, ours.config.hidden_size))
         self.our_x, self.their_x = jnp.float32(self.x), torch.tensor(self.x).float()
-        self.positions = positions_in(ours, MASK, 0, TIME)._replace(layer=LAYER)
+        self.positions = positions_from(ours, 0, TIME)._replace(layer=LAYER)
         types = getattr(theirs.config, "layer_types", None)
         window = getattr(theirs.config, "sliding_window", None)
         slides = window and (not types or types[LAYER] == "sliding_attention")
@@ -57,31 +61,32 @@ def test_norm(pair, scale):
 def test_rope(pair, start):
     x = torch.randn(BATCH, 3, TIME, pair.ours.config.head_dim, generator=torch.manual_seed(0))
     cos, sin = pair.theirs.model.rotary_emb(x, start + torch.arange(TIME)[None])
-    positions = positions_in(pair.ours, jnp.ones((BATCH, start + TIME), bool), start, TIME)
+    positions = positions_from(pair.ours, start, TIME)
     assert_close(positions.rotate(jnp.asarray(x)), apply_rotary_pos_emb(x, x, cos, sin)[0])
 
 
 def test_attention(pair):
     heads = pair.our_layer.self_attn.project_qkv(pair.our_x, pair.positions)
-    ours = pair.our_layer.self_attn.project_output(attend(heads, heads.read, pair.positions))
+    output = attend(heads, heads.read, TreeMask.causal(MASK), pair.positions.window)
+    ours = pair.our_layer.self_attn.project_output(output)
     assert_close(ours, pair.their_layer.self_attn(pair.their_x, **pair.context)[0])
 
 
-def test_bfloat16_attention_keeps_large_scores_exact(model):
+def test_bfloat16_attention_keeps_large_scores_exact():
     """Qwen's biases give scores in the hundreds, which bfloat16 would round by whole units."""
     noise = torch.randn(3, BATCH, 2, TIME, 16, generator=torch.manual_seed(0))
     qkv = torch.stack([noise[0] / 4 + 8, noise[1] / 4 + 8, noise[2]]).bfloat16().double()
     exact = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
     queries, keys, values = jnp.asarray(qkv.numpy(), jnp.bfloat16)
     heads = QKV(queries, keys.mT, values)
-    ours = attend(heads, heads.read, positions_in(model, MASK, 0, TIME))
+    ours = attend(heads, heads.read, TreeMask.causal(MASK))
     assert_close(ours, exact, tolerance=0.01)
 
 
 def test_bfloat16_rope_keeps_far_positions_exact(saved, loaded):
     x, at = torch.ones(1, 1, 1, 16), torch.tensor([[1999]])
     cos, sin = reference.load(saved()).model.rotary_emb(x, at)
-    positions = positions_in(loaded(), jnp.ones((1, 2000), bool), 1999, 1)
+    positions = positions_from(loaded(), 1999, 1)
     ours = positions.rotate(jnp.ones(x.shape, jnp.bfloat16))
     assert_close(ours, apply_rotary_pos_emb(x, x, cos, sin)[0])
 

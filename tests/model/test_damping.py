@@ -7,11 +7,12 @@ import torch
 
 import jaxloop
 from jaxloop import Schedule
-from jaxloop.generation.likelihood import ScoringBatch, advance, loss_and_gradient
+from jaxloop.generation.likelihood import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
+from tests.recording import Recorder, training_batch
 from tests.reference import assert_close
 
 IDS = random_ids(2, 24)
@@ -60,10 +61,11 @@ def test_many_schedules_fork_from_the_plain_model_in_one_program(saved, loaded, 
     theirs |= {text: reference.load(saved(), path) for text, path in reference.PATHS.items()}
     prompts = [IDS[0].tolist() + own for own in random_prompts(1, 7, 3, 2)]
     ends, schedules = random_prompts(3, 1, 2, 1), [Schedule.parse(text, 8) for text in theirs]
-    advance.clear_cache()
-    found = list(score_each(loaded(mesh=mesh, layout=layout), prompts, ends, schedules, 4, (1, 3)))
-    assert len(found) == len(theirs)
-    assert advance._cache_size() <= 2  # its streams come first from another program
+    ours, recorder = loaded(mesh=mesh, layout=layout), Recorder()
+    found = list(score_each(ours, prompts, ends, schedules, 4, (1, 3), recorder))
+    programs = {call.lowered.as_text() for call in recorder.named("prefill")}
+    assert sum(len(each.rows) for each in found) == len(theirs) * len(prompts)
+    assert len(programs) == 1
     for each in found:
         model = theirs[str(each.schedule)]
         expected = [
@@ -78,12 +80,12 @@ def test_learned_scales_and_their_gradient_through_a_shared_prefix(saved, model)
     scales = np.random.default_rng(0).uniform(0.5, 1.5, (11, 2)).astype(np.float32)
     theirs, learned = reference.load(saved(), path), torch.tensor(scales, requires_grad=True)
     reference.scale_branches(theirs.model.layers, learned)
-    prompts = [random_ids(270).tolist() + own for own in random_prompts(1, 5)]  # two blocks of keys
+    prompts = [random_ids(270).tolist() + own for own in random_prompts(1, 5)]  # several blocks
     ends = random_prompts(2, 1)
     total = -sum(map(reference.log_probability, [theirs] * 2, prompts, ends))
     total.backward()
 
-    texts = ScoringBatch.of(list(map(np.array, prompts)), list(map(np.array, ends)), 270, 3)
+    texts = training_batch(prompts, ends)
     loss, gradient = loss_and_gradient(model, texts, StepTable.of(schedule), scales)
     assert_close(loss, total.detach())
     assert_close(gradient, learned.grad)
@@ -93,7 +95,7 @@ def test_learned_scales_and_their_gradient_through_a_shared_prefix(saved, model)
 
 
 def test_a_gradient_keeps_one_hidden_state_for_each_step(model):
-    texts = ScoringBatch.of(list(random_ids(4, 64)), list(random_ids(4, 1)), 0, 4)
+    texts = training_batch(random_ids(4, 64), random_ids(4, 1))
 
     def temporaries(passes):
         steps = StepTable.of(Schedule.parse(f"model:x{passes}", 8))

@@ -9,10 +9,8 @@ from flax import nnx
 
 import jaxloop
 from jaxloop import InputError, Schedule
-from jaxloop.model.forward import decode_step
-from jaxloop.model.kv_cache import KVCache
-from jaxloop.model.step_table import StepTable
 from tests.checkpoints import VOCAB, random_ids
+from tests.recording import reply_and_logits
 from tests.reference import assert_close
 
 IDS = random_ids(2, 24)
@@ -46,12 +44,9 @@ def test_positions_skip_a_hole_in_the_mask(model):
 
 
 def test_cached_decoding_equals_a_full_pass(model):
-    steps = StepTable.of(Schedule.parse("block:2:5x2", 8))
-    cache = KVCache.empty(model.config, 11, 2, 16, model.dtype)
-    full = model(IDS[:, :10], schedule="block:2:5x2")
-    for start, stop in [(0, 2), (2, 3), (3, 4), (4, 9), (9, 10)]:
-        logits, cache, _ = jax.jit(decode_step)(model, cache, IDS[:, start:stop], steps)
-        assert_close(logits, full[:, stop - 1])
+    prompt, schedule = IDS[0].tolist(), Schedule.parse("block:2:5x2", 8)
+    reply, logits = reply_and_logits(model, prompt, schedule, 6)
+    assert_close(logits, model([prompt + reply], schedule=schedule)[0, -7:-1])
 
 
 def test_repeats_add_no_code_and_copy_no_weights(model):

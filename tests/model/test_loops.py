@@ -1,7 +1,6 @@
 """Update rules, `@on=prompt`, `@cache=first` and `@halt`, against a PyTorch loop, in every path."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
 from jaxloop import InputError, Schedule
-from jaxloop.generation.likelihood import ScoringBatch, loss_and_gradient
+from jaxloop.generation.likelihood import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.cost import Cost
-from jaxloop.model.forward import decode_step, prefill
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
-from tests.recording import Recorder
+from tests.recording import Recorder, assert_cache_stays_in_place, reply_and_logits, training_batch
 from tests.reference import assert_close
 from tests.reference_loops import Looped
 
@@ -84,13 +82,9 @@ def test_logits_of_a_prompt_and_of_each_cached_step_after_it(model, looped, text
     schedule, theirs = parsed(text), looped(text)
     assert_close(model(IDS, schedule=schedule), reference.logits(theirs.after(IDS[0]), IDS))
 
-    expected = reference.logits(theirs.after(IDS[0, :20]), IDS)
-    table, mask = StepTable.of(schedule), np.ones((2, 20), bool)
-    logits, cache, _ = jax.jit(prefill)(model, None, IDS[:, :20], mask, table)
-    cache, table = cache.grown(24), StepTable.for_decoding(schedule)
-    for at in range(20, 24):
-        assert_close(logits, expected[:, at - 1])
-        logits, cache, _ = jax.jit(decode_step)(model, cache, IDS[:, at : at + 1], table)
+    prompt = IDS[0].tolist()
+    reply, logits = reply_and_logits(model, prompt, schedule, 4)
+    assert_close(logits, reference.logits(theirs.after(prompt), [prompt + reply])[0, -5:-1])
 
 
 @pytest.mark.parametrize("text", [text for text in UNITS if "halt" in text])
@@ -111,7 +105,7 @@ def test_decoding_after_a_shared_prefix(loaded, looped, text, mesh, layout):
     ours, recorder = loaded(mesh=mesh, layout=layout), Recorder()
     settings = {"max_new_tokens": 33, "stop_ids": (), "stopwatch": recorder}  # so it may unroll
     replies = jaxloop.generate(ours, PROMPTS, schedule=parsed(text), **settings)
-    assert [call.rows for call in recorder.named("prefill")] == [1, 4]
+    assert recorder.prefilled == len(PREFIX) * ours.mesh.shape["data"] + 12
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         reference.assert_greedy(looped(text).after(prompt), [prompt], [reply], 33)
 
@@ -123,7 +117,7 @@ def test_decoding_after_a_shared_prefix(loaded, looped, text, mesh, layout):
 def test_scores_and_passes_of_schedules_that_fork_together(loaded, looped, mesh, layout):
     texts = {parsed(text): text for text in UNITS}
     found = list(score_each(loaded(mesh=mesh, layout=layout), PROMPTS, ENDS, list(texts)))
-    assert len(found) == len(texts)
+    assert sum(len(each.rows) for each in found) == len(texts) * len(PROMPTS)
     for each in found:
         theirs, pairs = looped(texts[each.schedule]), [(PROMPTS[r], ENDS[r]) for r in each.rows]
         assert_close(each.log_probabilities[0], [theirs.log_probability(*pair) for pair in pairs])
@@ -138,7 +132,7 @@ def test_gradients_of_the_scales_reach_through_reused_keys_and_a_rule(saved, mod
     factor = torch.ones(2, requires_grad=True)  # of step 1, which makes the keys that are reused
     reference.scale_branches(theirs.units[0].copies[0][:1], [factor])
     sum(map(theirs.log_probability, PROMPTS, ENDS)).backward()
-    batch = ScoringBatch.of(list(map(np.array, PROMPTS)), list(map(np.array, ENDS)), 90, 4)
+    batch = training_batch(PROMPTS, ENDS)
     _, gradient = loss_and_gradient(model, batch, StepTable.of(schedule), scales)
     assert_close(-gradient[1], factor.grad)
 
@@ -151,7 +145,7 @@ def test_gradients_of_the_scales_reach_through_reused_keys_and_a_rule(saved, mod
 @WIDE
 def test_a_bfloat16_gradient_passes_through_the_cache(loaded):
     table = StepTable.of(Schedule.parse("block:2:5x2@cache=first", 8))
-    batch = ScoringBatch.of(list(map(np.array, PROMPTS)), list(map(np.array, ENDS)), 90, 4)
+    batch = training_batch(PROMPTS, ENDS)
     wide, narrow = (
         loss_and_gradient(loaded(dtype=dtype), batch, table, np.ones((11, 2), np.float32))[1]
         for dtype in ("float32", "bfloat16")
@@ -161,7 +155,7 @@ def test_a_bfloat16_gradient_passes_through_the_cache(loaded):
 
 @WIDE
 def test_a_gradient_keeps_no_whole_cache_for_each_step(model):
-    batch = ScoringBatch.of(list(random_ids(4, 96)), list(random_ids(4, 1)), 32, 4)
+    batch = training_batch(random_ids(4, 72), random_ids(4, 1))
 
     def temporaries(passes):
         table = StepTable.of(Schedule.parse(f"model:x{passes}@cache=first", 8))
@@ -169,7 +163,7 @@ def test_a_gradient_keeps_no_whole_cache_for_each_step(model):
         program = loss_and_gradient.lower(model, batch, table, scales).compile()
         return program.memory_analysis().temp_size_in_bytes
 
-    a_state = (4 * 64 + 32) * 64 * 4  # which here is also the size of one slot's keys and values
+    a_state = 4 * 72 * 64 * 4  # which here is also the size of one slot's keys and values
     assert temporaries(6) - temporaries(2) <= 2.5 * 32 * a_state
 
 
@@ -216,11 +210,9 @@ def test_reused_keys_need_the_plain_models_cache_and_no_copy_of_it(tmp_path):
     jaxloop.generate(
         model, random_prompts(*[104] * 8), schedule=schedule, max_new_tokens=2, stopwatch=recorder
     )
-    assert recorder.state.cache.slots == 5
+    assert recorder.named("decode")[0].result.cache.slots == 7  # as the plain model's on a CPU
     for call in (*recorder.named("prefill"), *recorder.named("decode")):
-        loops = call.program.as_text().partition("\nENTRY")[0]
-        assert re.search(r"= \w+\[5,8,3,\d+,\d+\]\S* (dynamic-update-slice|scatter)", loops)
-        assert not re.search(r"= \w+\[5,8,3,\d+,\d+\]\S* copy\(", loops)
+        assert_cache_stays_in_place(call)
 
 
 def test_flops_and_cache_bytes_follow_the_options(saved, model):

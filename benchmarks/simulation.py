@@ -1,0 +1,109 @@
+"""`python -m benchmarks.simulation`: the real scheduler on a device that only counts its work."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from typer import Option
+
+from benchmarks.shapes import SHAPES
+from jaxloop import InputError, Schedule
+from jaxloop.commands import flags
+from jaxloop.commands.app import run_alone
+from jaxloop.defaults import DEFAULT_LOOP
+from jaxloop.generation.prefix_tree import Chunk, depth_first
+from jaxloop.generation.scheduler import SHORTEST_SHARED, DecodeBatch, Draw, Scheduler, Stopping
+from jaxloop.runtime.limits import PAGE, Limits
+from jaxloop.utils.options import require_choice
+
+_STOP, _PROMPT, _BUDGET = 1, 192, 4096
+_GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
+
+
+@dataclass
+class Simulated:
+    """One replica, on which each request chooses the stop token as its last."""
+
+    lengths: np.ndarray  # of each reply, with its stop token
+    decoding_steps: int = 0
+    prefilled: int = 0  # tokens, without the chunks' padding
+    chunks: int = 0
+    pages: int = 0
+
+    def prefill(self, chunk: Chunk, draws: list[list[Draw]]) -> tuple[np.ndarray, np.ndarray]:
+        self.chunks += 1
+        self.prefilled += int(np.count_nonzero(chunk.ends[0, : chunk.ids.shape[1]]))
+        stops = [each.number + 1 == self.lengths[each.request] for each in draws[0]]
+        return _STOP * np.array([stops], int), np.zeros_like(chunk.ends)
+
+    def insert(self, copies: list[np.ndarray], pages: int) -> None:
+        self.pages = pages
+
+    def decode(
+        self, batches: list[DecodeBatch], rows: int, pages: int, steps: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        left = np.array([self.lengths[row.request] - row.number for row in batches[0].rows])
+        self.decoding_steps += min(steps, left.max())
+        self.pages = pages
+        tokens = _STOP * (np.arange(1, steps + 1) == left[None, :, None])
+        return tokens, np.zeros_like(tokens)
+
+
+def simulate(lengths: np.ndarray, limits: Limits) -> Simulated:
+    prompts = list(
+        np.random.default_rng(0).integers(9999, size=(len(lengths), _PROMPT), dtype="i4")
+    )
+    order, device = depth_first(prompts, SHORTEST_SHARED), Simulated(lengths)
+    for _ in Scheduler(prompts, order, Stopping(_BUDGET, {_STOP}), limits, device).run():
+        pass
+    return device
+
+
+def in_fixed_batches(lengths: np.ndarray, size: int) -> int:
+    """The decoding steps if no request starts until the batch before it has ended."""
+    return sum(int(lengths[at : at + size].max()) - 1 for at in range(0, len(lengths), size))
+
+
+def gpu_limits(
+    shape: str, quantize: str | None, gigabytes: float, loop: str, chains: int
+) -> Limits:
+    from jaxloop.runtime import backend
+    from jaxloop.runtime.footprint import Footprint, Workload
+    from jaxloop.runtime.placement import Placement
+
+    config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
+    workload = Workload.of(Schedule.parse(loop, config.num_layers), _PROMPT, _BUDGET, chains)
+    with backend.assuming("gpu"):
+        placement = Placement.unplaced(config, None, None, quantize)
+        free = int(_GPU_SHARE * gigabytes * 1e9) - placement.weight_bytes()
+        limits = Footprint(placement).within(workload, None, free)
+    if limits is None:
+        raise InputError(f"The weights and one chain do not fit in {gigabytes:g} GB.")
+    return limits
+
+
+def command(
+    shape: Annotated[str, Option(metavar="SIZE", help="A Qwen2.5 shape.")] = "72B",
+    device_memory: Annotated[float, Option(metavar="GB", min=0, max=1e5, help="A GPU's.")] = 141,
+    loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
+    chains: Annotated[int, Option(metavar="N", min=1, max=100_000, help="Requests.")] = 600,
+    fixed_batch: Annotated[int, Option(metavar="N", min=1, help="To compare with.")] = 5,
+    quantize: flags.Quantize = None,
+) -> None:
+    """Count the decoding steps for chains of 100 to 1,200 tokens, with a budget of 4,096.
+
+    Their prompts have 192 tokens and share none. No model runs, and nothing is timed.
+    """
+    lengths = np.random.default_rng(0).integers(100, 1201, chains)
+    limits = gpu_limits(shape, quantize, device_memory, loop, chains)
+    device, fixed = simulate(lengths, limits), in_fixed_batches(lengths, fixed_batch)
+    steps, again = device.decoding_steps, device.prefilled - chains * _PROMPT
+    print(f"A simulation of {chains:,} chains, with {lengths.sum():,} new tokens in all")
+    print(f"Cache: {device.pages * PAGE:,} tokens, of the {limits.pages * PAGE:,} that fit")
+    print(f"Decoding steps: {steps:,}, with {(lengths - 1).sum() / steps:.0f} live rows on average")
+    print(f"In fixed batches of {fixed_batch}: {fixed:,}, or {fixed / steps:.1f} times as many")
+    print(f"Prefill: {device.chunks:,} chunks, with {again:,} tokens read again after preemption")
+
+
+if __name__ == "__main__":
+    run_alone(command, "python -m benchmarks.simulation", "")
