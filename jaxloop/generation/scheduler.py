@@ -148,6 +148,8 @@ class Scheduler:
                 yield {each.index: self._completion(each) for each in ended}
 
     def _request(self, index: int, prompt: np.ndarray, shared: tuple[Segment, ...]) -> _Request:
+        if self._stopping.budget == 1:  # that token comes from the prefill, and needs no page
+            return _Request(index, prompt, ())
         end = len(prompt) + self._stopping.budget - 1  # the last token is never fed back
         segments = (*shared, Segment(index, shared[-1].stop if shared else 0, end))
         fits = sum(pages_of(each, end) for each in segments) <= self._limits.pages

@@ -56,6 +56,15 @@ def test_a_tree_of_prompts_is_read_once_and_stored_once(model, theirs, batch_siz
         assert np.sum(copies[:, 1] < 10**6) == 70 + 53 + 2 * 40 + 6
 
 
+def test_replies_of_one_token_need_no_pages_and_share_their_chunks(model, theirs):
+    prompts, recorder = random_ids(8, 8).tolist(), Recorder()
+    replies = generate(
+        model, prompts, schedule=LOOP, max_new_tokens=1, stop_ids=(), stopwatch=recorder
+    )
+    assert_greedy(theirs, prompts, replies, 1)
+    assert (len(recorder.named("prefill")), recorder.named("insert")) == (2, [])
+
+
 def test_choices_read_their_question_and_all_read_the_shots_once(model, theirs):
     questions = [PREFIX + own for own in random_prompts(9, 4, 12)]
     choices = [[7, 8, 9], [7, 8], [5], []]
