@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxloop.checkpoint.tokenizer import load_tokenizer
     from jaxloop.generation.generating import generate
     from jaxloop.generation.scoring import score
+    from jaxloop.generation.span_slopes import slopes
     from jaxloop.model.block import Block
     from jaxloop.model.decoder import Model
 
@@ -28,6 +29,7 @@ __all__ = [
     "load_tokenizer",
     "save",
     "score",
+    "slopes",
 ]
 
 # JAX and transformers take seconds to import, which a help page should not wait for.
@@ -39,6 +41,7 @@ _LAZY = {
     "load_tokenizer": "jaxloop.checkpoint.tokenizer",
     "save": "jaxloop.checkpoint.saving",
     "score": "jaxloop.generation.scoring",
+    "slopes": "jaxloop.generation.span_slopes",
 }
 
 

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxloop.generation.generating import generate_each
-from jaxloop.generation.likelihood import Text, TrainingBatch, Tree
+from jaxloop.generation.gradients import TrainingBatch
+from jaxloop.generation.likelihood import Text, Tree
 from jaxloop.generation.stopwatch import Stopwatch
 
 

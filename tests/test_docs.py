@@ -31,7 +31,7 @@ PUBLIC = [
     eval.tasks.data:Data eval.tasks.harness:HarnessTask eval.report:write_report eval.trace:prepare
     eval.paper.study:Study.prepare eval.paper.study:Study.run eval.search.trial:Trial.prepare
     eval.search.candidates:Space eval.search.tune:tune eval.harness:LoopedLM
-    eval:evaluate eval.runner:run eval.search.sweep:sweep eval.trace:trace
+    eval:evaluate eval.runner:run eval.search.search:search eval.search.sweep:sweep eval.trace:trace
     convert.to_orbax:to_orbax convert.to_safetensors:to_safetensors""".split(),
 ]
 
@@ -116,7 +116,7 @@ def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
         c for page in PAGES for kind, text in blocks(page) if kind == "sh" for c in commands(text)
     ]
     helps = {name: cli(name, "--help").out for name in {command[0] for command in found}}
-    assert len(helps) == 12
+    assert len(helps) == 13
     for name, *words in found:
         flags = {word for word in words if word.startswith("--")}
         assert flags <= set(re.findall(r"--[\w-]+", helps[name])), (name, words)

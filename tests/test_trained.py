@@ -13,7 +13,9 @@ from tokenizers import Tokenizer
 import jaxloop
 from eval.methods import Style
 from eval.runs.prose import PROSE
+from eval.search.trial import Trial
 from eval.tasks.counting import Counting
+from eval.tasks.data import Data
 from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat
@@ -23,6 +25,7 @@ from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import mesh_text
 from tests import reference
 from tests.checkpoints import edit_json
+from tests.eval.folders import write_rows
 from tests.processes import python
 from tests.reference import distance
 
@@ -140,3 +143,15 @@ def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path, monkey
         theirs, budget = methods[record["method"]]
         ids = reference.greedy(theirs, tokenizer.encode(record["prompt"]).ids, budget, [2])
         assert record["reply"] == tokenizer.decode(ids)
+
+
+def test_a_search_scores_an_answer_after_a_space_if_the_model_would_write_one(tmp_path):
+    theirs, model = reference.load(Source.find(SMALL_MODEL).folder), jaxloop.load(SMALL_MODEL)
+    encode = jaxloop.load_tokenizer(SMALL_MODEL).encode
+    for name, sign, gap in (("spaced", " =", " "), ("tight", "=", "")):
+        sums = [(f"1 + 2{sign}{gap}3\n{n} + 1{sign}", str(n + 1)) for n in range(4)]
+        trial = Trial.prepare(Data(write_rows(tmp_path / f"{name}.jsonl", sums)), model, raw=True)
+        with trial.opened("sweep", tmp_path / name, None, {}) as scorer:
+            scorer.fill([trial.plain], [0])
+        expected = reference.log_probability(theirs, encode(sums[0][0]), encode(f"{gap}1"))
+        assert scorer.table.mean("none", [0]) == pytest.approx(float(expected), abs=1e-3)

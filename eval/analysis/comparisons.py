@@ -48,12 +48,12 @@ def compare(*runs: Outcomes) -> list[list[Comparison]]:
     return [[_tested(*pairing, family) for pairing in pairings] for pairings in found]
 
 
-def planned(outcomes: Outcomes, method: str, reference: str) -> Comparison:
-    """Accuracy over all lengths, as the one test that was fixed in advance: with no correction."""
+def planned(outcomes: Outcomes, method: str, reference: str, family: int) -> Comparison:
+    """Accuracy over all lengths, as one of `family` tests that were fixed in advance."""
     together, (first, *others) = pooled(outcomes), outcomes
     pairs = paired_items(together[method], together[reference]).values()
     values = np.array([[each.correct for each in pair] for pair in pairs], float)
-    return _tested(Subject(method, reference, ALL if others else first, ACCURACY), values, 1)
+    return _tested(Subject(method, reference, ALL if others else first, ACCURACY), values, family)
 
 
 def paired_items(ours: Items, theirs: Items) -> dict[str | int, tuple[Outcome, Outcome]]:

@@ -55,9 +55,9 @@ class Analysis:
             return None
         return judge(found, self.together[method], self.together[reference], self.flag)
 
-    def with_planned(self, method: str, reference: str) -> Self:
-        """With the one test that a search fixes in advance, in place of those at each length."""
-        test = planned(self.outcomes, method, reference)
+    def with_planned(self, method: str, reference: str, family: int) -> Self:
+        """With a test that a search fixes in advance, in place of those at each length."""
+        test = planned(self.outcomes, method, reference, family)
         others = [
             each
             for each in self.comparisons

@@ -63,6 +63,9 @@ Prompt = Annotated[
         "the task's",
     ),
 ]
+MaxExtra = Annotated[
+    int | None, Option(metavar="N", min=1, help="The most steps beyond the plain model's.")
+]
 Stop = Annotated[
     list[str] | None, Option(metavar="TEXT", help="Ends a reply. The flag may be repeated.")
 ]

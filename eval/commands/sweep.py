@@ -4,7 +4,16 @@ from typing import Annotated
 
 from typer import Option
 
-from eval.commands.flags import ItemOptions, Out, SplitOptions, TaskOptions, integers, words
+from eval.commands.flags import (
+    ItemOptions,
+    MaxExtra,
+    Out,
+    SplitOptions,
+    TaskOptions,
+    integers,
+    words,
+)
+from eval.commands.trials import run_trial
 from eval.search.candidates import Space
 from jaxloop.commands import flags
 
@@ -40,9 +49,7 @@ def command(
     ] = Space.within,
     min_span: Annotated[int, Option(metavar="N", min=1, help="The fewest layers in a span.")] = 1,
     max_span: Annotated[int | None, Option(metavar="N", min=1, help="The most.")] = None,
-    max_extra: Annotated[
-        int | None, Option(metavar="N", min=1, help="The most steps beyond the plain model's.")
-    ] = None,
+    max_extra: MaxExtra = None,
     exact: Annotated[
         bool, Option("--exact", help="Score every candidate on every search item.")
     ] = False,
@@ -51,7 +58,7 @@ def command(
     device_options: flags.DeviceOptions,
     hosts: flags.HostOptions,
 ) -> None:
-    """Search for the schedule that helps most, and confirm it on unseen items.
+    """Map a grid of schedules, and test the best one on unseen items.
 
     The items are split first. Each candidate, by default block:i:jx2 for every span, is scored by
     the log-probability of the right answer on the search items, and losers are dropped early. The
@@ -61,18 +68,5 @@ def command(
     """
     limits = within, min_span, max_span, max_extra
     space = Space(words(kinds), integers("--passes", passes), dampings or (), *limits)
-    with hosts.joined() as together:
-        with together():
-            trial = split_options.prepare(
-                task_options.make(item_options), checkpoint.find(), item_options.seed
-            )
-
-        from eval.commands.printing import print_report
-        from eval.search.sweep import sweep
-        from jaxloop.runtime.hosts import is_first
-
-        report = sweep(
-            trial, space, out, exact=exact, batch_size=batch_size, **vars(device_options)
-        )
-    if is_first():
-        print_report(report)
+    options = checkpoint, task_options, item_options, split_options, device_options, hosts
+    run_trial("sweep", *options, space=space, out=out, exact=exact, batch_size=batch_size)

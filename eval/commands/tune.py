@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from eval.commands.flags import ItemOptions, Out, SplitOptions, TaskOptions
+from eval.commands.trials import run_trial
 from eval.search.recipe import Recipe
 from jaxloop.commands import flags
 
@@ -47,16 +48,5 @@ def command(
     """
     loop = flags.one_loop(loops)
     recipe = Recipe(updates, update_items, learning_rate)
-    with hosts.joined() as together:
-        with together():
-            trial = split_options.prepare(
-                task_options.make(item_options), checkpoint.find(), item_options.seed
-            )
-
-        from eval.commands.printing import print_report
-        from eval.search.tune import tune
-        from jaxloop.runtime.hosts import is_first
-
-        report = tune(trial, loop, recipe, out, batch_size=batch_size, **vars(device_options))
-    if is_first():
-        print_report(report)
+    options = checkpoint, task_options, item_options, split_options, device_options, hosts
+    run_trial("tune", *options, loop=loop, recipe=recipe, out=out, batch_size=batch_size)

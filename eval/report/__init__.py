@@ -20,6 +20,7 @@ from jaxloop.utils.files import claimed, local_path
 _KINDS = {
     "eval": "eval.report.comparison:page",
     "paper": "eval.paper.report:page",
+    "search": "eval.search.search_report:page",
     "sweep": "eval.search.sweep_report:page",
     "tune": "eval.search.tune_report:page",
     "trace": "eval.report.traces:page",

@@ -52,7 +52,7 @@ class Page(NamedTuple):
     verdict: list[str]  # a headline, and then a few short lines
     sections: Sequence[Section]
     verdicts: Sequence[Verdict] = ()  # for verdict.json
-    findings: dict[str, Any] | None = None  # of a finished search, for sweep.json or tune.json
+    findings: dict[str, Any] | None = None  # of a finished search, sweep or tuning
 
 
 def render(page: Page) -> tuple[str, dict[str, bytes]]:

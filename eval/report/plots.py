@@ -113,26 +113,46 @@ def against_truth(pairs: Mapping[str, Sequence[tuple[float, float]]]) -> bytes:
 
 
 def heatmap(
-    gains: Mapping[tuple[int, int], float], marked: Spans, best: Spans, reach: float
+    gains: Mapping[tuple[int, int], float], marked: Spans, best: Spans, reach: float, label: str
 ) -> bytes:
     """A cell for each span, by its first layer and its end, coloured up to `reach` either way."""
-    png, depth = io.BytesIO(), max(stop for _, stop in gains)
+    png, (starts, stops) = io.BytesIO(), zip(*gains, strict=True)
+    depth, size = max(stops), max(stops) - min(starts)
     cells = np.full((depth, depth + 1), np.nan)
     for span, gain in gains.items():
         cells[span] = gain
     with drawing(png, 5.2) as axes:
         image = axes.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, origin="lower")
-        axes.figure.colorbar(image, extend="both", shrink=0.8, label="Gain, nats an item")
+        axes.figure.colorbar(image, extend="both", shrink=0.8, label=label)
         if marked:
             y, x = zip(*marked, strict=True)
             dot = {"facecolors": "black", "edgecolors": "white", "linewidths": 0.3}
-            axes.scatter(x, y, min(20, 200 / depth), label="dropped early", **dot)  # type: ignore[arg-type]
-        for start, stop in best:
-            axes.scatter(
-                stop, start, 130, "gold", marker="*", edgecolors="black", label="the winner"
-            )
-        axes.set(xlabel="End of the span (left out)", ylabel="First layer", xlim=(0.5, depth + 0.5))
+            axes.scatter(x, y, min(20, 200 / size), label="dropped early", **dot)  # type: ignore[arg-type]
+        if best:
+            y, x = zip(*best, strict=True)
+            axes.scatter(x, y, 130, "gold", marker="*", edgecolors="black", label="the winner")
+        axes.set(xlabel="End of the span (left out)", xlim=(min(stops) - 0.5, depth + 0.5))
+        axes.set(ylabel="First layer", ylim=(min(starts) - 0.5, max(starts) + 0.5))
         axes.grid(False)
+        for drawn in (axes.xaxis, axes.yaxis):
+            drawn.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+        _legend(axes)
+    return png.getvalue()
+
+
+def path(layers: Sequence[int], scales: Sequence[Sequence[float]]) -> bytes:
+    """The layer that each step runs. A step with other scales than 1 is coloured by their mean."""
+    png, steps, by_branch = io.BytesIO(), np.arange(len(layers)), np.array(scales)
+    is_scaled, means = (by_branch != 1).any(axis=1), by_branch.mean(axis=1)
+    with drawing(png) as axes:
+        axes.plot(steps, layers, ".-", c="#6b7480", lw=1, label="a step")
+        if is_scaled.any():
+            at = steps[is_scaled], np.array(layers)[is_scaled]
+            dots = axes.scatter(
+                *at, 45, means[is_scaled], zorder=3, label="a step with learned scales"
+            )
+            axes.figure.colorbar(dots, shrink=0.8, label="Mean scale of its two branches")
+        axes.set(xlabel="Step", ylabel="Layer")
         for drawn in (axes.xaxis, axes.yaxis):
             drawn.set_major_locator(ticker.MaxNLocator(integer=True))
         _legend(axes)
@@ -206,8 +226,8 @@ def _label(axes: Axes, drawn: Drawn, axis: Axis, values: Sequence[float]) -> Non
 
 def _legend(axes: Axes) -> None:
     handles, labels = axes.get_legend_handles_labels()
-    names = list(map(_short, labels))
-    axes.figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
+    if names := list(map(_short, labels)):
+        axes.figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
 
 
 def _short(label: str) -> str:

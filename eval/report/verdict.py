@@ -12,8 +12,8 @@ _NEXT = {
     Standing.BETTER: "check it on other items, and beside a free rescaling with jaxloop tune",
     Standing.CLOSER: "add items, to see whether it is also right more often",
     Standing.MIXED: "see in the paired comparisons where it gains and where it loses",
-    Standing.NO_EVIDENCE: "add items, or try other layers with jaxloop sweep",
-    Standing.WORSE: "keep the plain model, or look for a gentler loop with jaxloop sweep",
+    Standing.NO_EVIDENCE: "add items, or try other layers with jaxloop search",
+    Standing.WORSE: "keep the plain model, or look for a gentler loop with jaxloop search",
 }
 
 

@@ -57,6 +57,10 @@ class Answerer(ABC):
     def pairs(self, item: Item) -> list[Pair]:
         """What a search scores: the right answer, and then any wrong choices."""
 
+    def spaced_pair(self, item: Item) -> Pair | None:
+        """The right answer after a space, if the prompt leaves it open whether one belongs."""
+        return None
+
     @abstractmethod
     def answer(self, batch: Batch) -> Iterator[list[Record]]:
         """The records, as their items are finished."""
@@ -101,6 +105,12 @@ class OwnAnswerer(Answerer):
             return [self._prompts.answer_pair(item, self._config.stop_ids)]
         choices = self._prompts.choice_pairs(item)
         return [choices.pop(str(item.target)), *choices.values()]
+
+    def spaced_pair(self, item: Item) -> Pair | None:
+        if not self._prompts.chat.raw or self._task.has_choices or str(item.target)[:1].isspace():
+            return None
+        spaced = self.pairs(item._replace(target=f" {item.target}"))
+        return None if spaced == self.pairs(item) else spaced[0]
 
     def answer(self, batch: Batch) -> Iterator[list[Record]]:
         return self._score(batch) if batch.cell.scored else self._generate(batch)

@@ -13,7 +13,21 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from eval.runs.rows import Key, Loss, Reading, Record, Scores, Timing, Trace, Training
+from eval.runs.rows import (
+    Checkpoint,
+    Finalist,
+    Key,
+    Loss,
+    Reading,
+    Record,
+    Scores,
+    Selection,
+    Slopes,
+    Spacing,
+    Timing,
+    Trace,
+    Training,
+)
 from eval.runs.settings import Settings, merged_settings
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule
@@ -35,12 +49,17 @@ _LOGS: dict[type, str] = {
     Loss: "losses.jsonl",
     Scores: "scores.jsonl",
     Training: "training.jsonl",
+    Checkpoint: "checkpoints.jsonl",
+    Slopes: "slopes.jsonl",
+    Finalist: "finalists.jsonl",
+    Selection: "selection.jsonl",
+    Spacing: "spacing.jsonl",
     Trace: "traces.jsonl",
 }
 _SUMMARY, _PAGE, _VERDICTS = "summary.csv", "report.html", "verdict.json"
 # A search's schedule files, and the key of its findings that says whether each was confirmed.
 _SCHEDULES = {"schedule.json": "confirmed", "control.json": "control_confirmed"}
-_FINDINGS = ("sweep.json", "tune.json", *_SCHEDULES)
+_FINDINGS = ("search.json", "sweep.json", "tune.json", *_SCHEDULES)
 
 
 class RunFolder:
@@ -167,7 +186,7 @@ class RunFolder:
         write_json(self.path / _VERDICTS, verdicts)
 
     def write_findings(self, findings: dict[str, Any]) -> None:
-        """As sweep.json or tune.json."""
+        """As search.json, sweep.json or tune.json."""
         write_json(self._findings, {"format_version": FORMAT_VERSION} | findings)
 
     def write_schedules(self, schedules: Iterable[Schedule]) -> None:

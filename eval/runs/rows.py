@@ -111,11 +111,68 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Spacing:
+    """Whether answers are scored after a space, where the plain text does not say."""
+
+    added: bool
+
+    @property
+    def keys(self) -> list[Key]:
+        return [()]
+
+
+@dataclass(frozen=True)
 class Training(_OfASchedule):
     """The scales that were learned for a schedule, which is named as it was before them."""
 
     scales: list[list[float]]
     losses: list[float]  # of each update's items, before it
+
+
+@dataclass(frozen=True)
+class Checkpoint(_OfASchedule):
+    """A training that is under way."""
+
+    state: list[Any]  # the scales, and then the arrays of the optimiser's state
+    losses: list[float]  # since the checkpoint before
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """The mean score's slope in a very weak move on each span, when added to a schedule."""
+
+    schedule: str
+    move: str
+    items: int
+    slopes: list[tuple[int, int, float]]  # after each span's first layer and its end
+
+    @property
+    def keys(self) -> list[Key]:
+        return [(self.schedule, self.move)]
+
+
+@dataclass(frozen=True)
+class Finalist(_OfASchedule):
+    """A schedule's right answers on search items that no scales were fitted to."""
+
+    moves: list[tuple[str, int, int]]  # each one's kind, first layer and end
+    path: list[int]
+    scales: list[tuple[float, float]]
+    items: int
+    right: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a search chose, before it looked at any held-out item."""
+
+    best: str
+    control: str
+    evaluated_steps: int
+
+    @property
+    def keys(self) -> list[Key]:
+        return [()]
 
 
 @dataclass(frozen=True)

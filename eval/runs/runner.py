@@ -182,6 +182,12 @@ class Run:
             self._stored_keys[kind].update(keys)
             advance(len(keys))
 
+    def row(self, kind: type[T], key: Key, compute: Callable[[], Iterable[Any]]) -> T:
+        """The stored row with this key. If there is none, `compute` yields it, after any others."""
+        self.fill_in(kind, {key: None}, lambda _: ([each] for each in compute()))
+        found: T = next(each for each in self.read(kind) if key in each.keys)
+        return found
+
     def fill(self, experiment: Experiment, batch_size: int | None = None) -> None:
         """Compute the records of its cells that the folder lacks."""
         hosts.from_first(partial(self._require_same_items, experiment))
@@ -198,20 +204,20 @@ class Run:
         hosts.from_first(partial(reread, self.folder, experiment.task))
         if model is not None:
 
-            def answered(lacking: list[tuple[Cell, Item]]) -> Iterator[list[Any]]:
+            def computed(lacking: list[tuple[Cell, Item]]) -> Iterator[list[Any]]:
                 count = done
                 for cell in experiment.cells:
                     items = [item for its_cell, item in lacking if its_cell is cell]
-                    rows = self._answered(experiment, cell, items, batch_size)
+                    rows = self.answered(experiment, cell, items, batch_size)
                     yield from _reporting(rows, len(items), count, total)
                     count += len(items)
 
             self.score_prose(experiment, (cell.method.schedule for cell in experiment.cells))
             with progress_bar("Replies", total) as advance:
-                self.fill_in(Record, wanted, answered, advance)
+                self.fill_in(Record, wanted, computed, advance)
         hosts.from_first(partial(self.folder.sort_records, list(wanted)))
 
-    def _answered(
+    def answered(
         self, experiment: Experiment, cell: Cell, items: list[Item], batch_size: int | None
     ) -> Iterator[list[Any]]:
         """The records as they are finished, each group after its timing, so that all have one."""

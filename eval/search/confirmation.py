@@ -1,4 +1,4 @@
-"""The part of the page that a sweep and a tuning share: what the held-out items say."""
+"""The part of the page that a search, a sweep and a tuning share: what the held-out items say."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ UNFINISHED = [
     "Unfinished: nothing is confirmed yet.",
     "Next: run the same command to carry on. A score on the search items is no evidence of a gain.",
 ]
-_UNCORRECTED = (
+_ONE_TEST = (
     "The one test that may confirm, of accuracy over all held-out items, was fixed before they "
     "were seen. It has its own 95% interval, with no correction."
 )
@@ -30,9 +30,9 @@ def is_complete(results: Results, evidence: Evidence, names: Sequence[str]) -> b
     return evidence.covers(names) and all(ids >= set(evidence.heldout) for ids in answered)
 
 
-def confirm(results: A, name: str, reference: str = BASELINE) -> tuple[A, Verdict]:
-    """The results with the one test that may confirm a search, and its verdict."""
-    results = results.with_planned(name, reference)
+def confirm(results: A, name: str, reference: str = BASELINE, family: int = 1) -> tuple[A, Verdict]:
+    """The results with one of the `family` tests that may confirm a search, and its verdict."""
+    results = results.with_planned(name, reference, family)
     found = results.verdict(name, reference)
     assert found is not None
     return results, found
@@ -100,9 +100,16 @@ def findings(results: Results, evidence: Evidence, found: Verdict) -> dict[str, 
 
 
 def heldout_sections(
-    results: Results, evidence: Evidence, arms: Mapping[str, str], intro: Sequence[str]
+    results: Results,
+    evidence: Evidence,
+    arms: Mapping[str, str],
+    intro: Sequence[str],
+    planned: str = _ONE_TEST,
 ) -> list[Section]:
-    """`arms` gives a label for each schedule that was compared, and `intro` stands above them."""
+    """`arms` gives a label for each schedule that was compared, and `intro` stands above them.
+
+    `planned` tells of the tests that were fixed in advance.
+    """
     right, lines = accuracies(results), []
     tempered = {TEMPERED: f"plain, at temperature {evidence.table.temperature:.3g}"}
     for name, label in ({PLAIN: "plain"} | tempered | dict(arms)).items():
@@ -125,7 +132,7 @@ def heldout_sections(
     paired: list[Block] = [
         *(accounts.account(results, name) for name in arms),
         *accounts.caveat(results),
-        _UNCORRECTED,
+        planned,
         *sections.comparisons(results, folded=True),
     ]
     return [

@@ -43,6 +43,12 @@ class Gain(NamedTuple):
         return {"gain": self.mean, "interval": self.test.difference[1:], "p": self.test.p}
 
 
+class Tried(NamedTuple):
+    schedule: str
+    items: int  # of the search items, on which it was scored
+    gain: float
+
+
 @dataclass(frozen=True)
 class Evidence:
     settings: Settings
@@ -67,8 +73,18 @@ class Evidence:
         ]
         return Gain(fmean(gains), stats.paired(gains))
 
+    def on_search_items(self, names: Iterable[str]) -> list[Tried]:
+        """Those that saw the most search items first, and then by their gain."""
+        plain, found = self.table.scores[PLAIN], []
+        ids = [id for id in self.settings["search_ids"] if id in plain]
+        for name in names:
+            ours = self.table.scores.get(name, {})
+            if gains := [ours[id] - plain[id] for id in ids if id in ours]:
+                found.append(Tried(name, len(gains), fmean(gains)))
+        return sorted(found, key=lambda each: (-each.items, -each.gain))
+
     def findings(self, name: str, over: str = PLAIN) -> dict[str, Any]:
-        """What sweep.json and tune.json share of the log-probabilities."""
+        """What search.json, sweep.json and tune.json share of the log-probabilities."""
         gain = self.gain(name, over)
         return {
             "best": name,

@@ -1,20 +1,20 @@
 """Choose one schedule on the search items, and compare it with the plain model once."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from eval.report import Report
 from eval.runs.runner import Out
 from eval.search.candidates import Space
+from eval.search.halving import halve, rounds
 from eval.search.trial import Scorer, Trial
 from jaxloop.schedule import Schedule
 from jaxloop.utils.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
-
-_FIRST_ITEMS = 4
-_FINALISTS = 8
 
 
 def sweep(
@@ -54,26 +54,17 @@ def sweep(
 
 def search(scorer: Scorer, candidates: list[Schedule], *, exact: bool) -> Schedule:
     """The winner. It never sees a held-out item."""
-    ids, alive, seen = scorer.trial.search, candidates, 0
-    plan = [(len(alive), len(ids))] if exact else rounds(len(alive), len(ids))
-    before = [0, *(items for _, items in plan)]
-    total = sum(
-        (kept + 1) * (items - was) for (kept, items), was in zip(plan, before, strict=False)
-    )
+    ids, plain = scorer.trial.search, scorer.trial.plain
+    plan = [(len(candidates), len(ids))] if exact else rounds(len(candidates), len(ids))
+    seen = {items: before for before, items in pairwise([0, *(items for _, items in plan)])}
+    total = sum((kept + 1) * (items - seen[items]) for kept, items in plan)
     with progress_bar("Scores", total) as advance:
-        for kept, items in plan:
-            alive = alive[:kept]
-            logger.info("Scoring %d candidates on %d of %d search items", kept, items, len(ids))
-            scorer.fill([scorer.trial.plain, *alive], ids[seen:items], advance)
-            means = {each: scorer.table.mean(str(each), ids[:items]) for each in alive}
-            alive, seen = sorted(alive, key=lambda each: -means[each]), items
-    return alive[0]
 
+        def means(alive: Sequence[Schedule], items: int) -> list[float]:
+            text = "Scoring %d candidates on %d of %d search items"
+            logger.info(text, len(alive), items, len(ids))
+            scorer.fill([plain, *alive], ids[seen[items] : items], advance)
+            return [scorer.table.mean(str(each), ids[:items]) for each in alive]
 
-def rounds(candidates: int, items: int) -> list[tuple[int, int]]:
-    """Successive halving, as (candidates, items): each round keeps a third, on twice the items."""
-    plan, seen = [], _FIRST_ITEMS
-    while candidates > _FINALISTS and seen < items:
-        plan.append((candidates, seen))
-        candidates, seen = max(_FINALISTS, -(-candidates // 3)), 2 * seen
-    return [*plan, (candidates, items)]
+        (winner, _), *_ = halve(candidates, plan, means)
+    return winner

@@ -13,7 +13,9 @@ from eval.runs.rows import Scores
 from eval.search import confirmation
 from eval.search.candidates import Candidate, Space
 from eval.search.confirmation import described, signed
-from eval.search.evidence import PLAIN, Evidence, ScoreTable
+from eval.search.evidence import Evidence, ScoreTable
+from jaxloop.schedule import Schedule
+from jaxloop.schedule.steps import fork_step
 
 _SHOWN = 10
 _NEXT_STEPS = (
@@ -48,6 +50,7 @@ def page(results: Results) -> Page:
         findings = confirmation.findings(results, evidence, found)
         every = [{"schedule": s.name, "items": s.items, "gain": s.gain} for s in scored]
         findings["candidates"] = every
+        findings["evaluated_steps"] = _evaluated_steps(scored)
         opening = confirmation.opening(results, found, name, "the plain model", _NEXT_STEPS)
         said = [
             _gains(evidence, winner, len(scored)),
@@ -61,15 +64,19 @@ def page(results: Results) -> Page:
 
 
 def _ranked(evidence: Evidence) -> list[_Scored]:
-    """Those that saw the most items first, and then by their gain."""
-    settings, table, scored = evidence.settings, evidence.table, []
-    for candidate in Space.recorded(settings["space"]).candidates(settings["config"]["num_layers"]):
-        ours, plain = table.scores[str(candidate.schedule)], table.scores[PLAIN]
-        if gains := [
-            ours[i] - plain[i] for i in settings["search_ids"] if i in ours and i in plain
-        ]:
-            scored.append(_Scored(candidate, len(gains), float(np.mean(gains))))
-    return sorted(scored, key=lambda each: (-each.items, -each.gain))
+    settings = evidence.settings
+    candidates = Space.recorded(settings["space"]).candidates(settings["config"]["num_layers"])
+    named = {str(each.schedule): each for each in candidates}
+    return [
+        _Scored(named[name], items, gain) for name, items, gain in evidence.on_search_items(named)
+    ]
+
+
+def _evaluated_steps(scored: list[_Scored]) -> int:
+    """Each candidate runs from its fork, and the plain model runs on all the items."""
+    plain = Schedule.parse(None, scored[0].candidate.schedule.num_layers).steps
+    runs = ((each.items, each.candidate.schedule.steps) for each in scored)
+    return scored[0].items * len(plain) + sum(n * (len(s) - fork_step(plain, s)) for n, s in runs)
 
 
 def _gains(evidence: Evidence, winner: _Scored, tried: int) -> str:
@@ -96,6 +103,7 @@ def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -
             [span for span, each in cells.items() if each.items < every],
             [span for span, each in cells.items() if each is winner],
             reach,
+            "Gain, nats an item",
         )
         caption = (
             f"{family}: the gain over the plain model on the search items. A dotted cell was "

@@ -1,4 +1,4 @@
-"""What a sweep and a tuning share: the split, the scores, and one look at the held-out items."""
+"""What a search, a sweep and a tuning share: the split, the scores and one held-out look."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any
@@ -18,15 +18,17 @@ from scipy.special import logsumexp
 from eval.experiment import Experiment
 from eval.methods import BASELINE, Method
 from eval.report import Report
-from eval.runs.models import AnyModel, Placing
-from eval.runs.rows import TEMPERED, Key, Scores
+from eval.runs.models import AnyModel, OnDisk, Placing
+from eval.runs.rows import TEMPERED, Key, Scores, Spacing
 from eval.runs.runner import Out, Run, Runner
 from eval.search.evidence import Id, ScoreTable
 from eval.tasks import Task
 from eval.tasks.generated import Dice
 from eval.tasks.prompts import Pair
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.generation.scoring import Scored, score_each
+from jaxloop.generation.gradients import Choices
+from jaxloop.generation.likelihood import Text
+from jaxloop.generation.scoring import Scored, checked_pairs, score_each
 from jaxloop.runtime import hosts
 from jaxloop.schedule import Schedule
 
@@ -36,6 +38,7 @@ TEMPERATURES = 2 ** (np.arange(-24, 49) / 8)  # from 1/8 to 64
 FLOOR = -1e4  # the score of a state that has overflowed
 _FEWEST_TO_CONFIRM = 6  # the sign test's p is at least 2 / 2**n
 _SCORES_A_WRITE = 32
+_SPACING_ITEMS = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Trial:
     heldout: list[list[Id]]  # by input
     seed: int
     wrong: dict[Id, list[Pair]]  # the other choices, of items that are scored by choice
+    spaced: dict[Id, Pair] = field(default_factory=dict)  # `texts` that may lack a space
 
     @classmethod
     def prepare(
@@ -70,7 +74,7 @@ class Trial:
                 `Experiment.prepare`.
 
         Returns:
-            The trial, for `sweep` or `tune`.
+            The trial, for `search`, `sweep` or `tune`.
 
         Example:
             >>> from eval.tasks.addition import Addition
@@ -81,13 +85,15 @@ class Trial:
             raise InputError(f"The held-out share must be between 0 and 1, not {quote(heldout)}.")
         seed = require_integer("seed", seed, least=0)
         whole = Experiment.prepare(task, model, methods=[BASELINE], **options)
-        texts, wrong, groups = {}, {}, defaultdict(list)
+        texts, wrong, spaced, groups = {}, {}, {}, defaultdict(list)
         for item in (item for length in task.lengths for item in task.items(length)):
             texts[item.id], *others = whole.answerer.pairs(item)
             prompt, answer = texts[item.id]
             whole.config.check_context(len(prompt), len(answer) - 1)  # the last is never fed in
             if others:
                 wrong[item.id] = others
+            if other := whole.answerer.spaced_pair(item):
+                spaced[item.id] = other
             groups[item.input, *sorted(task.choices_of(item))].append(item.id)
         if len(groups) < 2:
             raise InputError("There is only one distinct prompt, so none can be held out.")
@@ -98,7 +104,8 @@ class Trial:
         kept, search = drawn[:cut], [id for group in drawn[cut:] for id in group]
         unseen = replace(whole, among=frozenset(id for group in kept for id in group))
         experiment = unseen.of([whole.cells[0].method])
-        return cls(experiment, texts, Dice(f"order/{seed}").shuffled(search), kept, seed, wrong)
+        search = Dice(f"order/{seed}").shuffled(search)
+        return cls(experiment, texts, search, kept, seed, wrong, spaced)
 
     @property
     def plain(self) -> Schedule:
@@ -114,6 +121,12 @@ class Trial:
         ends = accumulate((1 + len(self.wrong.get(id, ())) for id in ids), initial=0)
         return [range(*bounds) for bounds in pairwise(ends)]
 
+    def for_gradients(self, placing: Placing) -> Placing:
+        """Stacked by default: the backward pass through separate layers would copy them."""
+        if not isinstance(self.experiment.source, OnDisk):
+            return placing
+        return {**placing, "layout": placing.get("layout") or "stacked"}
+
     @contextmanager
     def opened(
         self, kind: str, out: Out, batch_size: int | None, placing: Placing, **settings: Any
@@ -127,7 +140,7 @@ class Trial:
         runner = Runner(self.experiment, batch_size, placing)
         with runner.opened(self.experiment, out, kind, **settings) as run:
             run.begin(self.experiment.cells)
-            yield Scorer(self, run, ScoreTable(run.read(Scores)))
+            yield Scorer(self, run, ScoreTable(run.read(Scores))).spaced()
 
 
 @dataclass(frozen=True)
@@ -137,6 +150,28 @@ class Scorer:
     trial: Trial
     run: Run
     table: ScoreTable
+
+    def spaced(self) -> Scorer:
+        """With a space before each answer, if the plain model would write one.
+
+        Plain text does not say: a space follows "2 + 2 =", and none follows "f(". A folder that
+        already has scores keeps their spelling.
+        """
+        trial = self.trial
+        if not (ids := [id for id in trial.search if id in trial.spaced][:_SPACING_ITEMS]):
+            return self
+        other = replace(self, trial=replace(trial, texts=trial.texts | trial.spaced))
+
+        def total(scorer: Scorer) -> float:
+            return sum(each.log_probabilities.sum() for each in scorer._score([trial.plain], ids))
+
+        def decided() -> list[Spacing]:
+            return [Spacing(not self.table.scores and bool(total(other) > total(self)))]
+
+        if not self.run.row(Spacing, (), decided).added:
+            return self
+        logger.info("Answers are scored after a space, as the plain model writes them")
+        return other
 
     def fill(
         self,
@@ -162,6 +197,12 @@ class Scorer:
             (n, id): (named[n], id) for n in named for id in ids
         }
         self.run.fill_in(Scores, wanted, computed, advance)
+
+    def choices(self, ids: Sequence[Id], *, as_reply: bool = False) -> list[Choices]:
+        """These items, for a pass with a gradient."""
+        pairs = zip(*checked_pairs(self.run.runner.model, *self.trial.pairs(ids)), strict=True)
+        texts = [Text.of(*pair, as_reply=as_reply) for pair in pairs]
+        return [[texts[row] for row in rows] for rows in self.trial.rows(ids)]
 
     def confirm(self, schedules: Sequence[Schedule]) -> None:
         """Score and answer the held-out items under `schedules` and the plain model.

@@ -30,7 +30,7 @@ percentage of the depth, and xR is the total number of passes.
   path:0:3,5,5,4:8         any order           0 1 2 5 5 4 5 6 7
   block:2:5x4@step=1/4     damped, as also by @anchor=0.5 and @scale=0.5
   block:2:5x4@on=prompt    only the prompt loops; also @cache=first and @halt=0.05
-  schedule.json            a file from sweep or tune
+  schedule.json            a file from search, sweep or tune
 """
 
 

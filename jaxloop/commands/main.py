@@ -18,6 +18,7 @@ _COMMANDS = {
     "eval": "eval.commands.evaluate",
     "paper": "eval.commands.paper",
     "report": "eval.commands.report",
+    "search": "eval.commands.search",
     "sweep": "eval.commands.sweep",
     "tune": "eval.commands.tune",
     "trace": "eval.commands.trace",

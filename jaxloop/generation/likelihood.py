@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,15 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxloop.generation import prefix_tree
-from jaxloop.generation.batching import padded
-from jaxloop.generation.prefill import chunk_context
 from jaxloop.generation.prefix_tree import Chunk, Packer, Piece
 from jaxloop.generation.weights import Weights
-from jaxloop.model.decoder import Model
-from jaxloop.model.forward import embed, first_carry, head_at
-from jaxloop.model.recurrence import run_steps
-from jaxloop.model.step_table import StepTable
-from jaxloop.runtime.limits import Limits, bucket
+from jaxloop.model.forward import head_at
+from jaxloop.runtime.limits import Limits
 
 
 class Text(NamedTuple):
@@ -98,48 +92,3 @@ def read(
         return jnp.take_along_axis(every, targets[..., None], axis=-1)[..., 0]
 
     return jax.lax.map(at_temperature, temperatures), logits.argmax(axis=-1) == targets
-
-
-class TrainingBatch(NamedTuple):
-    """A whole tree in one chunk, so that a gradient needs no KV cache."""
-
-    chunk: Chunk
-    reads: np.ndarray  # int32 [replicas, reads, the fields of `Read`]
-
-    @classmethod
-    def same_shape(cls, trees: Sequence[Tree], replicas: int) -> list[TrainingBatch]:
-        packers = [tree.packers(replicas) for tree in trees]
-        size = bucket(max(each.unread_tokens for own in packers for each in own))
-        chunks, pieces = zip(*(prefix_tree.pack(own, size, 0) for own in packers), strict=True)
-        reads = [tree.reads(own, replicas) for tree, own in zip(trees, pieces, strict=True)]
-        most = bucket(max(1, *(len(each) for own in reads for each in own)))
-        return list(map(cls, chunks, (padded(own, most, NO_READ) for own in reads)))
-
-
-@jax.jit
-@partial(jax.value_and_grad, argnums=3)
-def loss_and_gradient(
-    model: Model,
-    batch: TrainingBatch,
-    table: StepTable,
-    scales: jax.Array,
-    choices: np.ndarray | None = None,
-) -> jax.Array:
-    """Minus the batch's log-probability, and its gradient with respect to `scales` [steps, 2].
-
-    For multiple choice, `choices` is bool [items, texts an item], in the order of the texts'
-    numbers. It marks each item's real choices, with the right one first. The loss is then the
-    cross-entropy of a softmax over those. An item with no marks has the usual loss of its first.
-    """
-    first = first_carry(model, table, embed(model, batch.chunk.ids))
-    context = chunk_context(model, batch.chunk)
-    last, _ = run_steps(context, table.with_scales(scales), first, remat=True)
-    texts = batch.reads[..., 2]
-    (each,), _ = read(Weights.of(model), last.hidden, batch.reads, jnp.ones(1))
-    each = jnp.where(texts >= 0, each, 0)
-    if choices is None:
-        return -each.sum()
-    totals = jnp.where(texts == jnp.arange(choices.size)[:, None, None], each, 0).sum(axis=(1, 2))
-    totals, has_choices = totals.reshape(choices.shape), choices.any(axis=1, keepdims=True)
-    marked = jnp.hstack([jnp.where(choices, totals, -jnp.inf), jnp.where(has_choices, -jnp.inf, 0)])
-    return (jax.nn.logsumexp(marked, axis=1) - totals[:, 0]).sum()

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from jaxloop.runtime.limits import Limits
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.steps import fork_step
 
 Ids = Sequence[Sequence[int]]
 
@@ -69,19 +69,9 @@ def score(
         >>> max(scores) < 0
         True
     """
-    prompt_ids, continuation_ids = (
-        as_rows("prompts", prompts),
-        as_rows("continuations", continuations),
-    )
-    if text := chat_for(model, prompt_ids, tokenizer, chat=chat):
-        require_texts("continuations", continuation_ids)
-        _require_as_many(prompt_ids, continuation_ids)
-        pairs = [
-            encode_pair(text, *pair) for pair in zip(prompt_ids, continuation_ids, strict=True)
-        ]
-        prompt_ids, continuation_ids = [ids for ids, _ in pairs], [ids for _, ids in pairs]
+    ids = encoded_pairs(model, prompts, continuations, tokenizer, chat=chat)
     parsed, totals = Schedule.parse(schedule, model.config.num_layers), dict[int, float]()
-    for scored in score_each(model, prompt_ids, continuation_ids, [parsed], batch_size):
+    for scored in score_each(model, *ids, [parsed], batch_size):
         totals.update(zip(scored.rows, scored.log_probabilities[0].tolist(), strict=True))
     return totals[0] if isinstance(prompts, str) else [totals[row] for row in range(len(totals))]
 
@@ -126,6 +116,19 @@ def score_each(
     for part in map(Tree, filter(None, tree.split(parts))):
         for trunk, forks in groups:
             yield from scorer.forked(part, trunk, forks)
+
+
+def encoded_pairs(
+    model: Model, prompts: Any, continuations: Any, tokenizer: Any, *, chat: bool
+) -> tuple[Ids, Ids]:
+    """From any of the forms that `score` takes."""
+    firsts, seconds = as_rows("prompts", prompts), as_rows("continuations", continuations)
+    if not (text := chat_for(model, firsts, tokenizer, chat=chat)):
+        return firsts, seconds
+    require_texts("continuations", seconds)
+    _require_as_many(firsts, seconds)
+    pairs = [encode_pair(text, *pair) for pair in zip(firsts, seconds, strict=True)]
+    return [ids for ids, _ in pairs], [ids for _, ids in pairs]
 
 
 def checked_pairs(
@@ -206,13 +209,6 @@ def _forks(plain: Schedule, schedules: Sequence[Schedule]) -> list[tuple[StepTab
     groups = []
     for rule, group in by_rule.items():
         trunk, *tables = StepTable.padded([each.steps for each in (plain, *group)], rule)
-        forks = map(_Fork, (_fork_step(plain, each) for each in group), group, tables)
+        forks = map(_Fork, (fork_step(plain.steps, each.steps) for each in group), group, tables)
         groups.append((trunk, sorted(forks, key=lambda fork: fork.step)))
     return groups
-
-
-def _fork_step(plain: Schedule, schedule: Schedule) -> int:
-    """The plain model's keys and values are not kept, so it forks before any that it reuses."""
-    reused = {step.slot for step in schedule.steps if step.reuses_kv}
-    pairs = zip(plain.steps, schedule.steps, strict=False)
-    return len(list(takewhile(lambda p: p[0] == p[1] and p[1].slot not in reused, pairs)))

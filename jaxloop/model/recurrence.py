@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
@@ -71,6 +72,7 @@ def run_steps(
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
     collect: bool = False,
     remat: bool = False,
+    offsets: jax.Array | None = None,
 ) -> tuple[Carry, jax.Array | None]:
     """Run a table's steps in order. Every forward pass, prefill, decoding step and score does.
 
@@ -82,19 +84,24 @@ def run_steps(
             program serves schedules of any length, but then there is no gradient.
         collect: Also return the hidden state after each step, [steps, batch, time, hidden].
         remat: For a gradient, keep only each step's input, and compute the rest again.
+        offsets: Added to the hidden state after each step. Give zeros, for its gradient there.
 
     Returns:
         The state after the last step, and what was collected or None.
     """
 
-    def visit(carry: Carry, row: dict[str, Any]) -> tuple[Carry, jax.Array | None]:
+    def visit(carry: Carry, inputs: Any) -> tuple[Carry, jax.Array | None]:
+        row, offset = inputs
         carry = run_step(context, table, Step(**row), carry)
+        carry = carry if offset is None else carry._replace(hidden=carry.hidden + offset)
         return carry, carry.hidden if collect else None
 
     def visit_row(index: jax.Array, carry: Carry) -> Carry:
-        return visit(carry, {name: column[index] for name, column in table.columns.items()})[0]
+        row = {name: column[index] for name, column in table.columns.items()}
+        return run_step(context, table, Step(**row), carry)
 
-    assert (bounds is None and table.unrolled is None) or not (collect or remat)
+    needs_scan = collect or remat or offsets is not None
+    assert (bounds is None and table.unrolled is None) or not needs_scan
     if bounds is not None:
         return jax.lax.fori_loop(*bounds, visit_row, carry), None
     if table.unrolled is not None:
@@ -104,7 +111,7 @@ def run_steps(
     # Without this policy, a step that reads one slot would keep the whole cache for the gradient.
     policy = jax.checkpoint_policies.save_only_these_names(_REUSED_KV)
     body = jax.checkpoint(visit, prevent_cse=False, policy=policy) if remat else visit
-    return jax.lax.scan(body, carry, table.columns)
+    return jax.lax.scan(body, carry, (table.columns, offsets))
 
 
 def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Carry:
@@ -123,6 +130,14 @@ def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Ca
         update = partial(end_pass, table, step, context.is_reply)
         x, loop = _cond(step.ends_pass, update, lambda *same: same, x, loop)
     return Carry(x, cache, loop).sharded(context.mesh)
+
+
+def branch_sum(context: Context, layer: Any, x: jax.Array) -> jax.Array:
+    """The derivative of a layer's output with respect to the scale of its branches, at 0."""
+    context = context._replace(positions=context.positions._replace(layer=layer))
+    qkv = _queries_keys_values(context, Step(layer), x, None)
+    attn_output, _ = _attention(context, 0, qkv, None)
+    return with_layer(context.layers, layer, _branch_sum, layer, x, attn_output)
 
 
 def _queries_keys_values(context: Context, step: Step, x: jax.Array, cache: KVCache | None) -> QKV:
@@ -187,3 +202,12 @@ def _finish(
     block: Block, layer: ArrayLike, x: jax.Array, attn_output: jax.Array, scales: Scales
 ) -> jax.Array:
     return as_layer(block, layer).finish(x, attn_output, scales).astype(x.dtype)
+
+
+def _branch_sum(block: Block, layer: ArrayLike, x: jax.Array, attn_output: jax.Array) -> jax.Array:
+    if type(block).finish is Block.finish:  # the JVP gives the same, but runs the MLP twice
+        own = as_layer(block, layer)
+        return own.attention_branch(attn_output).astype(x.dtype) + own.mlp_branch(x)
+    zero, one = jnp.float32(0), jnp.float32(1)
+    _, slope = jax.jvp(lambda s: _finish(block, layer, x, attn_output, (s, s)), [zero], [one])
+    return jnp.asarray(slope)

@@ -239,7 +239,7 @@ def recorded_schedule(text: str, num_layers: int) -> Schedule:
 def _read(path: Path) -> Schedule:
     content = read_versioned(path, FORMAT_VERSION)
     if "schedule" not in content:
-        raise InputError("it is not a schedule file; a sweep or a tuning writes schedule.json")
+        raise InputError("it is not a schedule file; search, sweep and tune write schedule.json")
     layers = require_integer("num_layers", content.get("num_layers"), most=MAX_STEPS)
     schedule = Schedule(layers, notation.parse(content["schedule"], layers))
     if content.get("scales") is not None:

@@ -1,7 +1,7 @@
 """A step: one execution of one layer, with all that the recurrence must know about it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 
@@ -49,6 +49,15 @@ def for_replies(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         if not step.prompt_only:
             yield Step(step.layer, step.slot, step.scales) if step.on_prompt else step
+
+
+def fork_step(plain: Sequence[Step], steps: Sequence[Step]) -> int:
+    """How many of the first steps a schedule can take over from the plain model's pass.
+
+    The plain model's keys and values are not kept, so it forks before any that it reuses.
+    """
+    reused, pairs = {step.slot for step in steps if step.reuses_kv}, zip(plain, steps, strict=False)
+    return len(list(takewhile(lambda p: p[0] == p[1] and p[1].slot not in reused, pairs)))
 
 
 def count_slots(steps: Sequence[Step]) -> int:

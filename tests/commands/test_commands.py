@@ -16,7 +16,7 @@ from tests.processes import python
 
 @pytest.mark.parametrize(
     "command",
-    "count eval paper report sweep tune trace convert export lm-eval generate plan".split(),
+    "count eval paper report search sweep tune trace convert export lm-eval generate plan".split(),
 )
 def test_each_command_has_a_help_page_with_an_example(cli, command):
     assert f"\n  {command} " in cli("--help").out

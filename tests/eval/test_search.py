@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,14 +16,15 @@ from eval.runs.rows import Scores, Trace, Training
 from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
-from eval.search.sweep import rounds, search
+from eval.search.halving import rounds
+from eval.search.sweep import search
 from eval.search.trial import Scorer, Trial
 from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
-from jaxloop.generation.scoring import Scored
 from tests import reference
 from tests.checkpoints import contents
 from tests.eval.folders import lines, planted, records, write_rows
+from tests.eval.searches import Luck, mean_score, prompts, taught_by
 
 PLANTED = "block:2:5x2"
 FLAGS = "--raw --max-new-tokens 3 --out run".split()
@@ -35,27 +35,10 @@ def tokenizer(saved):
     return Tokenizer.from_file(f"{saved()}/tokenizer.json")
 
 
-def prompts(rng, count=60):
-    """Each ends in punctuation, so that no space is put before its answer."""
-    return np.hstack([rng.integers(0, 94, (count, 5)), rng.integers(0, 15, (count, 1))])
-
-
 @pytest.fixture(scope="module")
-def taught(saved, tokenizer, tmp_path_factory):
-    """60 rows, each answered with the looped teacher's three greedy tokens, which are printable."""
+def taught(saved, tmp_path_factory):
     teacher = reference.load(saved(), reference.PATHS[PLANTED])
-    ids = prompts(np.random.default_rng(0), 2000)
-    for _ in range(3):
-        ids = np.hstack([ids, reference.logits(teacher, ids)[:, -1:].argmax(-1)])
-        ids = ids[ids[:, -1] < 94]
-    ids = ids[:60]
-    rows = [(tokenizer.decode(row[:6]), tokenizer.decode(row[6:])) for row in ids.tolist()]
-    return write_rows(tmp_path_factory.mktemp("taught") / "rows.jsonl", rows), ids.tolist()
-
-
-def mean_score(model, ids, rows, temperature=1):
-    each = [reference.log_probability(model, ids[at][:6], ids[at][6:], temperature) for at in rows]
-    return float(np.mean(each))
+    return taught_by(teacher, saved(), tmp_path_factory.mktemp("taught"), 60)
 
 
 def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_path, monkeypatch):
@@ -100,44 +83,12 @@ def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_pa
     assert contents(out) == before
 
 
-class Luck:
-    """Stands in for the model. No schedule is better, but each has its own luck on each item.
-
-    That luck is fixed, and sets both the score and whether the answer is right. So a winner that
-    was chosen with any help from the held-out items would be confirmed too often.
-    """
-
-    def __init__(self, trial, seed, monkeypatch):
-        self.trial, self.luck, self.records = trial, {}, []
-        self.rng, self.runner = np.random.default_rng(seed), SimpleNamespace(model=0, batch_size=0)
-        self.items = {tuple(prompt): id for id, (prompt, _) in trial.texts.items()}
-        monkeypatch.setattr("eval.search.trial.score_each", self.score_each)
-
-    def of(self, schedule):
-        if schedule not in self.luck:
-            self.luck[schedule] = self.rng.normal(size=len(self.items))
-        return self.luck[schedule]
-
-    def score_each(self, _model, prompts, _answers, schedules, _size, temperatures):
-        ids = [self.items[tuple(prompt)] for prompt in prompts]
-        for each in schedules:
-            scores = np.tile(self.of(each)[ids], (len(temperatures), 1))
-            yield Scored(each, list(range(len(ids))), scores, None, None)
-
-    def fill_in(self, _kind, wanted, compute, _advance=None):
-        list(compute(list(wanted.values())))
-
-    def fill(self, experiment):
-        ids = [item.id for item in experiment.items(None)]
-        for name, schedule in (cell.method for cell in experiment.cells):
-            self.records += records(name, 1 * (self.of(schedule)[ids] > 0), [1] * len(ids))
-
-    def confirms(self, candidates, exact):
-        scorer = Scorer(self.trial, self, ScoreTable([]))
-        winner = search(scorer, candidates, exact=exact)
-        scorer.confirm([winner])
-        analysis = Analysis(tally(self.records, {"match": "exact"}), [], [], {}, "")
-        return confirmation.is_confirmed(confirmation.confirm(analysis, str(winner))[1])
+def confirms(luck, candidates, exact):
+    scorer = Scorer(luck.trial, luck, ScoreTable([]))
+    winner = search(scorer, candidates, exact=exact)
+    scorer.confirm([winner])
+    analysis = Analysis(tally(luck.records, {"match": "exact"}), [], [], {}, "")
+    return confirmation.is_confirmed(confirmation.confirm(analysis, str(winner))[1])
 
 
 def test_with_nothing_to_find_a_winner_is_seldom_confirmed_unless_items_leak(
@@ -148,7 +99,7 @@ def test_with_nothing_to_find_a_winner_is_seldom_confirmed_unless_items_leak(
 
     def rate(trials, exact):
         runs = (Luck(trial, seed, monkeypatch) for seed, trial in enumerate(trials))
-        return np.mean([run.confirms(candidates, exact) for run in runs])
+        return np.mean([confirms(run, candidates, exact) for run in runs])
 
     assert rate(trials * 60, exact=False) <= 0.025  # one side of the 95% interval
     assert rate(trials * 30, exact=True) <= 0.025
@@ -292,7 +243,10 @@ def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_pat
     control, looped = lines(out / "training.jsonl")
     assert control["losses"][0] == pytest.approx(looped["losses"][0])  # the same items and start
     (out / "training.jsonl").write_text(json.dumps(control) + "\n")
-    assert cli(*command, "--batch-size", 6).code == 0
+    kept = (out / "checkpoints.jsonl").read_text().splitlines(keepends=True)
+    (out / "checkpoints.jsonl").write_text("".join(kept[:27]))  # the control's 20, and 7
+    assert "carries on after update 7" in cli(*command, "--batch-size", 6).err
+    assert len(lines(out / "checkpoints.jsonl")) == 40
     assert lines(out / "training.jsonl")[1]["losses"] == pytest.approx(looped["losses"], rel=1e-3)
     assert "is the control" in cli(*command[:-8], "--loop", "none").err
 

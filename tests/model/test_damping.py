@@ -7,7 +7,7 @@ import torch
 
 import jaxloop
 from jaxloop import Schedule
-from jaxloop.generation.likelihood import loss_and_gradient
+from jaxloop.generation.gradients import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.step_table import StepTable
 from tests import reference

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
 from jaxloop import InputError, Schedule
-from jaxloop.generation.likelihood import loss_and_gradient
+from jaxloop.generation.gradients import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.cost import Cost
 from jaxloop.model.step_table import StepTable

@@ -1,0 +1,107 @@
+"""What a search measures on its search items, and what that has cost.
+
+Every result is kept in the run folder. So a search that starts again makes the same requests, gets
+the same answers without the work, and counts the same cost.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from eval.methods import Method
+from eval.runs.rows import Finalist, Slopes
+from eval.search.budget import GRADIENT, scoring_cost, slopes_cost
+from eval.search.evidence import Id
+from eval.search.moves import Kind, Move, Variant
+from eval.search.recipe import Recipe
+from eval.search.training import trained
+from eval.search.trial import Scorer
+from jaxloop.errors import InputError
+from jaxloop.generation.gradients import summed_loss_and_gradient, training_batches
+from jaxloop.generation.span_slopes import repeat_slopes
+from jaxloop.model.step_table import StepTable
+from jaxloop.schedule import Schedule
+
+
+class Measurements:
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._run = scorer, scorer.run
+        self._scored: set[tuple[Schedule, Id]] = set()
+        self.spent = 0  # layer evaluations, summed over the items
+
+    def scores(self, variants: Sequence[Variant], ids: Sequence[Id]) -> np.ndarray:
+        """[variants, items]."""
+        schedules, alike = [each.schedule for each in variants], defaultdict(list)
+        for schedule in dict.fromkeys(schedules):
+            alike[tuple(id for id in ids if (schedule, id) not in self._scored)].append(schedule)
+            self._scored.update((schedule, id) for id in ids)
+        self.spent += sum(len(new) * scoring_cost(group) for new, group in alike.items())
+        self._scorer.fill(schedules, ids)
+        stored = [self._scorer.table.scores[str(each)] for each in schedules]
+        return np.array([[each[id] for id in ids] for each in stored])
+
+    def slopes(
+        self, variant: Variant, moves: Sequence[Move], ids: Sequence[Id]
+    ) -> dict[Move, float]:
+        """The mean score's slope in each of these moves, which are of one kind."""
+        schedule, kind = variant.schedule, moves[0].kind
+        self.spent += len(ids) * slopes_cost(schedule, moves)
+
+        def computed() -> Iterator[Slopes]:
+            measure = self._of_repeats if kind is Kind.SCALED else self._of_rescalings
+            found = measure(schedule, moves, ids)
+            if not np.isfinite(found).all():
+                raise InputError(f"The gradient of {schedule} overflowed. Try --dtype float32.")
+            rows = [(m.start, m.stop, float(slope)) for m, slope in zip(moves, found, strict=True)]
+            yield Slopes(str(schedule), kind, len(ids), rows)
+
+        row = self._run.row(Slopes, (str(schedule), kind), computed)
+        return {Move(kind, start, stop): slope for start, stop, slope in row.slopes}
+
+    def trained(self, variant: Variant, ids: Sequence[Id], recipe: Recipe) -> Variant:
+        """The moves' own learning rates multiply the recipe's."""
+        start = variant.schedule
+        self.spent += GRADIENT * len(start.steps) * recipe.updates * min(recipe.items, len(ids))
+        learned = trained(self._scorer, start, ids, recipe, variant.learning_rates)
+        return variant.with_scales_of(learned)
+
+    def finalist(self, variant: Variant, ids: Sequence[Id]) -> Finalist:
+        """It answers these items as it would the held-out ones, but no record is kept."""
+        schedule, name = variant.schedule, str(variant.schedule)
+        self.spent += len(ids) * len(schedule.steps)
+
+        def computed() -> Iterator[Finalist]:
+            experiment = replace(self._scorer.trial.experiment, among=frozenset(ids))
+            experiment, right = experiment.of([Method(name, schedule)]), 0
+            for cell in experiment.cells:
+                items = list(experiment.items(cell.length))
+                for _, *records in self._run.answered(experiment, cell, items, None):
+                    right += sum(record.correct for record in records)
+            in_order = sorted(variant.moves, key=lambda move: move.start)
+            moves = [(str(move.kind), move.start, move.stop) for move in in_order]
+            scales = [step.scales for step in schedule.steps]
+            yield Finalist(name, moves, list(schedule.path), scales, len(ids), right)
+
+        return self._run.row(Finalist, (name,), computed)
+
+    def _of_repeats(
+        self, schedule: Schedule, moves: Sequence[Move], ids: Sequence[Id]
+    ) -> list[float]:
+        runner, spans = self._run.runner, [(move.start, move.stop) for move in moves]
+        items = self._scorer.choices(ids)
+        found = repeat_slopes(runner.model, schedule, spans, items, runner.batch_size)
+        return [found[span] for span in spans]
+
+    def _of_rescalings(
+        self, schedule: Schedule, moves: Sequence[Move], ids: Sequence[Id]
+    ) -> list[float]:
+        runner, items, size = self._run.runner, self._scorer.choices(ids), Recipe().items
+        groups = [items[at : at + size] for at in range(0, len(items), size)]  # a training's shape
+        parts = training_batches(runner.model, schedule, groups, runner.batch_size)
+        batches, table = [each for own in parts for each in own], StepTable.of(schedule)
+        scales = np.array([step.scales for step in schedule.steps], np.float32)
+        _, gradient = summed_loss_and_gradient(runner.model, batches, table, scales)
+        by_layer = dict(zip(schedule.path, -gradient.sum(axis=1) / len(ids), strict=True))
+        return [sum(by_layer[layer] for layer in move.layers) for move in moves]

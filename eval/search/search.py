@@ -1,0 +1,115 @@
+"""Find a loop and a free control on the search items, and look at the held-out items once."""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+from eval.report import Report
+from eval.runs.rows import Selection
+from eval.runs.runner import Out
+from eval.search.budget import FINALISTS_SHARE, Limits
+from eval.search.evidence import Id
+from eval.search.greedy import CONTROL, LOOP, Greedy
+from eval.search.measurements import Measurements
+from eval.search.moves import Variant
+from eval.search.trial import Scorer, Trial
+from jaxloop.errors import InputError
+from jaxloop.generation.scoring import score_each
+from jaxloop.generation.stopwatch import Stopwatch
+from jaxloop.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+_TIMED_ITEMS = 16
+_HELDOUT_PASSES = 8  # three schedules score and answer each item, and a temperature is fitted
+
+
+def search(
+    trial: Trial,
+    out: Out = None,
+    *,
+    spans: int = 3,
+    max_extra: int | None = None,
+    budget: int | None = None,
+    batch_size: int | None = None,
+    **placing: Any,
+) -> Report:
+    """Find a loop, and a control with no extra steps, and test both on the held-out items.
+
+    Args:
+        trial: From `Trial.prepare`.
+        out: This, `batch_size` and `placing` are as in `eval.runner.run`.
+        spans: The most spans that a schedule may change.
+        max_extra: The most steps beyond the plain model's; by default as many as it has.
+        budget: The most layer evaluations, summed over the search items, with a gradient counted
+            as three. By default 12,000 for each of the model's layers.
+
+    Returns:
+        The report. Beside its page are search.json, schedule.json and control.json.
+
+    Example:
+        >>> from eval.tasks.addition import Addition
+        >>> trial = Trial.prepare(Addition([1], samples=12), model, max_new_tokens=2)
+        >>> search(trial, "searched", spans=1, budget=12_000).verdict[0].startswith("Use ")
+        True
+    """
+    limits = Limits.of(trial.plain.num_layers, spans, max_extra, budget)
+    halves, placing = _halves(trial), trial.for_gradients(placing)
+    with trial.opened("search", out, batch_size, placing, **limits._asdict()) as scorer:
+        if scorer.run.lacking(Selection, {(): None}):
+            _estimate(scorer, limits.budget)
+        measure = Measurements(scorer)
+        best, control = select(measure, trial.plain.num_layers, limits, *halves)
+        scorer.run.row(Selection, (), lambda: [Selection(str(best), str(control), measure.spent)])
+        scorer.confirm([best, control])
+        return scorer.finish([best, control])
+
+
+def select(
+    measure: Measurements, depth: int, limits: Limits, to_fit: list[Id], to_choose: list[Id]
+) -> tuple[Schedule, Schedule]:
+    """The loop and the control. Of equally accurate finalists, the shortest and simplest wins."""
+    plain, allowance = Variant(depth, limits.max_extra), (1 - FINALISTS_SHARE) * limits.budget / 2
+    loops, controls = (
+        Greedy(arm, measure, plain, to_fit).finalists(limits.spans, allowance)
+        for arm in (LOOP, CONTROL)
+    )
+    every = [plain, *loops, *controls]
+    cost = sum(len(each.schedule.steps) for each in every)
+    ids = to_choose[: (limits.budget - measure.spent) // cost]
+    logger.info("The plain model and %d finalists answer %d search items", len(every) - 1, len(ids))
+    right = {each: measure.finalist(each, ids).right for each in every}
+
+    def rank(variant: Variant) -> tuple[int, int, bool]:
+        return -right[variant], len(variant.schedule.steps), bool(variant.schedule.learned)
+
+    return min(loops, key=rank).schedule, min(controls, key=rank).schedule
+
+
+def _halves(trial: Trial) -> tuple[list[Id], list[Id]]:
+    """The search items to fit scales to, and those to choose by. A prompt stays in one half."""
+    by_prompt = defaultdict(list)
+    for id in trial.search:
+        by_prompt[tuple(trial.texts[id][0])].append(id)
+    if len(groups := list(by_prompt.values())) < 2:
+        raise InputError(
+            "A search needs two distinct prompts that are not held out: one to fit scales to, and "
+            "one to choose by. Add items, or lower --heldout."
+        )
+    odd = {id for group in groups[1::2] for id in group}
+    to_fit = [id for id in trial.search if id not in odd]
+    return to_fit, [id for id in trial.search if id in odd]
+
+
+def _estimate(scorer: Scorer, budget: int) -> None:
+    """Say how long it may take, from the plain model's time on a few search items."""
+    trial, runner, watch = scorer.trial, scorer.run.runner, Stopwatch()
+    passes, ids = budget // trial.plain.num_layers, trial.search[:_TIMED_ITEMS]
+    pairs = trial.pairs(ids)
+    list(score_each(runner.model, *pairs, [trial.plain], runner.batch_size, stopwatch=watch))
+    heldout = sum(map(len, trial.heldout))
+    minutes = watch.run_seconds / len(ids) * (passes + _HELDOUT_PASSES * heldout) / 60
+    logger.info(
+        f"The budget is {budget:,} layer evaluations, or {passes:,} passes over an item. With the "
+        f"{heldout:,} held-out items that may take {max(1, round(minutes)):,} min, and compilation."
+    )

@@ -1,0 +1,175 @@
+"""The page of `jaxloop search`, and its findings."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eval.analysis import stats
+from eval.analysis.results import Results
+from eval.analysis.verdicts import Verdict
+from eval.methods import BASELINE
+from eval.report import plots, sections
+from eval.report.page import Block, Figure, Page, Section, Table
+from eval.report.plots import Axis
+from eval.report.tables import between, number, percent, points
+from eval.runs.rows import Finalist, Scores, Selection, Slopes
+from eval.search import confirmation
+from eval.search.confirmation import described, is_confirmed
+from eval.search.evidence import PLAIN, Evidence, ScoreTable
+from eval.search.moves import Kind
+
+_THREE_TESTS = (
+    "Three tests of accuracy over all held-out items were fixed before they were seen: the loop "
+    "and the control against the plain model, and the loop against the control. Their intervals "
+    "are corrected for these three alone."
+)
+_NEXT = {
+    "loop": "give schedule.json to --loop, and check it on the other tasks that matter to you",
+    "control": "give control.json to --loop, and check it on the other tasks that matter to you",
+    "neither": "keep the plain model, or search again on new items, with a larger --budget",
+}
+
+
+class Tests(NamedTuple):
+    """The three that may confirm."""
+
+    loop: Verdict
+    control: Verdict
+    beyond: Verdict  # the loop against the control
+
+    @classmethod
+    def of(cls, results: confirmation.A, best: str, control: str) -> tuple[confirmation.A, "Tests"]:
+        pairs, found = ((best, BASELINE), (control, BASELINE), (best, control)), []
+        for pair in pairs:
+            results, verdict = confirmation.confirm(results, *pair, family=len(pairs))
+            found.append(verdict)
+        return results, cls(*found)
+
+    @property
+    def use(self) -> str:
+        """A loop must earn its extra steps, unless the control is not confirmed."""
+        loop, control, beyond = map(is_confirmed, self)
+        return "loop" if loop and (beyond or not control) else "control" if control else "neither"
+
+    @property
+    def headline(self) -> str:
+        more = "it gives more right answers than the plain model"
+        if self.use == "neither":
+            return "Use neither the loop nor the free control: neither is confirmed."
+        if self.use == "control":
+            return f"Use the free control: {more}, and the loop is not shown to do better."
+        if is_confirmed(self.beyond):
+            return f"Use the loop: {more} and the free control."
+        return f"Use the loop: {more}, though it is not shown to beat the free control."
+
+    @property
+    def on_control(self) -> str:
+        found, gap = self.control.accuracy, self.beyond.accuracy.test.difference
+        return (
+            f"Free control: {percent(found.ours)} with {self.control.method}, "
+            f"{'confirmed' if is_confirmed(self.control) else 'not confirmed'}. The loop differs "
+            f"from it by {points(gap.value)} points (interval {between(gap, points)})."
+        )
+
+
+def page(results: Results) -> Page:
+    evidence = Evidence(results.settings, ScoreTable(results.folder.read(Scores)))
+    finalists = {each.schedule: each for each in results.folder.read(Finalist)}
+    chosen = next(results.folder.read(Selection), None)
+    arms = {chosen.best: "loop", chosen.control: "control"} if chosen else {}
+    opening, heldout, findings = confirmation.UNFINISHED, [], None
+    if chosen and confirmation.is_complete(results, evidence, list(arms)):
+        results, tests = Tests.of(results, chosen.best, chosen.control)
+        findings = _findings(results, evidence, tests, chosen, finalists)
+        steps = (_NEXT[tests.use],) * 2
+        *lines, last = confirmation.opening(
+            results, tests.loop, "the loop", "the plain model", steps
+        )
+        opening = [tests.headline, *lines, tests.on_control, last]
+        said = [
+            f"The loop's gain in log-probability is {described(evidence.gain(chosen.best))}, and "
+            f"the control's is {described(evidence.gain(chosen.control))}.",
+            confirmation.temperature_control(evidence, chosen.best),
+        ]
+        labels = {name: f"{arm}, {name}" for name, arm in arms.items()}
+        heldout = confirmation.heldout_sections(results, evidence, labels, said, _THREE_TESTS)
+    winners = {arms[name]: finalists[name] for name in arms if name in finalists}
+    found = [_path(arm, each, results) for arm, each in winners.items()]
+    search = _slopes(results, winners.get("loop")) + _finalists(finalists, arms, chosen)
+    parts = [*heldout[:1], Section("The schedules", found), Section("The search", search)]
+    verdicts = results.verdicts if findings else ()
+    title = sections.title(results, "A search of")
+    return Page(title, opening, [*parts, *heldout[1:]], verdicts, findings)
+
+
+def _findings(
+    results: Results,
+    evidence: Evidence,
+    tests: Tests,
+    chosen: Selection,
+    finalists: dict[str, Finalist],
+) -> dict[str, Any]:
+    tried = evidence.on_search_items(name for name in evidence.table.scores if name != PLAIN)
+    return confirmation.findings(results, evidence, tests.loop) | {
+        "control": chosen.control,
+        "control_gain": evidence.gain(chosen.control).mean,
+        "control_confirmed": is_confirmed(tests.control),
+        "beyond_control": is_confirmed(tests.beyond),
+        "use": tests.use,
+        "evaluated_steps": chosen.evaluated_steps,
+        "finalists": [
+            {"schedule": name, "steps": len(f.path), "items": f.items, "right": f.right}
+            for name, f in finalists.items()
+        ],
+        "candidates": [each._asdict() for each in tried],
+    }
+
+
+def _moves(finalist: Finalist) -> str:
+    return ", ".join(f"{kind} {start}:{stop}" for kind, start, stop in finalist.moves) or "plain"
+
+
+def _path(arm: str, finalist: Finalist, results: Results) -> Figure:
+    caption = f"The {arm}, {finalist.schedule}, in {len(finalist.path)} steps: {_moves(finalist)}."
+    if None not in (losses := [results.losses.get(name) for name in (finalist.schedule, PLAIN)]):
+        caption += " Its loss on prose is {} nats a token, against {}.".format(*map(number, losses))
+    return Figure(f"path-{arm}", caption, plots.path(finalist.path, finalist.scales))
+
+
+def _slopes(results: Results, winner: Finalist | None) -> list[Block]:
+    for row in results.folder.read(Slopes):
+        if row.keys == [(PLAIN, Kind.SCALED)]:
+            slopes = {(start, stop): slope for start, stop, slope in row.slopes}
+            reach = max(float(np.percentile(np.abs([*slopes.values()]), 90)), 1e-6)
+            starred = [(start, stop) for _, start, stop in winner.moves] if winner else []
+            png = plots.heatmap(slopes, [], starred, reach, "Slope, nats an item for a scale of 1")
+            caption = (
+                f"How fast the score rises with a very weak repeat of each span, on {row.items:,} "
+                "search items. It says little about a repeat at full strength."
+            )
+            return [Figure("slopes", caption, png)]
+    return []
+
+
+def _finalists(
+    finalists: dict[str, Finalist], arms: dict[str, str], chosen: Selection | None
+) -> list[Block]:
+    if PLAIN not in finalists:
+        return []
+    depth, lines = len(finalists[PLAIN].path), []
+    series: dict[str, list[tuple[float, stats.Estimate]]] = {}
+    for name, each in finalists.items():
+        other = "other loops" if len(each.path) > depth else "other controls"
+        label = BASELINE if name == PLAIN else f"the {arms[name]}" if name in arms else other
+        series.setdefault(label, []).append((len(each.path), stats.share(each.right, each.items)))
+        role = arms.get(name, "-")
+        lines.append([_moves(each), role, str(len(each.path)), percent(each.right / each.items)])
+    png = plots.curves(series, Axis("Steps"), sections.ACCURACY, joined=False)
+    where = f"on {finalists[PLAIN].items:,} search items that no scales were fitted to"
+    note = f"The finalists, {where}. Being chosen flatters a finalist's accuracy here."
+    if chosen:
+        note += f" The search took {chosen.evaluated_steps:,} layer evaluations."
+    return [
+        Figure("finalists", f"Accuracy against cost, {where}. {sections.BARS}", png),
+        Table(["moves", "chosen as", "steps", "accuracy"], [lines], note, words=2, wraps=True),
+    ]

@@ -1,0 +1,114 @@
+"""The loss of some items in a pass with a gradient, and the batches that such a pass takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop.generation import prefix_tree
+from jaxloop.generation.batching import padded
+from jaxloop.generation.likelihood import NO_READ, Text, Tree, read
+from jaxloop.generation.prefill import chunk_context
+from jaxloop.generation.prefix_tree import Chunk
+from jaxloop.generation.weights import Weights
+from jaxloop.model.decoder import Model
+from jaxloop.model.forward import embed, first_carry
+from jaxloop.model.recurrence import run_steps
+from jaxloop.model.step_table import StepTable
+from jaxloop.runtime.footprint import Footprint
+from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.limits import bucket
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import data_size, on_mesh
+from jaxloop.schedule import Schedule
+
+Choices = Sequence[Text]  # an item: its right answer, and then any wrong ones
+
+_MOST_READS = 256  # of a replica in one pass, which holds the logits of them all
+
+
+class TrainingBatch(NamedTuple):
+    """A whole tree in one chunk, so that a gradient needs no KV cache."""
+
+    chunk: Chunk
+    reads: np.ndarray  # int32 [replicas, reads, the fields of `Read`]
+    # For multiple choice, bool [items, texts an item], in the order of the texts' numbers. It marks
+    # each item's real choices, with the right one first. An item with one text has no marks.
+    choices: np.ndarray | None = None
+
+    @classmethod
+    def same_shape(cls, trees: Sequence[Tree], replicas: int) -> list[TrainingBatch]:
+        packers = [tree.packers(replicas) for tree in trees]
+        size = bucket(max(each.unread_tokens for own in packers for each in own))
+        chunks, pieces = zip(*(prefix_tree.pack(own, size, 0) for own in packers), strict=True)
+        reads = [tree.reads(own, replicas) for tree, own in zip(trees, pieces, strict=True)]
+        most = bucket(max(1, *(len(each) for own in reads for each in own)))
+        return list(map(cls, chunks, (padded(own, most, NO_READ) for own in reads)))
+
+    def loss(self, model: Model, hidden: jax.Array) -> jax.Array:
+        """Minus the summed log-probability of the right answers, or of their shares of choices."""
+        texts, choices = self.reads[..., 2], self.choices
+        (each,), _ = read(Weights.of(model), hidden, self.reads, jnp.ones(1))
+        each = jnp.where(texts >= 0, each, 0)
+        if choices is None:
+            return -each.sum()
+        is_own = texts == jnp.arange(choices.size)[:, None, None]
+        totals = jnp.where(is_own, each, 0).sum(axis=(1, 2)).reshape(choices.shape)
+        no_choices = jnp.where(choices.any(axis=1, keepdims=True), -jnp.inf, 0)
+        marked = jnp.hstack([jnp.where(choices, totals, -jnp.inf), no_choices])
+        return (jax.nn.logsumexp(marked, axis=1) - totals[:, 0]).sum()
+
+
+def training_batches(
+    model: Model, schedule: Schedule, groups: Sequence[Sequence[Choices]], batch_size: int | None
+) -> list[list[TrainingBatch]]:
+    """Each group of items, halved until its parts fit a pass. All the parts have one shape."""
+    every, replicas = [item for group in groups for item in group], data_size(model.mesh)
+    width, longest = max(map(len, every)), max(len(t.tokens) for item in every for t in item)
+    most_tokens = Footprint(Placement.of(model)).training_tokens(schedule, longest)
+
+    def halved(items: Sequence[Choices]) -> list[Tree]:
+        texts = {at * width + n: t for at, item in enumerate(items) for n, t in enumerate(item)}
+        tree, reads = Tree(texts), sum(len(each.targets) for each in texts.values())
+        fits = reads <= _MOST_READS * replicas and len(texts) <= (batch_size or len(texts))
+        fits = fits and all(each.unread_tokens <= most_tokens for each in tree.packers(replicas))
+        if fits or len(items) == 1:
+            return [tree]
+        return halved(items[: len(items) // 2]) + halved(items[len(items) // 2 :])
+
+    parts = list(map(halved, groups))
+    trees = [tree for own in parts for tree in own]
+    count = 1 + max(max(tree.texts) for tree in trees) // width
+    batches = iter(TrainingBatch.same_shape(trees, replicas))
+
+    def with_choices(tree: Tree) -> TrainingBatch:
+        present = np.isin(np.arange(count * width), list(tree.texts)).reshape(count, width)
+        return next(batches)._replace(choices=present & present[:, 1:2] if width > 1 else None)
+
+    return [list(map(with_choices, own)) for own in parts]
+
+
+@jax.jit
+@partial(jax.value_and_grad, argnums=3)
+def loss_and_gradient(
+    model: Model, batch: TrainingBatch, table: StepTable, scales: jax.Array
+) -> jax.Array:
+    """The batch's loss, and its gradient with respect to `scales` [steps, 2]."""
+    first = first_carry(model, table, embed(model, batch.chunk.ids))
+    context = chunk_context(model, batch.chunk)
+    last, _ = run_steps(context, table.with_scales(scales), first, remat=True)
+    return batch.loss(model, last.hidden)
+
+
+def summed_loss_and_gradient(
+    model: Model, batches: Sequence[TrainingBatch], table: StepTable, scales: np.ndarray
+) -> tuple[float, np.ndarray]:
+    with on_mesh(model.mesh):
+        parts = [to_host(loss_and_gradient(model, each, table, scales)) for each in batches]
+    loss, gradient = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
+    return float(loss), gradient
