@@ -115,7 +115,7 @@ def generate_each(
     longest, order = max(map(len, rows)), depth_first(rows, SHORTEST_SHARED)
     model.config.check_context(longest, budget)
     distinct = sum(new_tokens([rows[index] for index in order]))
-    workload = Workload.of(schedule, longest, budget, len(rows), distinct)
+    workload = Workload.of(schedule, longest, budget, len(rows), distinct).sharing(order.values())
     limits = Footprint(Placement.of(model)).limits(workload, batch_size)
     engine = Engine(model, schedule, limits, stops, sampler, seeds, stopwatch or Stopwatch())
     replies = Scheduler(

@@ -1,7 +1,7 @@
 """The memory plan: what a job needs, from the config alone, and the limits that follow."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ class Workload(NamedTuple):
     slots: int = 0  # those that decoding needs
     reply_steps: int = 0
     forked: bool = False  # several schedules are scored
+    shared_segments: int = 0  # those that the prompts have in all
+    segments_a_prompt: int = 0  # the most of them in one prompt
 
     @classmethod
     def of(
@@ -64,10 +66,20 @@ class Workload(NamedTuple):
             slots = max(slots, schedules[0].num_layers)
         return cls(steps, slots, longest, sequences, tokens, forked=forked)
 
+    def sharing(self, segments: Collection[Sequence[Hashable]]) -> "Workload":
+        """Given the segments that each prompt shares with others."""
+        distinct = len({each for own in segments for each in own})
+        return self._replace(shared_segments=distinct, segments_a_prompt=max(map(len, segments)))
+
     @property
     def pages(self) -> int:
         """Of one sequence that spends its budget."""
         return pages_for(self.prompt + self.budget - 1) if self.budget > 1 else 0
+
+    def most_pages(self, rows: int) -> int:
+        """With so many, no request waits or is preempted. A shared segment may part-fill one."""
+        extra = min(self.shared_segments, rows * self.segments_a_prompt)
+        return rows * self.pages + extra if self.pages else 0
 
 
 class Need(NamedTuple):
@@ -120,7 +132,7 @@ class Footprint:
             limits = replace(limits, rows=max(1, rows))
             pages = _largest(limits.pages, lambda n: peak(pages=n), room)
             limits = replace(limits, pages=max(one, pages))
-        if limits.pages < limits.rows * workload.pages:  # so a preempted reply may be prefilled
+        if limits.pages < workload.most_pages(limits.rows):  # a preempted reply is prefilled
             limits = replace(limits, longest=workload.prompt + workload.budget)
         return limits
 
@@ -155,14 +167,14 @@ class Footprint:
             workload.reply_steps, layers, workload.budget, bool(placement.quantize)
         )
         slots = workload.slots if unrolled else backend.cache_slots(workload.slots, layers)
-        pages = rows * workload.pages
+        pages = workload.most_pages(rows)
         limits = replace(limits, rows=rows, slots=slots, unrolled=unrolled)
         return replace(limits, pages=limits.coarse(pages) if limits.skips and pages else pages)
 
     def need(self, workload: Workload, limits: Limits) -> Need:
         """The peak over a job that comes to use all its pages."""
         longest, chunk = workload.prompt, limits.chunk
-        if limits.pages < limits.rows * workload.pages and limits.rows > 1:
+        if limits.pages < workload.most_pages(limits.rows) and limits.rows > 1:
             longest += workload.budget
         room = replace(limits, longest=longest).path_capacity
         *shorter_paths, path = sorted({room(longest >> n) for n in range(longest.bit_length())})
@@ -176,7 +188,7 @@ class Footprint:
             at_first = limits.rows * pages_for(workload.prompt + LOOKAHEAD)
             stages += [pool // 2 if 2 * at_first <= limits.pages else 0]
             stages += [self._decoding_bytes(limits)]
-        pages = min(limits.pages, limits.rows * workload.pages)
+        pages = min(limits.pages, workload.most_pages(limits.rows))
         cache = self._cache_bytes(workload.slots, pages * PAGE)
         return Need(cache, prefilled + kept + pool + max(stages) - cache)
 

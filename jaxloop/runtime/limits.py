@@ -64,6 +64,7 @@ class Limits:
 
     def path_capacity(self, tokens: int) -> int:
         """The room for so many tokens before a chunk."""
+        assert tokens <= self.longest  # or its prefill would never end
         first, ratio = (2 * self.chunk, 4) if self.skips else (self.chunk // 4, 2)
         return min(geometric(tokens, first, ratio), round_up(self.longest, first))
 

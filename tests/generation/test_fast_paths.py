@@ -103,6 +103,16 @@ def test_a_finished_row_goes_to_the_next_request(loaded, theirs, mesh, layout):
     assert sum(call.arguments[-1] for call in recorder.named("decode")) < 2 * 40
 
 
+def test_a_shared_prefix_that_part_fills_a_page_costs_no_row_its_place(model, theirs):
+    """The four replies need four pages each, and the prompt a seventeenth."""
+    prompts, recorder = [PREFIX[:40]] * 4, Recorder()
+    replies = generate(
+        model, prompts, schedule=LOOP, max_new_tokens=210, stop_ids=(), stopwatch=recorder
+    )
+    assert_greedy(theirs, prompts, replies, 210)
+    assert recorder.prefilled == 40
+
+
 def test_a_sample_survives_sharing_and_preemption(model, monkeypatch):
     settings = {"max_new_tokens": 200, "stop_ids": (), "temperature": 1.0}
     settings["schedule"] = LOOP + "@halt=0.5@on=prompt"

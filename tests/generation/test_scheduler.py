@@ -3,14 +3,16 @@
 import subprocess
 import sys
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxloop.generation.likelihood import Text, Tree
 from jaxloop.generation.prefix_tree import NOWHERE, depth_first
 from jaxloop.generation.scheduler import SHORTEST_SHARED, Scheduler, Stopping
+from jaxloop.runtime.footprint import Workload
 from jaxloop.runtime.limits import PAGE, Limits, pages_for
 
 STOP = 0
@@ -158,6 +160,21 @@ def test_each_target_is_read_once_after_its_own_tokens(sequences, cuts, replicas
         fed = [each.tokens.tolist() for each in tree.texts.values()]
         distinct = {tuple(each[: stop + 1]) for each in fed for stop in range(len(each))}
         assert device.prefilled == tree.size == len(distinct)
+
+
+@settings(max_examples=40)
+@given(prompts=trees(), budget=st.integers(2, 200), rows=st.integers(1, 6))
+def test_with_a_workloads_most_pages_every_row_is_used_and_none_preempted(prompts, budget, rows):
+    order, longest = depth_first(prompts, SHORTEST_SHARED), max(map(len, prompts))
+    pages = Workload(1, 1, longest, budget=budget).sharing(order.values()).most_pages(rows)
+
+    def calls(pages):
+        limits = Limits(1, 32, longest, 1, rows, pages, 1, skips=True)
+        device = Mock(wraps=Simulated(limits, 0))
+        list(Scheduler(prompts, order, Stopping(budget, set()), limits, device).run())
+        return [name for name, *_ in device.method_calls]
+
+    assert calls(pages) == calls(10 * pages)
 
 
 def test_prompts_keep_their_order_unless_they_share_a_segment():
