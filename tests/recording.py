@@ -86,4 +86,4 @@ def reply_and_logits(model, prompt, schedule, budget):
 def training_batch(prompts, continuations, replicas=1):
     pairs = zip(map(np.int32, prompts), map(np.int32, continuations), strict=True)
     tree = Tree({row: Text.of(*pair, as_reply=True) for row, pair in enumerate(pairs)})
-    return TrainingBatch.same_shape([tree], replicas)[0]
+    return TrainingBatch.in_few_shapes([tree], replicas)[0]

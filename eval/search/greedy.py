@@ -37,6 +37,7 @@ CONTROL = Arm("The control", Kind.RESCALE, (Kind.SKIP,))
 _FIXED_SHARE = 0.2  # of an arm's allowance. The rest goes to its rounds, one for each span
 _SLOPES, _PROBES, _COMPARISON = 0.35, 0.15, 0.1  # shares of a round. Training gets the rest
 _FIXED_ITEMS, _PROBE_ITEMS, _MOST_SLOPE_ITEMS = 32, 8, 96
+_FEWEST_TO_COMPARE = 4
 _RETRIED = 3  # the fixed moves that later rounds try again, if they helped alone
 _MOST_PROPOSALS = 24
 _MOST_EPOCHS = 20  # of one training
@@ -65,7 +66,7 @@ class Greedy:
             if not (ranked := self._ranked(options, _COMPARISON * share)):
                 break
             current = ranked[0]
-            logger.info("%s, after move %d: %s", self._arm.name, done + 1, current.schedule)
+            logger.info("%s, after round %d: %s", self._arm.name, done + 1, current.schedule)
             found.append(current)
             if not done:
                 found += [each for each in ranked if not each.schedule.learned][:1]
@@ -107,17 +108,16 @@ class Greedy:
         return [each.moves[0] for each, gain in ranked[:_RETRIED] if gain > 0]
 
     def _with_learned_move(self, current: Variant, share: float) -> list[Variant]:
-        """`current` with the most promising move and all its scales trained, if there is one."""
-        end = self._measure.spent + (1 - _COMPARISON) * share
-        moves = current.next_moves(self._arm.learned)
-        if not moves:
+        """`current` with the most promising move, if one is allowed, and all its scales trained."""
+        end, variant = self._measure.spent + (1 - _COMPARISON) * share, current
+        if moves := current.next_moves(self._arm.learned):
+            cost, name = slopes_cost(current.schedule, moves), self._arm.name
+            if ids := self._next_items(min(_SLOPES * share, _MOST_SLOPE_ITEMS * cost), cost):
+                logger.info("%s: the slopes of %d spans on %d items", name, len(moves), len(ids))
+                slopes = self._measure.slopes(current, moves, ids)
+                variant = current.plus(self._most_promising(current, slopes, _PROBES * share))
+        if not variant.schedule.learned:
             return []
-        cost = slopes_cost(current.schedule, moves)
-        if not (ids := self._next_items(min(_SLOPES * share, _MOST_SLOPE_ITEMS * cost), cost)):
-            return []
-        logger.info("%s: the slopes of %d spans on %d items", self._arm.name, len(moves), len(ids))
-        slopes = self._measure.slopes(current, moves, ids)
-        variant = current.plus(self._most_promising(current, slopes, _PROBES * share))
 
         size = min(Recipe().items, len(self._ids))
         affordable = (end - self._measure.spent) / (GRADIENT * len(variant.schedule.steps))
@@ -161,7 +161,7 @@ class Greedy:
         if len(options) < 2:
             return options
         cost = scoring_cost([each.schedule for each in options]) + 2 * self._plain.num_layers
-        if not (ids := self._next_items(allowance, cost)):
+        if len(ids := self._next_items(allowance, cost)) < _FEWEST_TO_COMPARE:
             return options
         scores = self._measure.scores([self._plain, *options], ids)[1:]
         leads = scores - scores[0]

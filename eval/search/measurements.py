@@ -6,11 +6,9 @@ the same answers without the work, and counts the same cost.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from eval.methods import Method
 from eval.runs.rows import Finalist, Slopes
 from eval.search.budget import GRADIENT, scoring_cost, slopes_cost
 from eval.search.evidence import Id
@@ -73,12 +71,8 @@ class Measurements:
         self.spent += len(ids) * len(schedule.steps)
 
         def computed() -> Iterator[Finalist]:
-            experiment = replace(self._scorer.trial.experiment, among=frozenset(ids))
-            experiment, right = experiment.of([Method(name, schedule)]), 0
-            for cell in experiment.cells:
-                items = list(experiment.items(cell.length))
-                for _, *records in self._run.answered(experiment, cell, items, None):
-                    right += sum(record.correct for record in records)
+            groups = self._scorer.answered(schedule, ids)
+            right = sum(record.correct for _, *records in groups for record in records)
             in_order = sorted(variant.moves, key=lambda move: move.start)
             moves = [(str(move.kind), move.start, move.stop) for move in in_order]
             scales = [step.scales for step in schedule.steps]

@@ -2,16 +2,17 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from eval.report import Report
-from eval.runs.rows import Selection
+from eval.runs.rows import Finalist, Selection
 from eval.runs.runner import Out
 from eval.search.budget import FINALISTS_SHARE, Limits
 from eval.search.evidence import Id
 from eval.search.greedy import CONTROL, LOOP, Greedy
 from eval.search.measurements import Measurements
-from eval.search.moves import Variant
+from eval.search.moves import Kind, Move, Variant
 from eval.search.trial import Scorer, Trial
 from jaxloop.errors import InputError
 from jaxloop.generation.scoring import score_each
@@ -21,7 +22,6 @@ from jaxloop.schedule import Schedule
 logger = logging.getLogger(__name__)
 
 _TIMED_ITEMS = 16
-_HELDOUT_PASSES = 8  # three schedules score and answer each item, and a temperature is fitted
 
 
 def search(
@@ -53,16 +53,23 @@ def search(
         >>> search(trial, "searched", spans=1, budget=12_000).verdict[0].startswith("Use ")
         True
     """
-    limits = Limits.of(trial.plain.num_layers, spans, max_extra, budget)
+    depth = trial.plain.num_layers
+    limits = Limits.of(depth, spans, max_extra, budget)
     halves, placing = _halves(trial), trial.for_gradients(placing)
-    with trial.opened("search", out, batch_size, placing, **limits._asdict()) as scorer:
-        if scorer.run.lacking(Selection, {(): None}):
+    settings = limits._asdict() | {"reply_tokens": [each.budget for each in trial.experiment.cells]}
+    with trial.opened("search", out, batch_size, placing, **settings) as scorer:
+
+        def selected() -> Iterator[Selection]:
             _estimate(scorer, limits.budget)
-        measure = Measurements(scorer)
-        best, control = select(measure, trial.plain.num_layers, limits, *halves)
-        scorer.run.row(Selection, (), lambda: [Selection(str(best), str(control), measure.spent)])
-        scorer.confirm([best, control])
-        return scorer.finish([best, control])
+            measure = Measurements(scorer)
+            best, control = select(measure, depth, limits, *halves)
+            yield Selection(str(best), str(control), measure.spent)
+
+        chosen = scorer.run.row(Selection, (), selected)
+        finalists = {each.schedule: each for each in scorer.run.read(Finalist)}
+        winners = [_schedule(finalists[name], depth) for name in (chosen.best, chosen.control)]
+        scorer.confirm(winners)
+        return scorer.finish(winners)
 
 
 def select(
@@ -86,11 +93,19 @@ def select(
     return min(loops, key=rank).schedule, min(controls, key=rank).schedule
 
 
+def _schedule(finalist: Finalist, depth: int) -> Schedule:
+    moves = tuple(Move(Kind(kind), start, stop) for kind, start, stop in finalist.moves)
+    unscaled = Variant(depth, len(finalist.path), moves).schedule
+    return unscaled if str(unscaled) == finalist.schedule else unscaled.with_scales(finalist.scales)
+
+
 def _halves(trial: Trial) -> tuple[list[Id], list[Id]]:
     """The search items to fit scales to, and those to choose by. A prompt stays in one half."""
     by_prompt = defaultdict(list)
     for id in trial.search:
-        by_prompt[tuple(trial.texts[id][0])].append(id)
+        prompts, answers = trial.pairs([id])
+        shown = prompts + answers if id in trial.wrong else prompts  # as the split tells them apart
+        by_prompt[frozenset(map(tuple, shown))].append(id)
     if len(groups := list(by_prompt.values())) < 2:
         raise InputError(
             "A search needs two distinct prompts that are not held out: one to fit scales to, and "
@@ -102,13 +117,17 @@ def _halves(trial: Trial) -> tuple[list[Id], list[Id]]:
 
 
 def _estimate(scorer: Scorer, budget: int) -> None:
-    """Say how long it may take, from the plain model's time on a few search items."""
+    """Say how long it may take, from the plain model's time to score and to answer a few items."""
     trial, runner, watch = scorer.trial, scorer.run.runner, Stopwatch()
     passes, ids = budget // trial.plain.num_layers, trial.search[:_TIMED_ITEMS]
     pairs = trial.pairs(ids)
     list(score_each(runner.model, *pairs, [trial.plain], runner.batch_size, stopwatch=watch))
+    answering = sum(timing.run_seconds for timing, *_ in scorer.answered(trial.plain, ids))
     heldout = sum(map(len, trial.heldout))
-    minutes = watch.run_seconds / len(ids) * (passes + _HELDOUT_PASSES * heldout) / 60
+    # Three schedules score and answer each held-out item, and a temperature is fitted and scored.
+    scores = (1 - FINALISTS_SHARE) * passes + 5 * heldout
+    replies = FINALISTS_SHARE * passes + 3 * heldout
+    minutes = (watch.run_seconds * scores + answering * replies) / len(ids) / 60
     logger.info(
         f"The budget is {budget:,} layer evaluations, or {passes:,} passes over an item. With the "
         f"{heldout:,} held-out items that may take {max(1, round(minutes)):,} min, and compilation."

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_GRADIENT_NORM = 1.0
 _MOST_CHECKPOINTS = 100  # of one training
+_PACKED_UPDATES = 1000  # those whose batches are made together, and so share their shapes
 
 
 class TrainingOverflow(InputError):
@@ -52,8 +53,12 @@ def _train(
         min(recipe.items, len(ids)),
     )
     order = (items[at] for at in _epochs(len(items), scorer.trial.seed))
-    groups = [list(itertools.islice(order, count)) for _ in range(recipe.updates)]
-    updates = training_batches(runner.model, schedule, groups, runner.batch_size)
+    groups = (list(itertools.islice(order, count)) for _ in range(recipe.updates))
+    updates = (
+        batches
+        for some in iter(lambda: list(itertools.islice(groups, _PACKED_UPDATES)), [])
+        for batches in training_batches(runner.model, schedule, some, runner.batch_size)
+    )
 
     decay = optax.cosine_decay_schedule(recipe.learning_rate, recipe.updates)
     optimiser = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(decay))
@@ -68,7 +73,7 @@ def _train(
     interval = -(-recipe.updates // _MOST_CHECKPOINTS)
     with progress_bar(f"Tuning {name}", recipe.updates) as advance:
         advance(len(losses))
-        for update, batches in enumerate(updates[len(losses) :], len(losses) + 1):
+        for update, batches in itertools.islice(enumerate(updates, 1), len(losses), None):
             loss, gradient = summed_loss_and_gradient(runner.model, batches, table, scales)
             if not (math.isfinite(loss) and np.isfinite(gradient).all()):
                 raise TrainingOverflow(

@@ -19,7 +19,7 @@ from eval.experiment import Experiment
 from eval.methods import BASELINE, Method
 from eval.report import Report
 from eval.runs.models import AnyModel, OnDisk, Placing
-from eval.runs.rows import TEMPERED, Key, Scores, Spacing
+from eval.runs.rows import TEMPERED, Key, Scores, Spacing, Training
 from eval.runs.runner import Out, Run, Runner
 from eval.search.evidence import Id, ScoreTable
 from eval.tasks import Task
@@ -38,7 +38,7 @@ TEMPERATURES = 2 ** (np.arange(-24, 49) / 8)  # from 1/8 to 64
 FLOOR = -1e4  # the score of a state that has overflowed
 _FEWEST_TO_CONFIRM = 6  # the sign test's p is at least 2 / 2**n
 _SCORES_A_WRITE = 32
-_SPACING_ITEMS = 8
+_SPACING_ITEMS, _TEMPERATURE_ITEMS = 8, 1000
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Scorer:
         """With a space before each answer, if the plain model would write one.
 
         Plain text does not say: a space follows "2 + 2 =", and none follows "f(". A folder that
-        already has scores keeps their spelling.
+        already has results keeps their spelling.
         """
         trial = self.trial
         if not (ids := [id for id in trial.search if id in trial.spaced][:_SPACING_ITEMS]):
@@ -166,7 +166,8 @@ class Scorer:
             return sum(each.log_probabilities.sum() for each in scorer._score([trial.plain], ids))
 
         def decided() -> list[Spacing]:
-            return [Spacing(not self.table.scores and bool(total(other) > total(self)))]
+            is_new = not (self.table.scores or self.run.read(Training))
+            return [Spacing(is_new and bool(total(other) > total(self)))]
 
         if not self.run.row(Spacing, (), decided).added:
             return self
@@ -198,6 +199,13 @@ class Scorer:
         }
         self.run.fill_in(Scores, wanted, computed, advance)
 
+    def answered(self, schedule: Schedule, ids: Sequence[Id]) -> Iterator[list[Any]]:
+        """Groups of records of these items, each after its timing. None is stored."""
+        experiment = replace(self.trial.experiment, among=frozenset(ids))
+        experiment = experiment.of([Method(str(schedule), schedule)])
+        for cell in experiment.cells:
+            yield from self.run.answered(experiment, cell, [*experiment.items(cell.length)], None)
+
     def choices(self, ids: Sequence[Id], *, as_reply: bool = False) -> list[Choices]:
         """These items, for a pass with a gradient."""
         pairs = zip(*checked_pairs(self.run.runner.model, *self.trial.pairs(ids)), strict=True)
@@ -225,7 +233,7 @@ class Scorer:
     def _tempered(self, ids: list[Id]) -> Iterator[list[Scores]]:
         """The plain model's scores at the temperature that is best on the search items."""
         plain = [self.trial.plain]
-        fits = self._score(plain, self.trial.search, TEMPERATURES.tolist())
+        fits = self._score(plain, self.trial.search[:_TEMPERATURE_ITEMS], TEMPERATURES.tolist())
         totals = np.sum([each.log_probabilities.sum(axis=1) for each in fits], axis=0)
         best = float(TEMPERATURES[totals.argmax()])
         yield self._rows(self._score(plain, ids, [best]), ids, best)

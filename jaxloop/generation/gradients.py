@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from jaxloop.model.recurrence import run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.hosts import to_host
-from jaxloop.runtime.limits import bucket
+from jaxloop.runtime.limits import bucket, geometric
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size, on_mesh
 from jaxloop.schedule import Schedule
@@ -42,10 +43,13 @@ class TrainingBatch(NamedTuple):
     choices: np.ndarray | None = None
 
     @classmethod
-    def same_shape(cls, trees: Sequence[Tree], replicas: int) -> list[TrainingBatch]:
+    def in_few_shapes(cls, trees: Sequence[Tree], replicas: int) -> list[TrainingBatch]:
+        """Each has the longest's size, quartered as often as it can be."""
         packers = [tree.packers(replicas) for tree in trees]
-        size = bucket(max(each.unread_tokens for own in packers for each in own))
-        chunks, pieces = zip(*(prefix_tree.pack(own, size, 0) for own in packers), strict=True)
+        needs = [max(1, *(each.unread_tokens for each in own)) for own in packers]
+        longest = max(needs)
+        sizes = [bucket(4 * longest // geometric(longest // need + 1, 4, 4)) for need in needs]
+        chunks, pieces = zip(*map(prefix_tree.pack, packers, sizes, repeat(0)), strict=True)
         reads = [tree.reads(own, replicas) for tree, own in zip(trees, pieces, strict=True)]
         most = bucket(max(1, *(len(each) for own in reads for each in own)))
         return list(map(cls, chunks, (padded(own, most, NO_READ) for own in reads)))
@@ -67,7 +71,7 @@ class TrainingBatch(NamedTuple):
 def training_batches(
     model: Model, schedule: Schedule, groups: Sequence[Sequence[Choices]], batch_size: int | None
 ) -> list[list[TrainingBatch]]:
-    """Each group of items, halved until its parts fit a pass. All the parts have one shape."""
+    """Each group of items, halved until its parts fit a pass."""
     every, replicas = [item for group in groups for item in group], data_size(model.mesh)
     width, longest = max(map(len, every)), max(len(t.tokens) for item in every for t in item)
     most_tokens = Footprint(Placement.of(model)).training_tokens(schedule, longest)
@@ -84,7 +88,7 @@ def training_batches(
     parts = list(map(halved, groups))
     trees = [tree for own in parts for tree in own]
     count = 1 + max(max(tree.texts) for tree in trees) // width
-    batches = iter(TrainingBatch.same_shape(trees, replicas))
+    batches = iter(TrainingBatch.in_few_shapes(trees, replicas))
 
     def with_choices(tree: Tree) -> TrainingBatch:
         present = np.isin(np.arange(count * width), list(tree.texts)).reshape(count, width)

@@ -18,12 +18,14 @@ from eval.search.confirmation import is_confirmed
 from eval.search.evidence import ScoreTable
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
-from eval.search.search import select
+from eval.search.search import _halves, select
 from eval.search.trial import Scorer, Trial
 from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
+from jaxloop.generation.gradients import training_batches
+from jaxloop.generation.likelihood import Text
 from tests import reference
-from tests.checkpoints import contents, edit_tensors
+from tests.checkpoints import contents, edit_tensors, random_ids
 from tests.eval.folders import lines, records, write_rows
 from tests.eval.searches import Luck, mean_score, taught_by
 
@@ -66,6 +68,7 @@ def test_it_finds_a_full_strength_repeat_and_resumes(cli, saved, tmp_path, monke
     for name in ("finalists", "selection", "records"):
         (out / f"{name}.jsonl").unlink()
     assert "Unfinished: nothing is confirmed" in cli("report", out).out
+    assert "reply_tokens" in cli(*command, "--max-new-tokens=9").err
     assert "carries on after update" in cli(*command).err
     assert ((out / "checkpoints.jsonl").read_bytes(), findings(out)) == (checkpoints, found)
 
@@ -188,6 +191,19 @@ def test_moves_make_a_schedule():
     control = plain.plus(Move(Kind.SKIP, 1, 3)).plus(Move(Kind.RESCALE, 3, 4).of_size(-0.5))
     assert list(control.schedule.path) == [0, 3, 4, 5]
     assert [step.scales[1] for step in control.schedule.steps] == [1, 0.5, 1, 1]
+
+
+def test_items_that_differ_only_in_their_choices_are_halved(saved, tmp_path):
+    rows = [{"question": "Which?", "choices": [f"a{n}", "b"], "answer": "A"} for n in range(8)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    trial = Trial.prepare(Data(tmp_path / "rows.json", match="likelihood"), saved(), raw=True)
+    assert list(map(len, _halves(trial))) == [2, 2]
+
+
+def test_one_long_item_does_not_lengthen_the_other_batches(model):
+    items = [[Text.of(random_ids(n), random_ids(1), as_reply=False)] for n in (400, 101, 100, 20)]
+    batches = training_batches(model, Schedule.parse(None, 8), [[each] for each in items], None)
+    assert [each.chunk.ids.shape[1] for (each,) in batches] == [416, 416, 104, 32]
 
 
 def test_too_small_a_budget_or_too_few_items_are_refused(cli, saved, tmp_path):
