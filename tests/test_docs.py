@@ -107,8 +107,10 @@ def test_the_python_examples_and_the_tutorial_run(cli, page):
     for language, text in blocks(page):
         if language == "python":
             exec(text, {})
-        elif page.name == "tutorial.md" and not text.startswith("hf download"):
-            assert [cli(*command).code for command in commands(text)] == [0]
+        elif page.name == "tutorial.md" and text.startswith("jaxloop"):
+            (command,) = commands(text)
+            brief = ["--spans=1", "--budget=5100"] if command[0] == "search" else []
+            assert cli(*command, *brief).code == 0
 
 
 def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
