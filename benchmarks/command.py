@@ -105,6 +105,8 @@ def command(
             source = Source.find(SMALL_MODEL if model is None else model)
             if is_converted(source.folder):
                 raise InputError("transformers cannot read a converted folder. Give its source.")
+            if source.adapter is not None:
+                raise InputError("Merge the adapter first, with jaxloop export --loop none.")
             name, config = source.name, read_config(source)
         else:
             name = (

@@ -35,6 +35,7 @@ def command(
     dest: Dest,
     dtype: StoredDtype = None,
     revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
 ) -> None:
     """Convert safetensors to a self-contained Orbax folder.
 
@@ -47,5 +48,5 @@ def command(
     stay_on_the_cpu()
     from convert.to_orbax import to_orbax
 
-    to_orbax(source, dest, dtype=dtype, revision=revision)
+    to_orbax(source, dest, dtype=dtype, revision=revision, adapter=adapter)
     print(f"Converted and verified: {dest}")

@@ -1,16 +1,35 @@
 """A schedule as a recipe from which mergekit builds the same model."""
 
+import logging
 from typing import Any
 
 import yaml
 
-from jaxloop.checkpoint.manifest import Identity
-from jaxloop.model.block import Block
+from jaxloop.checkpoint.families.gemma import Gemma3WithVision
+from jaxloop.checkpoint.hf_config import family_of
+from jaxloop.checkpoint.loading import identify
+from jaxloop.checkpoint.manifest import WITH_ADAPTER, is_converted
+from jaxloop.checkpoint.safetensors_store import SafetensorsStore
+from jaxloop.checkpoint.source import Source
+from jaxloop.model.config import Config
 from jaxloop.schedule import Schedule
 
+logger = logging.getLogger(__name__)
 
-def recipe(schedule: Schedule, source: Identity, dtype: str) -> str:
+
+def recipe(schedule: Schedule, found: Source, config: Config, dtype: str) -> str | None:
     """A slice for each run of consecutive layers that have the same scales."""
+    source = identify(found)
+    is_renamed = not is_converted(found.folder) and SafetensorsStore(found).is_renamed
+    obstacles = {
+        "merges an adapter": WITH_ADAPTER in source.name,
+        "scales norms that add one to their weights": config.norms_add_one and schedule.scaled,
+        "leaves out a vision tower": isinstance(family_of(found), Gemma3WithVision),
+        "renames the source's tensors": is_renamed,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        logger.warning("There is no recipe for mergekit, because this export %s.", obstacle)
+        return None
     model: Any = "@".join(filter(None, (source.name, source.revision)))
     if {"@", "+"} & set(source.name):  # which mergekit would take for a revision, or an adapter
         model = {"model": {"path": source.name, "revision": source.revision}}
@@ -21,7 +40,7 @@ def recipe(schedule: Schedule, source: Identity, dtype: str) -> str:
         else:
             runs.append(([step.layer, step.layer + 1], step.scales))
     slices = [
-        {"sources": [{"model": model, "layer_range": layers} | _parameters(scales)]}
+        {"sources": [{"model": model, "layer_range": layers} | _parameters(config, scales)]}
         for layers, scales in runs
     ]
     content = {"merge_method": "passthrough", "dtype": dtype, "slices": slices}
@@ -29,7 +48,7 @@ def recipe(schedule: Schedule, source: Identity, dtype: str) -> str:
     return f"# jaxloop's {schedule}\n{text}"
 
 
-def _parameters(scales: tuple[float, float]) -> dict[str, Any]:
-    by_end = zip(Block.branch_ends, scales, strict=True)
+def _parameters(config: Config, scales: tuple[float, float]) -> dict[str, Any]:
+    by_end = zip(config.branch_ends, scales, strict=True)
     scaled = [{"filter": end, "value": by} for end, by in by_end]
     return {} if scales == (1, 1) else {"parameters": {"scale": [*scaled, {"value": 1.0}]}}

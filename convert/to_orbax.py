@@ -17,10 +17,10 @@ from jaxloop.checkpoint.destination import (
     require_room_in,
 )
 from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint.loading import identify, open_store
 from jaxloop.checkpoint.orbax_store import OrbaxStore, named_parts, save_part
-from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import DESCRIPTION, Source
-from jaxloop.checkpoint.store import Contents, stored_bytes
+from jaxloop.checkpoint.store import Contents, Store, stored_bytes
 from jaxloop.errors import InputError
 from jaxloop.model.parameters import parameter_count
 from jaxloop.runtime import hosts
@@ -37,6 +37,7 @@ def to_orbax(
     *,
     dtype: DTypeLike | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> None:
     """Convert a hub id or a Hugging Face folder into `dest`, and check what was written.
 
@@ -45,6 +46,7 @@ def to_orbax(
         dest: A folder that is new, empty, or left by an interrupted conversion.
         dtype: float32 or bfloat16; by default each tensor keeps its own.
         revision: A branch, tag or commit of a hub id.
+        adapter: A LoRA adapter to merge in, as in `jaxloop.load`.
 
     Example:
         >>> to_orbax("HuggingFaceTB/SmolLM2-135M-Instruct", "converted")
@@ -58,14 +60,14 @@ def to_orbax(
     if "[" in str(folder.resolve()):
         raise InputError(f"Orbax cannot write to {folder.resolve()}: it takes [ for a pattern.")
     refuse_used(folder)
-    found = Source.find(source, revision)
+    found = Source.find(source, revision, adapter)
     if manifest.is_converted(found.folder):
         raise InputError(f"{found.name} is already converted. Give it to --model, or copy it.")
     config = read_config(found)
     check_tokenizer(found)
     # Before a download, and so with the least that a weight can take.
     require_room_in(folder, 2 * parameter_count(config))
-    store = SafetensorsStore(found)
+    store = open_store(found, config)
     contents = Contents(store, config, found.name)
     require_room_in(folder, stored_bytes(store, contents.tensors, stored_dtype))
 
@@ -79,17 +81,17 @@ def to_orbax(
             _verify_part(digests, folder, part)
             parts |= dict.fromkeys(names, part)
             advance(stored_bytes(store, names))
-        identity, sizes = store.identity(stored_dtype), manifest.weight_sizes(folder)
+        identity, sizes = identify(found, stored_dtype), manifest.weight_sizes(folder)
         manifest.write(folder, manifest.Manifest(identity, files, sizes, parts))
 
 
 def _write_part(
-    store: SafetensorsStore, names: list[str], folder: Path, part: str, dtype: DTypeLike | None
+    store: Store, names: list[str], folder: Path, part: str, dtype: DTypeLike | None
 ) -> dict[str, str]:
     """Returns each tensor's digest, so that the tensors can go before they are read back."""
     tensors = {}
     for name in names:
-        tensor = store.read_whole(name)
+        tensor = np.ascontiguousarray(store.read_whole(name))
         tensors[name] = tensor if dtype is None else tensor.astype(dtype, copy=False)
     save_part(folder, part, tensors)
     return {name: _digest(tensor) for name, tensor in tensors.items()}

@@ -17,13 +17,13 @@ from jaxloop.checkpoint.destination import (
     refuse_used,
     require_room_in,
 )
-from jaxloop.checkpoint.hf_config import deepened, read_config
-from jaxloop.checkpoint.loading import identify, open_store
+from jaxloop.checkpoint.fused import joined
+from jaxloop.checkpoint.hf_config import deepened, family_of, read_config
+from jaxloop.checkpoint.loading import open_store
 from jaxloop.checkpoint.safetensors_store import write_shards
 from jaxloop.checkpoint.source import CONFIG, DESCRIPTION, Source
 from jaxloop.checkpoint.store import Contents, Store, stored_bytes, tensor_name
 from jaxloop.errors import InputError
-from jaxloop.model.block import Block
 from jaxloop.model.parameters import parameter_count
 from jaxloop.runtime.backend import compute_dtype
 from jaxloop.schedule import Schedule
@@ -37,6 +37,7 @@ class _Copy(NamedTuple):
     name: str
     source: str
     scale: float = 1.0
+    adds_one: bool = False  # whether the model multiplies by one plus this tensor
 
 
 def to_safetensors(
@@ -77,7 +78,7 @@ def to_safetensors(
         )
     check_tokenizer(found)
     require_room_in(folder, parameter_count(config))  # before a download
-    store = open_store(found)
+    store, family = open_store(found, config), family_of(found)
     contents = Contents(store, config, found.name)
     shards = _shards(store, contents, parsed)
     copies = [copy for shard in shards for copy in shard]
@@ -90,11 +91,12 @@ def to_safetensors(
 
     total = stored_bytes(store, (copy.source for copy in copies))
     with filling(folder), byte_progress("Exporting", total) as advance:
-        write_shards(folder, _tensors(store, shards, wanted, advance), len(shards))
+        tensors = (joined(each, family) for each in _tensors(store, shards, wanted, advance))
+        write_shards(folder, tensors, len(shards))
         copy_files(found, folder, (name for name in DESCRIPTION if name != CONFIG))
         stored = wanted or store.tensors[copies[0].source].dtype
-        recipe = mergekit.recipe(parsed, identify(found), stored.name)
-        write_whole(folder / RECIPE, recipe.encode())
+        if recipe := mergekit.recipe(parsed, found, config, stored.name):
+            write_whole(folder / RECIPE, recipe.encode())
         # Last, because without it nothing takes the folder for a model.
         write_json(
             folder / CONFIG, deepened(found, contents.config, parsed.path, wanted and wanted.name)
@@ -107,12 +109,17 @@ def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_
     first = [_Copy(name, name) for name in contents.outer[0]]
     head = tensor_name("lm_head.weight", 0)
     last = [[_Copy(head, head)]] if head in store.tensors and head not in contents.outer[0] else []
-    steps = []
+    config, steps = contents.config, []
     for position, step in enumerate(schedule.steps):
-        scales = dict(zip(Block.branch_ends, step.scales, strict=True))
+        scales = dict(zip(config.branch_ends, step.scales, strict=True))
         steps.append(
             [
-                _Copy(tensor_name(parameter, position), name, scales.get(name.split(".")[-2], 1))
+                _Copy(
+                    tensor_name(parameter, position),
+                    name,
+                    scales.get(name.split(".")[-2], 1),
+                    config.norms_add_one and name.endswith("norm.weight"),
+                )
                 for name, parameter in contents.layers[step.layer].items()
             ]
         )
@@ -123,15 +130,14 @@ def _tensors(
     store: Store, shards: list[list[_Copy]], dtype: np.dtype | None, advance: Callable[[int], None]
 ) -> Iterator[dict[str, np.ndarray]]:
     for shard in shards:
-        yield {
-            copy.name: _folded(store.read_whole(copy.source), copy.scale, dtype) for copy in shard
-        }
+        yield {copy.name: _folded(store.read_whole(copy.source), copy, dtype) for copy in shard}
         advance(stored_bytes(store, (copy.source for copy in shard)))
 
 
-def _folded(tensor: np.ndarray, scale: float, dtype: np.dtype | None) -> np.ndarray:
-    if scale != 1:
-        exact = tensor.astype(np.float32) * np.float32(scale)
+def _folded(tensor: np.ndarray, copy: _Copy, dtype: np.dtype | None) -> np.ndarray:
+    if copy.scale != 1:
+        exact = tensor.astype(np.float32) * np.float32(copy.scale)
+        exact += np.float32(copy.scale - 1) if copy.adds_one else 0
         narrow = exact.astype(tensor.dtype)
         tensor = narrow if np.array_equal(narrow, exact) else exact
     return np.ascontiguousarray(tensor, dtype)

@@ -60,7 +60,7 @@ def command(
     letters. Without it, a tour of a few minutes on a small model: 12 strings each of 4, 8, 30
     and 60 letters, and chains of 128 tokens.
     """
-    tour = checkpoint.model is None
+    tour = checkpoint.model is None and checkpoint.adapter is None
     if tour:
         given = {name: value for name, value in vars(item_options).items() if value is not None}
         item_options = replace(TOUR, **given)

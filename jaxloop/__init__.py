@@ -1,4 +1,4 @@
-"""Test-time layer recurrence for Qwen, Llama and Mistral models, in JAX and Flax."""
+"""Test-time layer recurrence for pretrained language models, in JAX and Flax."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -6,6 +6,8 @@ from dataclasses import fields
 from operator import index
 from typing import Any
 
+_GIVEN: dict[Any, type] = {int | None: int, float | None: float}
+
 
 class InputError(ValueError):
     """A mistake in the user's input. The message gives the cause and the remedy."""
@@ -38,12 +40,13 @@ def require_list(name: str, value: Any) -> list[Any]:
 
 
 def require_fields(instance: Any) -> None:
-    """Check a dataclass: each int and float must be positive, and each bool a bool."""
+    """Check a dataclass: each number must be positive, and each bool a bool."""
     for field in fields(instance):
         name, value = field.name, getattr(instance, field.name)
-        if field.type is int:
+        kind = field.type if value is None else _GIVEN.get(field.type, field.type)
+        if kind is int:
             require_integer(name, value)
-        if field.type is float and not (isinstance(value, int | float) and 0 < value < math.inf):
+        if kind is float and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{name} must be a positive number, not {quote(value)}.")
-        if field.type is bool and not isinstance(value, bool):
+        if kind is bool and not isinstance(value, bool):
             raise InputError(f"{name} must be true or false, not {quote(value)}.")

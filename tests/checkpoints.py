@@ -19,6 +19,7 @@ TEMPLATE = (
 _SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
 YARN = _SCALED | {"rope_type": "yarn"}
 LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 12, "sliding_window": 5}
 KINDS = {
     "qwen-untied": {"model_type": "qwen2"},
     "qwen-tied-14-2": {
@@ -57,7 +58,34 @@ KINDS = {
         "sliding_window": 9,
         "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
     },
+    "gemma2": _GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": _GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": 3,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "phi3": {
+        "model_type": "phi3",
+        "pad_token_id": 0,
+        "sliding_window": 9,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+            "long_factor": [4.0] * 6,
+        },
+    },
+    "olmo2": {"model_type": "olmo2", "attention_bias": True},
+    "smollm3": {"model_type": "smollm3", "pad_token_id": 0, "bos_token_id": 0},
 }
+OTHER_LAYERS = ("gemma2", "gemma3", "phi3", "olmo2", "smollm3")  # whose parts are not Llama's
 FAMILIES = ("qwen3-yarn-windows", "llama3", "mistral-linear")  # beside Qwen2 and plain Llama
 QWEN_7B = {  # the keys of Qwen2.5-7B-Instruct's config.json that matter here
     "architectures": ["Qwen2ForCausalLM"],

@@ -17,7 +17,7 @@ from jaxloop.commands.main import main
 from tests import checkpoints
 from tests.checkpoints import PROSE_TOKENS
 
-# The suite expects eight CPU devices. A user's own model runs on what is attached, as in a job.
+# The suite expects eight CPU devices. A user's own model runs on any accelerator, as in a job.
 if "JAXLOOP_PARITY_MODEL" not in os.environ:
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
     # Compiling is most of the suite's time. The commands on trained weights compile as a user's do.

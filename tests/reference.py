@@ -42,6 +42,8 @@ def streamed(folder, path=None, dtype=torch.float32, prepare=lambda tensor: tens
     tables = "model.embed_tokens.weight", "lm_head.weight"  # a tied model may store either
 
     def fill(module, _):
+        if hasattr(module, "scalar_embed_scale"):  # Gemma's embedding
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
         for name in list(module._parameters):
             if module._parameters[name] is not None:
                 stored = f"{module.stored_as}.{name}"
@@ -123,7 +125,10 @@ def damped(folder, units):
 
 def scale_branches(layers, scales):
     for layer, pair in zip(layers, scales, strict=True):
-        for module, scale in zip((layer.self_attn.o_proj, layer.mlp), pair, strict=True):
+        ends = layer.self_attn.o_proj, layer.mlp
+        if hasattr(layer, "post_feedforward_layernorm"):
+            ends = layer.post_attention_layernorm, layer.post_feedforward_layernorm
+        for module, scale in zip(ends, pair, strict=True):
             module.register_forward_hook(lambda _m, _i, output, scale=scale: scale * output)
 
 

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 from tokenizers import Tokenizer, processors
 
 from eval.experiment import Experiment
 from eval.methods import Style
+from eval.runs.prose import loss_on_prose, prose_ids
 from eval.tasks.counting import Counting
-from jaxloop import InputError, load_tokenizer
+from jaxloop import InputError, Schedule, load_tokenizer
 from jaxloop.checkpoint.tokenizer import Chat
 from tests.checkpoints import LFS_POINTER, edit_json
 
@@ -34,6 +37,14 @@ def test_a_template_that_writes_its_own_bos_gets_no_second(with_bos):
     (with_bos / "chat_template.jinja").write_text("<|endoftext|>{{ messages[0].content }}")
     chat = Chat(load_tokenizer(with_bos))
     assert chat.encode(chat.prompt("hi")).count(BOS) == 1
+
+
+def test_prose_gets_its_bos_unless_a_folder_has_losses_without_one(with_bos, model):
+    chat, plain = Chat(load_tokenizer(with_bos)), [Schedule.parse(None, 8)]
+    assert prose_ids(chat, model.config)[0] == BOS
+    (loss,) = loss_on_prose(model, chat, plain)
+    (older,) = loss_on_prose(model, chat, plain, [replace(loss, tokens=loss.tokens - 1)])
+    assert older.tokens == loss.tokens - 1
 
 
 def test_no_template_gives_plain_text_with_its_bos_and_a_notice(with_bos, caplog):
@@ -74,8 +85,8 @@ def test_a_missing_tokenizer_is_named(folder):
 def test_thinking_is_off_for_an_answer_alone_and_a_templates_date_stands_still(folder):
     thinks = "{{ '' if enable_thinking is defined and enable_thinking is false else '<think>' }}"
     dated = "{{ date_string if date_string is defined else strftime_now('%d %b %Y') }}"
-    (folder / "chat_template.jinja").write_text(dated + thinks)
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%A ') }}" + dated + thinks)
     experiment = Experiment.prepare(Counting([4], 1), folder, cot_tokens=1)
     (item,) = experiment.items(4)
     prompts = [experiment.prompt(style, item) for style in (Style.ANSWER, Style.REASON)]
-    assert prompts == ["26 Jul 2024", "26 Jul 2024<think>"]
+    assert prompts == ["Friday 26 Jul 2024", "Friday 26 Jul 2024<think>"]

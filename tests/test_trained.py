@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -17,6 +18,7 @@ from eval.search.trial import Trial
 from eval.tasks.counting import Counting
 from eval.tasks.data import Data
 from jaxloop.checkpoint.manifest import is_converted
+from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.commands.cluster import cluster
@@ -67,10 +69,14 @@ def hosts():
 def test_parity(hosts, dtype):
     """At r = 1 and looped. The reference holds one matrix at a time, so any size can be checked."""
     name = os.environ.get("JAXLOOP_PARITY_MODEL")
-    mesh = os.environ.get("JAXLOOP_PARITY_MESH", None if name else "data=1")
+    is_simulated = jax.default_backend() == "cpu" and jax.process_count() == 1  # each with a copy
+    mesh = os.environ.get("JAXLOOP_PARITY_MESH", None if name and not is_simulated else "data=1")
     source, quantize = Source.find(name or SMALL_MODEL), os.environ.get("JAXLOOP_PARITY_QUANTIZE")
     if is_converted(source.folder):
         pytest.fail("transformers cannot read a converted folder. Give its source.", pytrace=False)
+    if source.adapter or SafetensorsStore(source).is_renamed:
+        remedy = "Write it with jaxloop export --loop none, and give that."
+        pytest.fail(f"The reference reads only plain checkpoints. {remedy}", pytrace=False)
     try:
         ours = jaxloop.load(source, dtype=dtype, mesh=mesh, quantize=quantize)
     except jaxloop.InputError as error:

@@ -89,7 +89,9 @@ def command(
 
         if saved:  # now, because the harness only logs that it could not save
             from_first(partial(_require_writable, saved))
-        own = {"pretrained": source.name, "revision": checkpoint.revision, **vars(device_options)}
+        adapter = checkpoint.model and checkpoint.adapter  # otherwise it names its own base
+        own: dict[str, Any] = {"pretrained": (source if adapter else source.adapter or source).name}
+        own |= {"revision": checkpoint.revision, "adapter": adapter, **vars(device_options)}
         own |= {"sequences": batch_size, "max_length": max_length, "enable_thinking": thinking}
         own |= {"think_end_token": think_end_token}
         given = {name: value for name, value in own.items() if value is not None}

@@ -1,5 +1,6 @@
 """A looped model as a back end of lm-evaluation-harness."""
 
+import os
 import random
 import zlib
 from collections import defaultdict
@@ -22,7 +23,8 @@ from eval.runs.rows import Loss
 from eval.tasks.prompts import Pair
 from eval.tasks.replies import without_overrun
 from jaxloop import Model
-from jaxloop.checkpoint.tokenizer import Chat
+from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.tokenizer import Chat, template_with_fixed_date
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.generating import generate_each
 from jaxloop.generation.sampling import Sampler
@@ -58,6 +60,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         pretrained: A hub id, a folder or a `jaxloop.Model`.
         loop: The schedule; by default the plain model.
         revision: A branch, tag or commit of a hub id.
+        adapter: As in `jaxloop.load`.
         sequences: The most at once; by default as many as memory holds.
         max_length: The most tokens at once; by default the model's context.
         enable_thinking: For the chat template; by default its own choice.
@@ -76,6 +79,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         loop: str | Schedule | None = None,
         *,
         revision: str | None = None,
+        adapter: str | None = None,
         sequences: int | None = None,
         max_length: int | None = None,
         enable_thinking: bool | None = None,
@@ -84,6 +88,10 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         **placing: Any,
     ) -> None:
         super().__init__()
+        if adapter is not None:
+            if not isinstance(pretrained, str | os.PathLike | Source):
+                raise InputError("An adapter is merged on loading. Give it to jaxloop.load.")
+            pretrained = Source.find(pretrained, revision, adapter)
         self._source, self._placing = ModelSource.of(pretrained, revision, tokenizer), placing
         config = self._source.config
         self._schedule, self._sequences = Schedule.parse(loop, config.num_layers), sequences
@@ -145,6 +153,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            chat_template=template_with_fixed_date(self.tokenizer),
             **self._thinking,
         )
         return text

@@ -67,7 +67,7 @@ class OnDisk(ModelSource):
 
     @property
     def name(self) -> str:
-        return self.source.name
+        return self.source.full_name
 
     @cached_property
     def config(self) -> jaxloop.Config:
@@ -101,7 +101,7 @@ class InMemory(ModelSource):
     @cached_property
     def name(self) -> str:
         source = source_of(self.model)
-        return f"{source.name if source else 'a model'} in memory"
+        return f"{source.full_name if source else 'a model'} in memory"
 
     @property
     def config(self) -> jaxloop.Config:

@@ -1,6 +1,6 @@
 """The loss on a page of ordinary prose, which shows what a loop does outside its task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from eval.runs.rows import Loss
@@ -14,12 +14,20 @@ PROSE = (files(__package__) / "prose.txt").read_text("utf-8")
 
 
 def prose_ids(chat: Chat, config: Config) -> list[int]:
-    return chat.encode(PROSE)[: config.context_length]
+    """After any BOS, without which Gemma's loss means little."""
+    return chat.encode(PROSE, as_plain_text=True)[: config.context_length]
 
 
-def loss_on_prose(model: Model, chat: Chat, schedules: Sequence[Schedule]) -> list[Loss]:
-    """All the text counts as a prompt, so that `@on=prompt` loops it."""
+def loss_on_prose(
+    model: Model, chat: Chat, schedules: Sequence[Schedule], stored: Iterable[Loss] = ()
+) -> list[Loss]:
+    """All the text counts as a prompt, so that `@on=prompt` loops it.
+
+    If a folder's `stored` losses were measured with no BOS, so are these.
+    """
     first, *rest = prose_ids(chat, model.config)
+    if any(each.tokens < len(rest) for each in stored):
+        first, *rest = rest
     return [
         Loss(str(each.schedule), len(rest), -each.log_probabilities.item() / len(rest))
         for each in score_each(model, [[first]], [rest], schedules, all_prompt=True)

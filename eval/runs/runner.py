@@ -232,7 +232,7 @@ class Run:
 
         def losses(lacking: list[Schedule]) -> Iterator[list[Loss]]:
             logger.info("Scoring a page of prose under %d schedules", len(lacking))
-            yield loss_on_prose(self.runner.model, experiment.chat, lacking)
+            yield loss_on_prose(self.runner.model, experiment.chat, lacking, self.read(Loss))
 
         wanted = by_name([Schedule.parse(None, experiment.config.num_layers), *schedules])
         if len(wanted) > 1:

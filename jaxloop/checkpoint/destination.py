@@ -8,7 +8,15 @@ from pathlib import Path
 
 from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.safetensors_store import SHARDS
-from jaxloop.checkpoint.source import DESCRIPTION, INDEX, TOKENIZER, Source
+from jaxloop.checkpoint.source import (
+    CONFIG,
+    DESCRIPTION,
+    GENERATION_CONFIG,
+    INDEX,
+    OTHER_TOKENIZER_FILES,
+    TOKENIZER,
+    Source,
+)
 from jaxloop.checkpoint.tokenizer import Chat, load_tokenizer
 from jaxloop.errors import InputError
 from jaxloop.utils.files import LOCK, claimed, require_room
@@ -35,7 +43,7 @@ def require_room_in(folder: Path, size: int) -> None:
 
 def check_tokenizer(source: Source) -> None:
     """Try the tokenizer now, so that a fault shows before the user deletes the source."""
-    if (source.folder / TOKENIZER).exists():
+    if (source.of_tokenizer.folder / TOKENIZER).exists():
         Chat(load_tokenizer(source)).prompt("")
     else:
         logger.warning("%s has no %s, so the result has no tokenizer.", source.name, TOKENIZER)
@@ -58,7 +66,19 @@ def filling(folder: Path) -> Iterator[None]:
 
 def copy_files(source: Source, folder: Path, names: Iterable[str]) -> list[str]:
     """Copy those of these files that the source has, and return their names."""
-    present = [name for name in names if (source.folder / name).exists()]
+    names, own = list(names), source.of_tokenizer
+    try:
+        for each in {source, own}:
+            each.fetch(name for name in names if name in OTHER_TOKENIZER_FILES)
+    except InputError as problem:
+        logger.warning("Any tokenizer.model or vocab.json is left out. %s", problem)
+
+    def path_of(name: str) -> Path:
+        """The base's tokenizer.model serves an adapter whose tokenizer was saved without one."""
+        is_lacking = name in OTHER_TOKENIZER_FILES and not (own.folder / name).exists()
+        return (source if is_lacking or name in (CONFIG, GENERATION_CONFIG) else own).folder / name
+
+    present = [name for name in names if path_of(name).exists()]
     for name in present:
-        shutil.copyfile(source.folder / name, folder / name)
+        shutil.copyfile(path_of(name), folder / name)
     return present

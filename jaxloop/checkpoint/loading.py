@@ -1,5 +1,6 @@
 """`load`: any source -> a Model on a mesh."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -11,13 +12,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxloop.checkpoint import manifest
-from jaxloop.checkpoint.hf_config import read_config
+from jaxloop.checkpoint import fused, manifest
+from jaxloop.checkpoint.adapter import Adapter
+from jaxloop.checkpoint.hf_config import family_of, read_config
 from jaxloop.checkpoint.origin import remember
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
-from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.source import ADAPTER_CONFIG, Source
 from jaxloop.checkpoint.store import Contents, Part, Store, stored_bytes
+from jaxloop.checkpoint.tensor_names import tell_of_unused
 from jaxloop.model.block import Block
+from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model, Origin
 from jaxloop.model.layers import to_int8
 from jaxloop.model.parameters import Arrays, arrays_of, assemble, quantized, scale_of
@@ -39,6 +43,7 @@ def load(
     layout: str | None = None,
     revision: str | None = None,
     block: type[Block] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """A trained model, sharded over a mesh. No pickle is loaded and no remote code runs.
 
@@ -54,6 +59,8 @@ def load(
         revision: A branch, tag or commit of a hub id.
         block: A subclass of `Block` for the layers. Parameters that it adds are read from the
             checkpoint if they are there, and otherwise keep the values from its constructor.
+        adapter: The folder or hub id of a PEFT LoRA adapter, which is merged into the weights.
+            An adapter may also be the `source`, and its base is then found.
 
     Returns:
         The model, which remembers where to find its tokenizer.
@@ -65,10 +72,10 @@ def load(
     """
     if block is not None:
         check_overrides(block)
-    source = Source.find(source, revision)
+    source = Source.find(source, revision, adapter)
     config = read_config(source, block_name=block.__qualname__ if block else None)
     placement = Placement.attached(config, dtype, mesh, quantize, layout, block or Block)
-    model = place(open_store(source), placement, source.name)
+    model = place(open_store(source, config), placement, source.name)
     model.origin = Origin(source)
     remember(model, source)
     return model
@@ -99,20 +106,48 @@ def agree_on_model(source: Source, placement: Placement) -> manifest.Identity:
     return identity
 
 
-def identify(source: Source) -> manifest.Identity:
+def identify(source: Source, dtype: DTypeLike | None = None) -> manifest.Identity:
+    """Of its weights, once they are rounded to `dtype`."""
     if manifest.is_converted(source.folder):
-        return manifest.read(source.folder).source
+        base = manifest.read(source.folder).source
+    else:
+        store, config = SafetensorsStore(source), read_config(source)
+        # Only a whole model has an identity.
+        Contents(fused.split(store, family_of(source), config), config, source.name)
+        base = store.identity(dtype)
+    if source.adapter is None:
+        return base
+    both = f"{base.fingerprint}{Adapter(source.adapter).digest}{dtype == jnp.bfloat16}"
+    digest = hashlib.sha256(both.encode()).hexdigest()[:16]
+    name = f"{base.name}{manifest.WITH_ADAPTER}{source.adapter.name}"
+    return replace(base, name=name, fingerprint=digest)
+
+
+def open_store(source: Source, config: Config) -> Store:
+    """The tensors as the model has them: with any adapter merged in, and none fused."""
+    if source.adapter is None:
+        store = _stored(source)
+        if (source.folder / ADAPTER_CONFIG).exists():
+            logger.warning(
+                "%s holds an adapter beside its own weights, which is passed over. If they are not "
+                "merged yet, give the folder as --adapter too.",
+                source.name,
+            )
+    else:
+        adapter = Adapter(source.adapter)  # which may refuse before the base is downloaded
+        tell_of_unused(source.adapter.name, adapter.unused)
+        store = adapter.merged_into(_stored(source), tied_head=config.tied_head)
+    return fused.split(store, family_of(source), config)
+
+
+def _stored(source: Source) -> Store:
+    if manifest.is_converted(source.folder):
+        from jaxloop.checkpoint.orbax_store import OrbaxStore  # Orbax is slow to import
+
+        return OrbaxStore(source.folder, manifest.read(source.folder).tensors)
     store = SafetensorsStore(source)
-    Contents(store, read_config(source), source.name)  # only a whole model has an identity
-    return store.identity()
-
-
-def open_store(source: Source) -> Store:
-    if not manifest.is_converted(source.folder):
-        return SafetensorsStore(source)
-    from jaxloop.checkpoint.orbax_store import OrbaxStore  # Orbax is slow to import
-
-    return OrbaxStore(source.folder, manifest.read(source.folder).tensors)
+    tell_of_unused(source.name, store.unused)
+    return store
 
 
 def _read_part(

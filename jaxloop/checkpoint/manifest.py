@@ -11,6 +11,7 @@ MANIFEST = "jaxloop.json"
 UNFINISHED = "jaxloop.unfinished"  # marks a folder that `convert` or `export` began, and may clear
 WEIGHTS = "weights"  # the folder of the parts
 OUTER_PART = "outer"
+WITH_ADAPTER = " with the adapter "  # between the two names, in that of a merged model
 REMEDY = "Copy the whole folder, or convert the model again."
 
 

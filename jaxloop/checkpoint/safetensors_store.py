@@ -13,13 +13,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxloop.checkpoint.manifest import Identity
-from jaxloop.checkpoint.source import INDEX, Source
+from jaxloop.checkpoint.source import INDEX, SINGLE_FILE, Source
 from jaxloop.checkpoint.store import Shapes
+from jaxloop.checkpoint.tensor_names import plain_name
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import read_json, refuse_lfs_pointer, write_json
 
 SHARDS = "model-*-of-*.safetensors"
-_SINGLE = "model.safetensors"
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 
 
@@ -29,11 +29,16 @@ class SafetensorsStore:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.tensors: Shapes = {}
-        self._paths: dict[str, Path] = {}
+        self.unused: list[str] = []  # the stored names of those outside the language model
+        self._places: dict[str, tuple[Path, str]] = {}  # each one's file, and its name there
         for path in _shards(source):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    self._add(name, file.get_slice(name), path)
+            with open_tensors(path) as file:
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    self._add(stored, file.get_slice(stored), path)
+
+    @property
+    def is_renamed(self) -> bool:
+        return any(name != stored for name, (_, stored) in self._places.items())
 
     def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
         return ((name, self._read(name, target)) for name, target in wanted.items())
@@ -64,12 +69,16 @@ class SafetensorsStore:
 
     def _slice(self, name: str, index: tuple[slice, ...] | None) -> np.ndarray:
         # Opened for each read: the pages of a file that stays mapped stay in the process's memory.
-        with _open(self._paths[name]) as file:
-            return np.asarray(file.get_slice(name)[index])
+        path, stored = self._places[name]
+        with open_tensors(path) as file:
+            return np.asarray(file.get_slice(stored)[index])
 
-    def _add(self, name: str, header: Any, path: Path) -> None:
-        if name in self._paths:
-            raise InputError(f"The tensor {name} is in both {self._paths[name]} and {path}.")
+    def _add(self, stored: str, header: Any, path: Path) -> None:
+        if (name := plain_name(stored)) is None:
+            self.unused.append(stored)
+            return
+        if name in self._places:
+            raise InputError(f"The tensor {name} is in both {self._places[name][0]} and {path}.")
         if header.get_dtype() not in _DTYPES:
             raise InputError(
                 f"The tensor {name} in {path} has dtype {header.get_dtype()}, so it looks "
@@ -77,7 +86,7 @@ class SafetensorsStore:
             )
         shape, dtype = tuple(header.get_shape()), _DTYPES[header.get_dtype()]
         self.tensors[name] = jax.ShapeDtypeStruct(shape, dtype)
-        self._paths[name] = path
+        self._places[name] = path, stored
 
 
 def write_shards(folder: Path, shards: Iterable[dict[str, np.ndarray]], count: int) -> None:
@@ -104,11 +113,11 @@ def _shards(source: Source) -> list[Path]:
     """The single file or else those that the index names, as transformers chooses. Never a glob."""
     index = source.folder / INDEX
     if not index.exists():
-        source.fetch([_SINGLE])
-    if (source.folder / _SINGLE).is_file():
-        return [source.folder / _SINGLE]
+        source.fetch([SINGLE_FILE])
+    if (source.folder / SINGLE_FILE).is_file():
+        return [source.folder / SINGLE_FILE]
     if not index.exists():
-        raise source.lacks(f"{_SINGLE} or {INDEX}")
+        raise source.lacks(f"{SINGLE_FILE} or {INDEX}")
     names = _indexed_files(index)
     source.fetch(names)
     for name in names:
@@ -129,7 +138,7 @@ def _indexed_files(index: Path) -> list[str]:
     return names
 
 
-def _open(path: Path) -> Any:
+def open_tensors(path: Path) -> Any:
     try:
         refuse_lfs_pointer(path)
         return safe_open(path, framework="numpy")

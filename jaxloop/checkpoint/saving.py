@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxloop.checkpoint.destination import copy_files, filling, refuse_used, require_room_in
+from jaxloop.checkpoint.families import FAMILIES
 from jaxloop.checkpoint.fingerprint import host_tensors, traced_code
+from jaxloop.checkpoint.fused import joined
 from jaxloop.checkpoint.hf_config import BLOCK, config_json
 from jaxloop.checkpoint.origin import checked_tokenizer, source_of
 from jaxloop.checkpoint.safetensors_store import write_shards
@@ -47,8 +49,8 @@ def save(model: Model, folder: str | os.PathLike[str], *, tokenizer: Any = None)
         raise InputError(
             f"save takes a jaxloop.Model and then a folder, not a {type(model).__name__}."
         )
-    path, shards = local_path(folder), host_tensors(model)
-    config = config_json(model.config) | {"dtype": model.dtype.name}
+    path, config = local_path(folder), config_json(model.config) | {"dtype": model.dtype.name}
+    shards = (joined(each, FAMILIES[config["model_type"]]) for each in host_tensors(model))
     if (source := source_of(model)) and (source.folder / CONFIG).exists():
         original = read_json(source.folder / CONFIG)
         config |= {

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -19,28 +19,30 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from jaxloop.checkpoint import manifest
 from jaxloop.errors import InputError, quote
-from jaxloop.utils.files import local_path, require_room
+from jaxloop.utils.files import local_path, read_json, require_room
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 INDEX = "model.safetensors.index.json"
-# All that describes a model, besides its weights. A converted folder keeps copies.
-DESCRIPTION = (
-    CONFIG,
-    GENERATION_CONFIG,
+SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TOKENIZER_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
 )
+# jaxloop reads none of these, but other tools need them beside an exported model.
+OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "chat_template.json")
+# All that describes a model, besides its weights. A converted folder keeps copies.
+DESCRIPTION = (CONFIG, GENERATION_CONFIG, *_TOKENIZER_FILES, *OTHER_TOKENIZER_FILES)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _OTHER_FORMATS = {
-    r"adapter_config\.json": "a LoRA adapter. Merge it into its base model with peft first",
     r".*\.gguf": "a GGUF file. Use the model's original safetensors release",
-    r"pytorch_model.*\.bin|.*\.pth?": (
+    r"(pytorch|adapter)_model.*\.bin|.*\.pth?": (
         "pickled PyTorch weights, which jaxloop never loads. "
         "Save them as safetensors with transformers' save_pretrained"
     ),
@@ -54,11 +56,73 @@ class Source:
     name: str  # the hub id, or the folder's absolute path
     folder: Path
     commit: str | None = None  # None for a local folder
+    adapter: Source | None = None  # a LoRA adapter, to merge into these weights
 
     @classmethod
-    def find(cls, source: str | os.PathLike[str] | Source, revision: str | None = None) -> Source:
-        if isinstance(source, Source):
-            return source
+    def find(
+        cls,
+        source: str | os.PathLike[str] | Source,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+    ) -> Source:
+        """If `source` is itself an adapter, its base with that adapter."""
+        found = source if isinstance(source, Source) else cls._locate(source, revision)._with_base()
+        if adapter is None:
+            return found
+        if found.adapter is not None:
+            raise InputError(f"{found.adapter.name} is an adapter already. Give only one.")
+        own = cls._locate(adapter, None)
+        own.fetch([ADAPTER_CONFIG])
+        if not (own.folder / ADAPTER_CONFIG).is_file():
+            raise InputError(f"{own.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+        return replace(found, adapter=own)
+
+    @property
+    def full_name(self) -> str:
+        if self.adapter is None:
+            return self.name
+        return self.name + manifest.WITH_ADAPTER + self.adapter.name
+
+    @property
+    def of_tokenizer(self) -> Source:
+        """The adapter, if its trainer saved the tokenizer with it."""
+        own = self.adapter
+        return own if own and (own.folder / TOKENIZER).exists() else self
+
+    def _with_base(self) -> Source:
+        """Trainers leave config.json beside an adapter, and an adapter beside merged weights."""
+        if (self.folder / CONFIG).is_file() and not self._has_only_an_adapter():
+            return self
+        self.fetch([ADAPTER_CONFIG])
+        if not (self.folder / ADAPTER_CONFIG).is_file():
+            raise self.lacks(CONFIG)
+        config = read_json(self.folder / ADAPTER_CONFIG)
+        try:
+            base = self._locate(config.get("base_model_name_or_path") or "", config.get("revision"))
+            if not (base.folder / CONFIG).is_file():
+                raise base.lacks(CONFIG)
+        except InputError as problem:
+            raise InputError(
+                f"{self.name} is a LoRA adapter, whose base was not found. {problem} "
+                "Or give the base as --model, and this as --adapter."
+            ) from None
+        return replace(base, adapter=self)
+
+    def _has_only_an_adapter(self) -> bool:
+        weights = {INDEX, SINGLE_FILE, manifest.MANIFEST}
+        if any((self.folder / name).exists() for name in weights):
+            return False
+        files = self._files()
+        return ADAPTER_CONFIG in files and weights.isdisjoint(files)
+
+    def _files(self) -> list[str]:
+        if self.commit:
+            with suppress(Exception):  # offline, the cached files are all we know of
+                return hub.HfApi().list_repo_files(self.name, revision=self.commit)
+        return [path.name for path in self.folder.glob("*")]
+
+    @classmethod
+    def _locate(cls, source: str | os.PathLike[str], revision: str | None) -> Source:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Give a hub id or a folder, not a {type(source).__name__}.")
         name = os.fspath(source)
@@ -68,21 +132,18 @@ class Source:
                 raise InputError(f"A revision pins a hub id, and {quote(name)} is a local folder.")
             _refuse_broken_links(path)
             manifest.refuse_incomplete(path)
-            found = cls(str(path.resolve()), path.resolve())
-        elif path.is_file():
+            return cls(str(path.resolve()), path.resolve())
+        if path.is_file():
             _refuse_other_formats(name, [path.name])
             raise InputError(f"{quote(name)} is a file. Give the folder that holds the checkpoint.")
-        elif _HUB_ID.fullmatch(name):
-            folder = Path(_download(name, revision, [*DESCRIPTION, INDEX], tqdm_class=_NoBar))
-            found = cls(name, folder, folder.name)
-        else:
+        if not _HUB_ID.fullmatch(name):
             raise InputError(
                 f"There is no folder {quote(name)}. Give a checkpoint's folder, or a hub id such "
                 "as Qwen/Qwen2.5-7B-Instruct."
             )
-        if not (found.folder / CONFIG).is_file():
-            raise found.lacks(CONFIG)
-        return found
+        small = [CONFIG, GENERATION_CONFIG, *_TOKENIZER_FILES, INDEX]
+        folder = Path(_download(name, revision, small, tqdm_class=_NoBar))
+        return cls(name, folder, folder.name)
 
     def fetch(self, files: Iterable[str]) -> None:
         """Download those of `files` that the hub has and the disk lacks."""
@@ -95,11 +156,7 @@ class Source:
 
     def lacks(self, file: str) -> InputError:
         """The error for a missing file. Raises a better one if the source is in another format."""
-        files = [path.name for path in self.folder.glob("*")]
-        if self.commit:
-            with suppress(Exception):  # offline, the cached files are all we know of
-                files = hub.HfApi().list_repo_files(self.name, revision=self.commit)
-        _refuse_other_formats(self.name, files)
+        _refuse_other_formats(self.name, self._files())
         return InputError(f"{self.name} has no {file}. Is it a whole Hugging Face checkpoint?")
 
 

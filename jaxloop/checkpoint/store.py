@@ -1,9 +1,9 @@
 """What the two stored formats have in common: named tensors, checked against the model's."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxloop.model.parameters import parameters
 Shapes = dict[str, jax.ShapeDtypeStruct]
 Part = dict[str, str]  # tensors that are read together -> the parameters that they fill
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Store(Protocol):
@@ -31,11 +31,39 @@ class Store(Protocol):
         """A tensor on the host, as it is stored."""
 
 
+class Derived(NamedTuple):
+    """A tensor that is computed when it is read."""
+
+    shape: jax.ShapeDtypeStruct
+    compute: Callable[[], np.ndarray]
+
+
+class DerivedStore:
+    """Another store, with some tensors added, replaced or dropped."""
+
+    def __init__(self, base: Store, derived: dict[str, Derived], dropped: Collection[str] = ()):
+        self._base, self._derived = base, derived
+        self.tensors = {name: each for name, each in base.tensors.items() if name not in dropped}
+        self.tensors |= {name: each.shape for name, each in derived.items()}
+
+    def read(self, wanted: Shapes) -> Iterator[tuple[str, jax.Array]]:
+        if stored := {name: each for name, each in wanted.items() if name not in self._derived}:
+            yield from self._base.read(stored)
+        for name, target in wanted.items():
+            if name in self._derived:
+                part = self.read_whole(name).astype(target.dtype, copy=False).__getitem__
+                yield name, jax.make_array_from_callback(target.shape, target.sharding, part)
+
+    def read_whole(self, name: str) -> np.ndarray:
+        derived = self._derived.get(name)
+        return derived.compute() if derived else self._base.read_whole(name)
+
+
 def tensor_name(parameter: str, layer: int) -> str:
     """The name that Hugging Face's checkpoints give this parameter in this layer."""
     name = re.sub(r"^layers\.", f"layers.{layer}.", parameter)
     name = name.replace(".base_module.", ".")  # the matrix that an `nnx.LoRA` wraps
-    return name if name == _HEAD else f"model.{name}"
+    return name if name == HEAD else f"model.{name}"
 
 
 class Contents:
@@ -44,17 +72,17 @@ class Contents:
     def __init__(
         self, store: Store, config: Config, source_name: str, block: type[Block] = Block
     ) -> None:
-        embedding = _EMBEDDING
-        if config.tied_head and _HEAD in store.tensors:
+        embedding = EMBEDDING
+        if config.tied_head and HEAD in store.tensors:
             # As transformers does: tie to whichever is there, and untie two that differ.
-            if _EMBEDDING not in store.tensors:
-                embedding = _HEAD
-            elif not _equal(store, _EMBEDDING, _HEAD):
+            if EMBEDDING not in store.tensors:
+                embedding = HEAD
+            elif not _equal(store, EMBEDDING, HEAD):
                 config = replace(config, tied_head=False)
         self.config, self._block = config, block
         # The head is apart from the embedding, as either is larger than a layer.
         self.outer = [{embedding: "embed_tokens.weight", "model.norm.weight": "norm.weight"}]
-        self.outer += [] if config.tied_head else [{_HEAD: _HEAD}]
+        self.outer += [] if config.tied_head else [{HEAD: HEAD}]
         stacked = [p.name for p in parameters(config, block=block) if p.stacked]
         known = {*store.tensors, *(tensor_name(p.name, 0) for p in parameters(config))}
         # What a subclass of Block adds, and the store lacks, keeps the value from its constructor.
@@ -73,7 +101,7 @@ class Contents:
         unknown = [
             name
             for name in tensors
-            if name not in expected and name != _HEAD and not name.endswith("rotary_emb.inv_freq")
+            if name not in expected and name != HEAD and not name.endswith("rotary_emb.inv_freq")
         ]
         described = "config.json" if self._block is Block else self._block.__name__
         remedy = " A module that wraps one of Block's own must hold it as base_module."

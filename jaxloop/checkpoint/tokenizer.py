@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from itertools import chain, cycle
 from typing import TYPE_CHECKING
@@ -25,8 +26,9 @@ logger = logging.getLogger(__name__)
 
 THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 
-# Unless given a date, Llama 3.2's template tells today's, and every prompt changes overnight.
-_DATE = "26 Jul 2024"  # Llama 3.1's
+# For a chat template that tells today's date, with which every prompt would change overnight.
+_DATE = datetime(2024, 7, 26)  # Llama 3.1's
+_DATE_CODES = [f"%{code}" for code in (*"aAbBcdeDFHIjmMpSTxXyYzZ", "-d", "-m")]
 
 
 def load_tokenizer(
@@ -49,7 +51,7 @@ def load_tokenizer(
     """
     from transformers import PreTrainedTokenizerFast  # slow, so a bad flag is refused first
 
-    source = Source.find(source, revision)
+    source = Source.find(source, revision).of_tokenizer
     if not (source.folder / TOKENIZER).is_file():
         raise InputError(f"{source.name} has no {TOKENIZER}. Save the model's tokenizer there.")
     try:
@@ -59,6 +61,15 @@ def load_tokenizer(
             if name.endswith(".json") and (source.folder / name).exists():
                 read_json(source.folder / name)
         raise InputError(f"Cannot read the tokenizer of {source.name}: {error!r}.") from error
+
+
+def template_with_fixed_date(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Its chat template, after a macro that hides transformers' `strftime_now`."""
+    template: str = tokenizer.get_chat_template()
+    if "strftime_now" not in template:
+        return template
+    filters = "".join(f"|replace({code!r}, {_DATE.strftime(code)!r})" for code in _DATE_CODES)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}" + template
 
 
 class Chat:
@@ -104,7 +115,8 @@ class Chat:
                 tokenize=False,
                 add_generation_prompt=len(turns) % 2 == 1,
                 enable_thinking=thinking,
-                date_string=_DATE,
+                date_string=_DATE.strftime("%d %b %Y"),
+                chat_template=template_with_fixed_date(self._tokenizer),
             )
         except TemplateError as error:
             raise InputError(
@@ -112,13 +124,13 @@ class Chat:
             ) from error
         return text
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str, *, as_plain_text: bool = False) -> list[int]:
         try:
             prompt.encode()
         except UnicodeEncodeError as error:  # stray bytes on a command line
             raise InputError(f"The prompt {quote(prompt)} is not valid Unicode.") from error
         # A template writes its own BOS, if the model wants one.
-        special = not self.templated
+        special = as_plain_text or not self.templated
         return list(self._tokenizer.encode(prompt, add_special_tokens=special, verbose=False))
 
     def encode_after(self, prompt: str, answer: str) -> list[int]:

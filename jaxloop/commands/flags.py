@@ -52,12 +52,15 @@ ModelFlag = Annotated[
     Option(
         "--model",
         metavar="SOURCE",
-        help="A hub id, a Hugging Face folder or a converted folder.",
+        help="A hub id, a Hugging Face folder, a converted folder or a LoRA adapter.",
         show_default=SMALL_MODEL,
     ),
 ]
 Revision = Annotated[
     str | None, Option(metavar="REF", help="A branch, tag or commit of the hub id.")
+]
+Adapter = Annotated[
+    str | None, Option(metavar="SOURCE", help="A PEFT LoRA adapter, to merge into the model.")
 ]
 Dtype = Annotated[
     str | None,
@@ -131,11 +134,15 @@ BatchSize = Annotated[
 class ModelOptions:
     model: ModelFlag = None
     revision: Revision = None
+    adapter: Adapter = None
 
     def find(self) -> "Source":
         from jaxloop.checkpoint.source import Source
 
-        return Source.find(SMALL_MODEL if self.model is None else self.model, self.revision)
+        if self.model is None and self.adapter is not None:  # which names its own base
+            return Source.find(self.adapter, self.revision)
+        model = SMALL_MODEL if self.model is None else self.model
+        return Source.find(model, self.revision, self.adapter)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,13 @@ class Attention(nnx.Module):
         self.k_proj = linear((kv_size, hidden), ("heads", None), bias=config.qkv_bias)
         self.v_proj = linear((kv_size, hidden), ("heads", None), bias=config.qkv_bias)
         self.o_proj = linear((hidden, q_size), (None, "heads"), bias=config.output_bias)
-        norm = partial(RMSNorm, config.head_dim, config.norm_eps, dtype=dtype)
-        self.q_norm = norm() if config.qk_norm else None
-        self.k_norm = norm() if config.qk_norm else None
+        sizes = (q_size, kv_size) if config.qk_norm_across_heads else (config.head_dim,) * 2
+        self.q_norm, self.k_norm = (
+            RMSNorm.of(config, dtype, size) if config.qk_norm else None for size in sizes
+        )
         self.head_dim = config.head_dim
+        # The kernels scale the scores by head_dim ** -0.5, so the queries carry any difference.
+        self.query_scale = config.attention_scale and config.attention_scale * config.head_dim**0.5
 
     def project_qkv(self, x: jax.Array, positions: Positions) -> QKV:
         """The queries, keys and values of `x` [batch, time, hidden]."""
@@ -32,11 +35,13 @@ class Attention(nnx.Module):
 
         def heads(projection: Linear, norm: RMSNorm | None = None) -> jax.Array:
             # Still in float32: Qwen's large q and k biases should be rounded once, after RoPE.
-            y = projection(x).reshape(batch, time, -1, self.head_dim).swapaxes(1, 2)
-            return y if norm is None else norm(y)
+            y = projection(x)
+            y = y if norm is None else norm(y.reshape(batch, time, -1, norm.weight.shape[-1]))
+            return y.reshape(batch, time, -1, self.head_dim).swapaxes(1, 2)
 
+        queries = positions.rotate(heads(self.q_proj, self.q_norm))
         return QKV(
-            positions.rotate(heads(self.q_proj, self.q_norm)).astype(x.dtype),
+            (self.query_scale * queries if self.query_scale else queries).astype(x.dtype),
             positions.rotate(heads(self.k_proj, self.k_norm)).astype(x.dtype).mT,
             heads(self.v_proj).astype(x.dtype),
         )

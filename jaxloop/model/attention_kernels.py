@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxloop.model.kv_cache import KV
-from jaxloop.model.layers import contract
+from jaxloop.model.layers import contract, softcapped
 from jaxloop.runtime import backend
 from jaxloop.runtime.sharding import BY_HEAD, BY_ROW, on_each_device
 
@@ -110,7 +110,13 @@ class SoftmaxSums(NamedTuple):
         )
 
 
-def attend(qkv: QKV, read: ReadKV, mask: TreeMask, window: jax.Array | None = None) -> jax.Array:
+def attend(
+    qkv: QKV,
+    read: ReadKV,
+    mask: TreeMask,
+    window: jax.Array | None = None,
+    softcap: jax.Array | None = None,
+) -> jax.Array:
     """Attention's output, in the queries' shape, with scores in float32.
 
     It takes the queries and the keys a block at a time, so it makes no time x time array. The
@@ -125,7 +131,7 @@ def attend(qkv: QKV, read: ReadKV, mask: TreeMask, window: jax.Array | None = No
         seen = mask.seen(jnp.arange(q_size) + first, key_indices, window)
         seen &= index * k_size <= key_indices
         scores = contract("bhgtd,bhsd->bhgts", queries, keys) * head_dim**-0.5
-        scores = jnp.where(seen[:, None, None], scores, FLOOR)
+        scores = jnp.where(seen[:, None, None], softcapped(scores, softcap), FLOOR)
         peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         output = contract("bhgts,bhsd->bhgtd", weights.astype(values.dtype), values)

@@ -1,6 +1,7 @@
 """One decoder layer, and the contract that a subclass of it may rely on."""
 
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,16 +44,21 @@ class Block(nnx.Module):
         'HalfMLP'
     """
 
-    # The last module of each branch, into whose tensors an export folds that branch's scale.
-    branch_ends: ClassVar[tuple[str, str]] = ("o_proj", "down_proj")
     layer_index: Any = 0  # which layer this is. Inside a model it is traced
 
     def __init__(self, config: Config, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
-        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
+        norm = partial(RMSNorm.of, config, dtype)
         self.self_attn = Attention(config, dtype=dtype, rngs=rngs)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
         self.mlp = MLP(config, dtype=dtype, rngs=rngs)
+        # It is before the MLP if the norms are only before the branches, and else after attention.
+        self.post_attention_layernorm = norm()
+        if config.norms != "after":
+            self.input_layernorm = norm()
+        if config.norms == "both":
+            self.pre_feedforward_layernorm = norm()
+        if config.norms != "before":
+            self.post_feedforward_layernorm = norm()
 
     def __call__(
         self, x: ArrayLike, attention_mask: ArrayLike | None = None, *, layer: int | None = None
@@ -82,7 +88,8 @@ class Block(nnx.Module):
 
         `positions` has `rotate`, which applies RoPE, and the tokens' `position_ids`.
         """
-        return self.self_attn.project_qkv(self.input_layernorm(x), positions)
+        x = self._unnormed(x) if self.config.norms == "after" else self.input_layernorm(x)
+        return self.self_attn.project_qkv(x, positions)
 
     def finish(self, x: jax.Array, attn_output: jax.Array, scales: Scales = (1, 1)) -> jax.Array:
         """The second half: the layer's input `x`, with each branch added at its scale."""
@@ -91,18 +98,29 @@ class Block(nnx.Module):
 
     def attention_branch(self, attn_output: jax.Array) -> jax.Array:
         """What attention adds to the residual stream, from [batch, heads, time, head_dim]."""
-        return self.self_attn.project_output(attn_output)
+        y = self.self_attn.project_output(attn_output)
+        if self.config.norms == "before":
+            return y
+        return self.post_attention_layernorm(y).astype(y.dtype)
 
     def mlp_branch(self, x: jax.Array) -> jax.Array:
         """What the MLP adds to the residual stream `x` [batch, time, hidden]."""
-        return self.mlp(self.post_attention_layernorm(x))
+        if (norms := self.config.norms) == "before":
+            return self.mlp(self.post_attention_layernorm(x))
+        y = self.mlp(self._unnormed(x) if norms == "after" else self.pre_feedforward_layernorm(x))
+        return self.post_feedforward_layernorm(y).astype(y.dtype)
 
     def attention_spec(self, layer: int) -> AttentionSpec:
-        """The RoPE and the sliding window of the layer with this index. It is not traced."""
-        config = self.config
+        """The RoPE, window and soft cap of the layer with this index. It is not traced."""
+        config, slides = self.config, layer in self.config.sliding_layers
+        theta, scaling = config.rope_theta, config.rope_scaling
+        if slides and config.sliding_rope_theta:
+            theta, scaling = config.sliding_rope_theta, None
+        turned = rope.frequencies(config.rotary_dim or config.head_dim, theta, scaling)
         return AttentionSpec(
-            rope.frequencies(config.head_dim, config.rope_theta, config.rope_scaling),
-            config.sliding_window if layer in config.sliding_layers else None,
+            None if layer in config.no_rope_layers else turned,
+            config.sliding_window if slides else None,
+            config.attention_softcap,
         )
 
     def flops_per_token(self) -> int:
@@ -112,6 +130,10 @@ class Block(nnx.Module):
     def kv_flops_per_token(self) -> int:
         """The part of those that makes keys and values, which `@cache=first` saves."""
         return _matmul_flops([self.self_attn.k_proj, self.self_attn.v_proj])
+
+    def _unnormed(self, x: jax.Array) -> jax.Array:
+        """In the weights' dtype, as a norm would leave it."""
+        return x.astype(self.post_attention_layernorm.weight.dtype)
 
 
 def as_layer(block: Block, index: ArrayLike) -> Block:
@@ -127,7 +149,7 @@ def attend_alone(block: Block, x: jax.Array, mask: ArrayLike) -> jax.Array:
     tree = TreeMask.causal(jnp.asarray(mask))
     positions = Positions.of(specs, tree.position_ids, x.shape[1])._replace(layer=block.layer_index)
     qkv = QKV(*block.project_qkv(x, positions))
-    return attend(qkv, qkv.read, tree, positions.window)
+    return attend(qkv, qkv.read, tree, positions.window, positions.softcap)
 
 
 def is_variable(node: object) -> bool:

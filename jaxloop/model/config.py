@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from jaxloop.errors import InputError, require_fields, require_integer, require_list
+from jaxloop.errors import InputError, quote, require_fields, require_integer, require_list
 from jaxloop.model.rope import RopeScaling
 from jaxloop.schedule.notation import MAX_STEPS
+
+_CHOICES = {"activation": ("silu", "gelu_pytorch_tanh"), "norms": ("before", "after", "both")}
 
 
 def as_stop_ids(ids: Iterable[int]) -> tuple[int, ...]:
@@ -29,7 +31,7 @@ class Config:
         head_dim: The width of a head.
         context_length: The most tokens in a prompt and its reply.
         rope_theta: The base of RoPE's frequencies.
-        rope_scaling: Linear, Llama 3's or YaRN, if any.
+        rope_scaling: Linear, Llama 3's, YaRN or LongRoPE, if any.
         norm_eps: Of every RMS norm.
         qk_norm: Whether each head's queries and keys have an RMS norm, before RoPE.
         qkv_bias: Whether those three projections have biases; likewise `output_bias`, `mlp_bias`.
@@ -37,6 +39,16 @@ class Config:
         sliding_window: The tokens that a sliding layer sees, the query's own included.
         sliding_layers: The layers that have that window.
         stop_ids: The tokens that end a reply.
+        activation: Of the MLP's gate: `silu` or `gelu_pytorch_tanh`.
+        norms: Whether a norm stands `before` each branch, `after` it, or on `both` sides.
+        norms_add_one: Whether a norm multiplies by one plus its weight.
+        qk_norm_across_heads: Whether `qk_norm` is over all the heads at once.
+        embedding_scale: What multiplies the embeddings.
+        attention_scale: What multiplies attention's scores; by default `head_dim ** -0.5`.
+        attention_softcap: The c of c * tanh(x / c) on those scores; likewise `logit_softcap`.
+        rotary_dim: The channels of a head that RoPE turns; by default all.
+        sliding_rope_theta: If given, the sliding layers have this base, and no scaling.
+        no_rope_layers: The layers that have no position embedding.
 
     Example:
         >>> sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
@@ -63,12 +75,27 @@ class Config:
     sliding_window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     stop_ids: tuple[int, ...] = ()
+    activation: str = "silu"
+    norms: str = "before"
+    norms_add_one: bool = False
+    qk_norm_across_heads: bool = False
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    rotary_dim: int | None = None
+    sliding_rope_theta: float | None = None
+    no_rope_layers: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require_fields(self)
         last = require_integer("num_layers", self.num_layers, most=MAX_STEPS) - 1
-        sliding = (require_integer("A sliding layer", at, 0, last) for at in self.sliding_layers)
-        object.__setattr__(self, "sliding_layers", tuple(sliding))
+        for name in ("sliding_layers", "no_rope_layers"):
+            layers = (require_integer(f"One of {name}", at, 0, last) for at in getattr(self, name))
+            object.__setattr__(self, name, tuple(layers))
+        for name, known in _CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise InputError(f"the {name} {quote(value)} is not supported, only {known}.")
         if self.sliding_layers:
             require_integer("sliding_window", self.sliding_window, most=2**31 - 1)
         object.__setattr__(self, "stop_ids", as_stop_ids(self.stop_ids))
@@ -76,11 +103,27 @@ class Config:
             raise InputError(
                 f"{self.num_heads} heads cannot share {self.num_kv_heads} key/value heads evenly."
             )
-        if self.head_dim % 2:
-            raise InputError(f"RoPE needs an even head_dim, not {self.head_dim}.")
+        if (turned := self.rotary_dim or self.head_dim) % 2 or turned > self.head_dim:
+            raise InputError(f"RoPE needs an even head_dim, or part of one, not {turned}.")
+        scaling = self.rope_scaling
+        if scaling and scaling.kind == "longrope" and 2 * len(scaling.per_pair) != turned:
+            raise InputError(f"LongRoPE needs {turned // 2} factors, not {len(scaling.per_pair)}.")
+
+    @property
+    def branch_ends(self) -> tuple[str, str]:
+        """The last module of each branch, into whose tensors an export folds its scale."""
+        if self.norms == "before":
+            return "o_proj", "down_proj"
+        return "post_attention_layernorm", "post_feedforward_layernorm"
 
     def as_json(self) -> dict[str, Any]:
+        """As run folders store it. A field after `stop_ids` is left out if it has its default."""
         content: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        for field in fields(self)[list(content).index("stop_ids") + 1 :]:
+            if getattr(self, field.name) == field.default:
+                del content[field.name]
+        if self.rope_scaling and not self.rope_scaling.per_pair:
+            del content["rope_scaling"]["per_pair"]
         return content
 
     def check_context(self, prompt_tokens: int, new_tokens: int = 0) -> None:

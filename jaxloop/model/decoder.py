@@ -41,7 +41,7 @@ class Origin:
 
 
 class Model(nnx.Module):
-    """A Qwen, Llama or Mistral decoder that runs its layers in any order.
+    """A decoder that runs its layers in any order.
 
     The constructor draws random weights; `jaxloop.load` gives trained ones, on a mesh.
 
@@ -73,7 +73,7 @@ class Model(nnx.Module):
         self.origin = Origin()
         self.embed_tokens = table()
         self.layers: Layers = nnx.vmap(lambda key: new_layer(block, config, key, dtype))(keys)
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype=dtype)
+        self.norm = RMSNorm.of(config, dtype)
         self.lm_head = None if config.tied_head else table()
         if block is not Block:
             traced_layer(abstract_layers(self.layers, config.num_layers)[0])

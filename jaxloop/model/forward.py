@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxloop.model.attention_kernels import TreeMask
 from jaxloop.model.kv_cache import KVCache, cache_shape
+from jaxloop.model.layers import softcapped
 from jaxloop.model.layouts import abstract_layers
 from jaxloop.model.paged_attention import PageTable
 from jaxloop.model.positions import Positions
@@ -24,13 +25,15 @@ if TYPE_CHECKING:
 
 def embed(model: Model, ids: ArrayLike, mask: ArrayLike = True) -> jax.Array:
     hidden = model.embed_tokens.rows(jnp.where(mask, ids, 0))  # padding may hold any id
+    hidden *= model.config.embedding_scale
     return constrain(hidden, model.mesh, ("batch", None, None))
 
 
 def head(model: Model, hidden: jax.Array) -> jax.Array:
     """Float32 logits from hidden states [batch, time, hidden]."""
     table = model.embed_tokens if model.lm_head is None else model.lm_head
-    return constrain(table(model.norm(hidden)), model.mesh, ("batch", None, "vocab"))
+    logits = softcapped(table(model.norm(hidden)), model.config.logit_softcap)
+    return constrain(logits, model.mesh, ("batch", None, "vocab"))
 
 
 def head_at(model: Model, hidden: jax.Array, positions: ArrayLike) -> jax.Array:

@@ -7,8 +7,9 @@ sharding and the memory plan all read those declarations (see `parameters`).
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxloop.model.config import Config
 from jaxloop.runtime.backend import on_cpu
 from jaxloop.runtime.sharding import Axes
 
@@ -89,11 +90,21 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, *, dtype: DTypeLike) -> None:
-        self.weight = nnx.Param(jnp.ones(size, dtype), axes=(None,))
-        self.eps = eps
+    def __init__(self, size: int, eps: float, *, dtype: DTypeLike, add_one: bool = False) -> None:
+        self.weight = nnx.Param(jnp.full(size, 0 if add_one else 1, dtype), axes=(None,))
+        self.eps, self.add_one = eps, add_one
+
+    @classmethod
+    def of(cls, config: Config, dtype: DTypeLike, size: int | None = None) -> "RMSNorm":
+        """As this model has them; by default, of the residual stream."""
+        size = size or config.hidden_size
+        return cls(size, config.norm_eps, dtype=dtype, add_one=config.norms_add_one)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
+        y, weight = x.astype(jnp.float32), self.weight[...]
         y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
-        return (y * self.weight[...]).astype(self.weight.dtype)
+        return (y * (1 + weight.astype(y.dtype) if self.add_one else weight)).astype(weight.dtype)
+
+
+def softcapped(x: jax.Array, cap: ArrayLike | None) -> jax.Array:
+    return x if cap is None else jnp.tanh(x / cap) * cap

@@ -11,7 +11,7 @@ from jaxloop.model.layers import Linear
 
 
 class MLP(nnx.Module):
-    """SwiGLU, with its output in float32."""
+    """SwiGLU or GeGLU, with its output in float32."""
 
     def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         linear = partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
@@ -19,6 +19,8 @@ class MLP(nnx.Module):
         self.gate_proj = linear((wide, hidden), ("mlp", None))
         self.up_proj = linear((wide, hidden), ("mlp", None))
         self.down_proj = linear((hidden, wide), (None, "mlp"), float32_output=True)
+        self.activation = config.activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        activation = jax.nn.silu if self.activation == "silu" else jax.nn.gelu
+        return self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxloop.model.attention_kernels import FLOOR, QKV, SoftmaxSums
 from jaxloop.model.kv_cache import KV, KVCache
-from jaxloop.model.layers import contract
+from jaxloop.model.layers import contract, softcapped
 from jaxloop.model.positions import Positions
 from jaxloop.runtime import backend
 from jaxloop.runtime.limits import PAGE
@@ -57,7 +57,7 @@ def attend_to_pages(
     mesh: Mesh | None,
 ) -> tuple[jax.Array, KVCache]:
     """Write the new keys and values, and return attention's output with the cache."""
-    local = partial(_attend_on_device, slot, positions.window)
+    local = partial(_attend_on_device, slot, positions.window, positions.softcap)
     specs = (BY_HEAD, cache.spec, BY_ROW, BY_ROW), (BY_HEAD, cache.spec)
     return on_each_device(local, mesh, *specs)(qkv, cache, table, positions.position_ids)
 
@@ -65,6 +65,7 @@ def attend_to_pages(
 def _attend_on_device(
     slot: ArrayLike,
     window: jax.Array | None,
+    softcap: jax.Array | None,
     qkv: QKV,
     cache: KVCache,
     table: PageTable,
@@ -80,7 +81,7 @@ def _attend_on_device(
             kv = cache.read(slot, 0, cache.capacity)
         else:
             kv = cache.take(slot, reads.pages, PAGE)
-        return sums.merged(_sums_over(reads, kv, queries, position_ids[0], window))
+        return sums.merged(_sums_over(reads, kv, queries, position_ids[0], window, softcap))
 
     def add_block(reads: PageReads, size: int, index: jax.Array, sums: SoftmaxSums) -> SoftmaxSums:
         cut = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
@@ -98,7 +99,12 @@ def _attend_on_device(
 
 
 def _sums_over(
-    reads: PageReads, kv: KV, queries: jax.Array, position_ids: jax.Array, window: jax.Array | None
+    reads: PageReads,
+    kv: KV,
+    queries: jax.Array,
+    position_ids: jax.Array,
+    window: jax.Array | None,
+    softcap: jax.Array | None,
 ) -> SoftmaxSums:
     """Each row's softmax over these pages. `queries` is [kv_heads, rows, group, head_dim]."""
     kv_heads, rows, _, head_dim = queries.shape
@@ -109,7 +115,7 @@ def _sums_over(
     if window is not None:
         seen &= behind < window
     scores = contract("hnrgd,hnpd->hnrgp", queries[:, reads.rows], keys) * head_dim**-0.5
-    scores = jnp.where(seen[:, :, None], scores, FLOOR)
+    scores = jnp.where(seen[:, :, None], softcapped(scores, softcap), FLOOR)
 
     is_reader = reads.rows == jnp.arange(rows)[:, None, None]  # [rows, reads, readers]
     own = is_reader[..., None]

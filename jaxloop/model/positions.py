@@ -12,12 +12,15 @@ from jax.typing import ArrayLike
 
 from jaxloop.model.rope import Rope
 
+_NO_SOFTCAP = 1e20
+
 
 class AttentionSpec(NamedTuple):
     """What may differ between the layers of one model, apart from their weights."""
 
     rope: Rope | None  # None for a layer with no position embedding
     window: int | None = None  # the tokens that a query sees, its own included; None for all
+    softcap: float | None = None  # the c of c * tanh(x / c) on the scores
 
 
 class Positions(NamedTuple):
@@ -27,11 +30,12 @@ class Positions(NamedTuple):
     """
 
     position_ids: jax.Array  # int32 [batch, time]: the number of real tokens before each
-    cos: jax.Array  # float32 [RoPE tables, batch, time, head_dim / 2]
+    cos: jax.Array  # float32 [RoPE tables, batch, time, pairs of channels]
     sin: jax.Array
     rope_tables: jax.Array | None  # int32 [layers]: the table that each uses, if there are several
     windows: jax.Array | None  # int32 [layers], if any window is shorter than the longest sequence
     layer: ArrayLike = 0  # the index of the layer that is running
+    softcaps: jax.Array | None = None  # float32 [layers], if any layer has one
 
     @classmethod
     def of(cls, specs: Sequence[AttentionSpec], position_ids: ArrayLike, longest: int) -> Positions:
@@ -42,12 +46,14 @@ class Positions(NamedTuple):
         angles = ids[..., None].astype(jnp.float32) * np.array(inv_freqs, np.float32)[:, None, None]
         factor = jnp.array(factors, np.float32)[:, None, None, None]
         windows = [min(spec.window or longest, longest) for spec in specs]
+        softcaps = [spec.softcap or _NO_SOFTCAP for spec in specs]
         return cls(
             ids,
             factor * jnp.cos(angles),
             factor * jnp.sin(angles),
             jnp.array([tables.index(spec.rope) for spec in specs]) if len(tables) > 1 else None,
             jnp.array(windows) if min(windows) < longest else None,
+            softcaps=jnp.array(softcaps, jnp.float32) if min(softcaps) < _NO_SOFTCAP else None,
         )
 
     @property
@@ -55,9 +61,14 @@ class Positions(NamedTuple):
         """This layer's, or None if no layer's hides anything."""
         return None if self.windows is None else self.windows[self.layer]
 
+    @property
+    def softcap(self) -> jax.Array | None:
+        return None if self.softcaps is None else self.softcaps[self.layer]
+
     def rotate(self, x: jax.Array) -> jax.Array:
         """This layer's RoPE on `x` [batch, heads, time, head_dim], computed in float32."""
         table = 0 if self.rope_tables is None else self.rope_tables[self.layer]
         cos, sin = self.cos[table][:, None], self.sin[table][:, None]
-        low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        pairs = cos.shape[-1]
+        low, high, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)

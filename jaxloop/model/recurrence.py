@@ -174,8 +174,8 @@ def _attention(
         cache = cache.write(slot, qkv.kv)
         # If all the keys are at hand, reading them back would make XLA copy the whole cache.
         read = qkv.read if cache.capacity == qkv.values.shape[2] else partial(cache.read, slot)
-    if context.kernel is None:
-        return attend(qkv, read, visible, positions.window), cache
+    if context.kernel is None or positions.softcaps is not None:  # no fused kernel has a soft cap
+        return attend(qkv, read, visible, positions.window, positions.softcap), cache
     return attend_fused(qkv, read, visible, positions.window, context.kernel, context.mesh), cache
 
 

@@ -16,18 +16,21 @@ class RopeScaling:
     in the original context. Run folders store these field names.
     """
 
-    kind: Literal["linear", "llama3", "yarn"]
+    kind: Literal["linear", "llama3", "yarn", "longrope"]
     factor: float
     original_context: int
     slow: float = 1.0  # beta_slow or low_freq_factor: with fewer turns, a pair is fully scaled
     fast: float = 32.0  # beta_fast or high_freq_factor: with more turns, it is left alone
     size: float = 1.0  # attention_factor, which multiplies the rotated queries and keys
     whole_pairs: bool = True  # truncate: whether YaRN's ramp begins and ends on a pair
+    per_pair: tuple[float, ...] = ()  # LongRoPE's factors, in place of `factor`
 
     def __post_init__(self) -> None:
         require_fields(self)
         if self.kind == "llama3" and self.slow >= self.fast:
             raise InputError("RoPE's high_freq_factor must be above its low_freq_factor.")
+        if not all(isinstance(each, int | float) and each > 0 for each in self.per_pair):
+            raise InputError("LongRoPE's factors must be positive numbers.")
 
     def slowed(self, pair: int, pairs: int, theta: float) -> float:
         """How much of the scaling this pair gets, from 0 to 1."""
@@ -51,11 +54,15 @@ class Rope(NamedTuple):
 
 
 @cache
-def frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> Rope:
-    pairs = head_dim // 2
+def frequencies(channels: int, theta: float, scaling: RopeScaling | None) -> Rope:
+    pairs = channels // 2
     plain = tuple(theta ** (-pair / pairs) for pair in range(pairs))
     if scaling is None:
         return Rope(plain)
+    if scaling.kind == "longrope":
+        return Rope(
+            tuple(a / b for a, b in zip(plain, scaling.per_pair, strict=True)), scaling.size
+        )
     shares = (scaling.slowed(pair, pairs, theta) for pair in range(pairs))
     factors = (1 - share + share / scaling.factor for share in shares)
     return Rope(tuple(a * b for a, b in zip(plain, factors, strict=True)), scaling.size)

@@ -11,6 +11,9 @@ from jaxloop.checkpoint.source import Source
 from jaxloop.model.rope import frequencies
 from tests.checkpoints import LLAMA3, QWEN_7B, YARN
 
+_DEFAULTED = """architectures num_key_value_heads sliding_window max_position_embeddings rope_theta
+rms_norm_eps tie_word_embeddings""".split()
+
 
 def read(folder, changes, removed=()):
     raw = {key: value for key, value in (QWEN_7B | changes).items() if key not in removed}
@@ -51,6 +54,11 @@ def test_qwen_2_5_whose_window_does_nothing(tmp_path):
         ({"use_sliding_window": True, "max_window_layers": 0, "sliding_window": None}, ()),
         ({"model_type": "qwen3", "hidden_size": 1792}, ["architectures"]),
         ({"model_type": "mistral", "sliding_window": None}, ["architectures"]),
+        ({"architectures": ["FSDPQwen2ForCausalLM"]}, ()),
+        *(
+            ({"model_type": family, "num_attention_heads": 32, "hidden_size": 4096}, _DEFAULTED)
+            for family in ("gemma2", "phi3", "olmo2", "smollm3")
+        ),
         (
             {"model_type": "mistral", "num_attention_heads": 32},
             ["architectures", "num_key_value_heads", "sliding_window", "max_position_embeddings"],
@@ -70,7 +78,7 @@ def test_keys_are_resolved_as_transformers_does(tmp_path, changes, removed):
     assert ours.context_length == theirs.max_position_embeddings
     assert ours.tied_head == theirs.tie_word_embeddings
     assert ours.head_dim == getattr(theirs, "head_dim", 128)
-    window = None if theirs.model_type == "llama" else theirs.sliding_window
+    window = None if theirs.model_type == "llama" else getattr(theirs, "sliding_window", None)
     types = getattr(theirs, "layer_types", None) or ["sliding_attention" if window else ""] * 28
     windows = [ours.sliding_window if at in ours.sliding_layers else None for at in range(28)]
     assert windows == [window if each == "sliding_attention" else None for each in types]
@@ -99,6 +107,24 @@ def test_scaled_rope_has_transformers_frequencies(tmp_path, rope, context):
     assert (size, ours.context_length) == (pytest.approx(theirs.attention_scaling), context)
 
 
+def test_gemma_3_as_it_is_published_leaves_most_keys_out(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
+    text |= {"num_hidden_layers": 34, "sliding_window": 1024}
+    text["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    raw = {"model_type": "gemma3", "text_config": text, "eos_token_id": [1, 106]}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    ours = read_config(Source.find(tmp_path))
+    theirs = AutoConfig.from_pretrained(tmp_path).text_config
+    assert (ours.vocab_size, ours.num_heads, ours.num_kv_heads, ours.head_dim) == (
+        (theirs.vocab_size, theirs.num_attention_heads, theirs.num_key_value_heads, theirs.head_dim)
+    )
+    slides = [each == "sliding_attention" for each in theirs.layer_types]
+    assert [at in ours.sliding_layers for at in range(34)] == slides
+    full, sliding = (theirs.rope_parameters[f"{k}_attention"] for k in ("full", "sliding"))
+    assert (ours.rope_theta, ours.sliding_rope_theta) == (full["rope_theta"], sliding["rope_theta"])
+    assert (ours.rope_scaling.factor, ours.stop_ids, ours.tied_head) == (8, (1, 106), True)
+
+
 @pytest.mark.parametrize(
     ("generation", "stop_ids"),
     [
@@ -117,6 +143,7 @@ def test_stop_ids_come_from_the_generation_config_first(tmp_path, generation, st
     [
         ({"model_type": "gemma3", "architectures": None}, "gemma3"),
         ({"model_type": "qwen2_moe"}, "qwen2_moe"),
+        ({"architectures": ["MyQwen2ForCausalLM"], "auto_map": {"a": "own.Code"}}, "MyQwen2"),
         ({"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "need a positive low_freq_factor"),

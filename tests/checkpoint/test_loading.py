@@ -102,6 +102,26 @@ def test_a_bad_tensor_is_named(folder, edit, named):
     refused(folder, *named)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("^", "_orig_mod."),
+        ("^", "module._orig_mod."),
+        ("^", "pretrained_model."),
+        (r"(layers\.\d+\.)", r"\1_fsdp_wrapped_module._checkpoint_wrapped_module."),
+    ],
+)
+def test_a_trainers_wrappers_and_heads_are_passed_over(folder, model, caplog, old, new):
+    def as_trained(tensors):
+        for name in list(tensors):
+            tensors[re.sub(old, new, name)] = tensors.pop(name)
+        tensors |= {"v_head.summary.weight": torch.ones(1, 64), "steps": torch.ones(1).long()}
+
+    edit_tensors(folder, as_trained)
+    chex.assert_trees_all_equal(load(folder), model)
+    assert "does not use the tensors of steps, v_head." in caplog.text
+
+
 def test_a_config_of_fewer_layers_than_the_weights_is_refused(folder):
     edit_json(folder / "config.json", "layer_types", num_hidden_layers=7)
     refused(folder, "model.layers.7.", "unknown")
@@ -155,7 +175,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(tmp_path
     [
         ("pytorch_model.bin", "pickled"),
         ("qwen-q4_k_m.gguf", "GGUF"),
-        ("adapter_config.json", "LoRA"),
+        ("adapter_model.bin", "pickled"),
         ("notes.txt", "has no"),
     ],
 )

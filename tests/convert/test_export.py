@@ -19,6 +19,7 @@ from jaxloop import Schedule
 from tests import reference
 from tests.checkpoints import (
     FAMILIES,
+    OTHER_LAYERS,
     STOP_IDS,
     TEMPLATE,
     contents,
@@ -35,7 +36,7 @@ def tensors(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
-@pytest.mark.parametrize("kind", ["qwen-tied-14-2", "llama-biases", *FAMILIES])
+@pytest.mark.parametrize("kind", ["qwen-tied-14-2", "llama-biases", *FAMILIES, *OTHER_LAYERS])
 def test_transformers_gives_the_looped_logits_with_scales_folded_in(saved, tmp_path, kind):
     scales = np.random.default_rng(0).uniform(0.5, 1.5, (11, 2)).tolist()
     to_safetensors(saved(kind), tmp_path, Schedule.parse(LOOP, 8).with_scales(scales))

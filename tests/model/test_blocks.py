@@ -63,8 +63,6 @@ def test_overrides_run_in_every_path(saved, caplog, mesh, layout):
 class FourNorms(Block):
     """Gemma 2's layer without its soft caps: a norm after each branch, and weights of 1 + w."""
 
-    branch_ends = ("post_attention_layernorm", "post_feedforward_layernorm")
-
     class Norm(RMSNorm):
         def __call__(self, x):
             return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps) * (1 + self.weight)

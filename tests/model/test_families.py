@@ -1,11 +1,16 @@
-"""What Qwen3, Llama 3 and Mistral add, through every path that attention takes."""
+"""What each family adds, through every path that attention takes."""
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import jaxloop
+from convert.to_orbax import to_orbax
+from convert.to_safetensors import to_safetensors
 from tests import reference
-from tests.checkpoints import random_ids, random_prompts
+from tests.checkpoints import OTHER_LAYERS, random_ids, random_prompts
+from tests.eval.folders import write_rows
 from tests.reference import PATHS, assert_close
 
 LOOP = "path:0:3,5,5,4:8"  # which moves sliding layers to where full ones were
@@ -16,6 +21,12 @@ LOOP = "path:0:3,5,5,4:8"  # which moves sliding layers to where full ones were
     [
         ("qwen3-yarn-windows", "data=1", "separate", None),
         ("mistral-linear", "data=2,model=2", "stacked", None),
+        ("gemma2", "model=2", "stacked", None),
+        ("olmo2", "model=2", "stacked", "int8"),
+        *(
+            pytest.param(kind, "data=2,model=2", "separate", "int8", marks=pytest.mark.exhaustive)
+            for kind in OTHER_LAYERS
+        ),
         pytest.param(
             "qwen3-yarn-windows", "data=2,model=4", "stacked", "int8", marks=pytest.mark.exhaustive
         ),
@@ -42,3 +53,47 @@ def test_padding_anywhere_takes_no_room_in_a_window(saved, loaded):
     theirs, ours = reference.load(saved("mistral-linear")), loaded("mistral-linear")(ids, mask)
     for row, real in enumerate(mask):
         assert_close(ours[row][real], reference.logits(theirs, [ids[row][real]])[0])
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "phi3"])
+def test_transformers_reads_what_is_converted_and_then_saved(saved, tmp_path, kind):
+    to_orbax(saved(kind), tmp_path / "converted")
+    jaxloop.save(jaxloop.load(tmp_path / "converted", mesh="data=1"), tmp_path / "again")
+    again, theirs = reference.load(tmp_path / "again"), reference.load(saved(kind))
+    assert_close(*(reference.logits(each, random_ids(2, 24)) for each in (again, theirs)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", OTHER_LAYERS)
+def test_the_commands_run(cli, saved, tmp_path, kind):
+    data = write_rows(tmp_path / "rows.jsonl", [(f"q{n}:", "a") for n in range(16)])
+    model, items = ["--model", saved(kind), "--mesh=data=1"], ["--data", data, "--max-new-tokens=2"]
+    assert "Use " in cli("search", *model, *items, "--spans=1", "--budget=1500", "--out=a").out
+    assert cli("trace", "Hello", *model, "--out=b").code == cli("plan", *model).code == 0
+
+
+def test_longrope_is_refused_past_its_original_context(loaded):
+    with pytest.raises(jaxloop.InputError, match="limit of 512"):
+        jaxloop.generate(loaded("phi3"), random_prompts(500))
+
+
+def test_gemma_3s_text_model_from_inside_a_multimodal_checkpoint(saved, tmp_path, caplog):
+    text, ids = reference.load(saved("gemma3")), random_ids(2, 24)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 4}
+    parts = {"text_config": text.config.to_dict(), "vision_config": vision}
+    config = AutoConfig.for_model("gemma3", mm_tokens_per_image=4, **parts)
+    whole = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    expected = whole(torch.tensor(ids)).logits
+    assert_close(jaxloop.load(tmp_path / "whole", mesh="data=1")(ids), expected)
+    assert "multi_modal_projector, vision_tower" in caplog.text.replace("model.", "")
+    to_safetensors(tmp_path / "whole", tmp_path / "text", None)
+    assert_close(reference.logits(reference.load(tmp_path / "text"), ids), expected)
+
+
+def test_a_released_familys_config_is_stored_with_the_released_keys(loaded):
+    stored = loaded("llama3").config.as_json()
+    assert (len(stored), list(stored)[-1], len(stored["rope_scaling"])) == (19, "stop_ids", 7)
+    assert loaded("olmo2").config.as_json()["norms"] == "after"

@@ -8,7 +8,7 @@ import torch
 
 import jaxloop
 from tests import reference
-from tests.checkpoints import FAMILIES, KINDS, VOCAB, edit_tensors, random_ids
+from tests.checkpoints import FAMILIES, KINDS, OTHER_LAYERS, VOCAB, edit_tensors, random_ids
 from tests.reference import PATHS, assert_close, distance
 
 IDS = random_ids(2, 24)
@@ -23,7 +23,7 @@ CASES = [
     ("llama-biases", "model:x2", "separate"),
     *(
         pytest.param(kind, text, "separate", marks=pytest.mark.exhaustive)
-        for kind in FAMILIES
+        for kind in (*FAMILIES, *OTHER_LAYERS)
         for text in PATHS
     ),
 ]
@@ -92,7 +92,7 @@ def bfloat16_distances(folder, schedule, ids):
     return distance(ours, exact), distance(theirs, exact)
 
 
-@pytest.mark.parametrize("kind", ["qwen-untied", "qwen-tied-14-2", *FAMILIES])
+@pytest.mark.parametrize("kind", ["qwen-untied", "qwen-tied-14-2", *FAMILIES, "olmo2"])
 def test_bfloat16_is_about_as_near_to_float32_as_pytorchs(saved, kind):
     ours, theirs = bfloat16_distances(saved(kind), "block:2:5x2", IDS)
     assert reference.TOLERANCE < ours <= 1.5 * theirs

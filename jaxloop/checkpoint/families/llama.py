@@ -1,0 +1,71 @@
+"""Llama, which the other families subclass, and Mistral."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from jaxloop.model.config import Config
+
+Json = dict[str, Any]
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+NO_BIASES = {"qkv_bias": False, "output_bias": False, "mlp_bias": False}
+
+
+class Family:
+    """How a family's config.json, called `raw`, and its tensors describe a model. Here, Llama's."""
+
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
+    # What transformers takes a key to be when the config leaves it out.
+    defaults: ClassVar[Json] = {"max_position_embeddings": 2_048, "eos_token_id": 2}
+    has_layer_types = False  # whether that key may say which layers slide
+    has_partial_rope = False
+    # A module of the checkpoint -> ours, whose rows it holds in this order.
+    fused: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    def text_config(self, raw: Json) -> Json:
+        """The config.json of the language model alone."""
+        return raw
+
+    def in_llamas_terms(self, raw: Json) -> Json:
+        """With Llama's keys for what this family spells otherwise."""
+        return raw
+
+    def fields(self, raw: Json) -> Json:
+        """The fields of Config that Llama's keys do not give."""
+        return {}
+
+    def keys(self, config: Config) -> Json:
+        """The keys from which `fields` and `window` would read this config."""
+        return {}
+
+    def window(self, raw: Json) -> Any:
+        return None
+
+    def slides(self, raw: Json, layer: int) -> bool:
+        """Whether this layer has the window, if the config has no `layer_types`."""
+        return True
+
+    def layer_keys(self, config: Config) -> Json:
+        """The keys that vary by layer, which an export rewrites."""
+        types = [
+            SLIDING if at in config.sliding_layers else FULL for at in range(config.num_layers)
+        ]
+        return {"layer_types": types} if self.has_layer_types else {}
+
+
+class Mistral(Family):
+    model_type = "mistral"
+    architecture = "MistralForCausalLM"
+    defaults: ClassVar[Json] = {
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+        "eos_token_id": 2,
+    }
+
+    def fields(self, raw: Json) -> Json:
+        return NO_BIASES
+
+    def window(self, raw: Json) -> Any:
+        return raw["sliding_window"]

@@ -1,0 +1,28 @@
+"""The names under which trainers save tensors -> those of the plain language model."""
+
+import logging
+import re
+from collections.abc import Collection
+
+logger = logging.getLogger(__name__)
+
+# From torch.compile, DistributedDataParallel, FSDP and activation checkpointing, at any depth.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# From TRL's model with a value head, and from multimodal models.
+_OUTER = re.compile(r"^(pretrained_model|language_model)\.|(?<=^model\.)language_model\.")
+_LANGUAGE_MODEL = re.compile(r"lm_head\.|model\.(?!vision_tower\.|multi_modal_projector\.)")
+
+
+def plain_name(stored: str) -> str | None:
+    """None for a tensor outside the language model, as of a training head."""
+    name = _OUTER.sub("", ".".join(part for part in stored.split(".") if part not in _WRAPPERS))
+    return name if _LANGUAGE_MODEL.match(name) else None
+
+
+def tell_of_unused(source_name: str, stored: Collection[str]) -> None:
+    if stored:
+        modules = sorted({re.sub(r"(?<!^model)\..*", "", name) for name in stored})
+        logger.warning(
+            "In %s, the language model does not use the tensors of %s. They are passed over.",
+            *(source_name, ", ".join(modules)),
+        )

@@ -1,0 +1,109 @@
+"""LoRA adapters, against PEFT's own merge."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+
+import jaxloop
+from convert.to_orbax import to_orbax
+from jaxloop import InputError
+from jaxloop.checkpoint.loading import identify
+from jaxloop.checkpoint.source import Source
+from tests import reference
+from tests.checkpoints import byte_tokenizer, edit_json, random_ids
+from tests.reference import assert_close
+
+IDS = random_ids(2, 24)
+
+
+def adapted(base, folder, **settings):
+    """Saves a random adapter, and returns the logits after PEFT has loaded and merged it."""
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
+    model, generator = peft.get_peft_model(reference.load(base), config), torch.Generator()
+    for each in (each for each in model.parameters() if each.requires_grad):
+        each.data += 0.05 * torch.randn(each.shape, generator=generator)
+    model.save_pretrained(folder, save_embedding_layers="modules_to_save" in settings or "auto")
+    merged = peft.PeftModel.from_pretrained(reference.load(base), folder).merge_and_unload()
+    return reference.logits(merged.requires_grad_(False), IDS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (
+            "qwen-untied",
+            {"use_rslora": True, "bias": "all", "modules_to_save": ["lm_head", "norm"]},
+        ),
+        (
+            "qwen-untied",
+            {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"layers\.[12]\.mlp\..*": 20}},
+        ),
+        ("qwen-untied", {"use_dora": True}),
+        ("qwen-untied", {"lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
+        ("qwen-untied", {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("qwen-tied-14-2", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("phi3", {}),
+    ],
+)
+def test_the_merge_is_pefts(saved, tmp_path, kind, settings):
+    expected = adapted(saved(kind), tmp_path, **settings)
+    assert reference.distance(reference.logits(reference.load(saved(kind)), IDS), expected) > 0.01
+    assert_close(jaxloop.load(saved(kind), adapter=tmp_path, mesh="data=1")(IDS), expected)
+
+
+def test_an_adapter_finds_its_base_and_brings_its_tokenizer(cli, saved, tmp_path):
+    folder, tokenizer = tmp_path / "adapter", byte_tokenizer()
+    base = shutil.copytree(saved(), tmp_path / "base")
+    expected, tokenizer.chat_template = (
+        adapted(base, folder),
+        "Its own: {{ messages[0].content }}",
+    )
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_bytes((saved() / "config.json").read_bytes())
+    (base / "tokenizer.model").write_text("for llama.cpp")
+    assert_close(jaxloop.load(folder, mesh="data=2,model=2")(IDS), expected)
+
+    assert cli("export", "out", "--adapter", folder, "--loop=none").code == 0
+    assert_close(reference.logits(reference.load(tmp_path / "out"), IDS), expected)
+    assert (tmp_path / "out/tokenizer.model").read_text() == "for llama.cpp"
+    to_orbax(folder, tmp_path / "converted")
+    assert_close(jaxloop.load(tmp_path / "converted", mesh="data=1")(IDS), expected)
+    assert jaxloop.load_tokenizer(tmp_path / "converted").chat_template == tokenizer.chat_template
+
+    assert "no recipe" in cli("export", "again", "--model=converted", "--loop=none").err
+
+    def fingerprint(source):
+        return identify(Source.find(source)).fingerprint
+
+    before = fingerprint(folder)
+    edit_json(folder / "adapter_config.json", lora_alpha=7)
+    assert fingerprint(tmp_path / "converted") == before
+    assert len({before, fingerprint(folder), fingerprint(saved())}) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"layer_replication": [[0, 4], [2, 8]]}, "layer_replication"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
+        ({"base_model_name_or_path": "/no/such/base"}, "base was not found.*--adapter"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_by_name(saved, tmp_path, changes, named):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(saved())}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(InputError, match=named):
+        jaxloop.load(tmp_path)
+
+
+def test_another_base_or_a_tied_table_is_refused(saved, tmp_path):
+    adapted(saved(), tmp_path, target_modules=["embed_tokens"])
+    with pytest.raises(InputError, match=r"embed_tokens.* has shape"):
+        jaxloop.load(saved("qwen-28-4"), adapter=tmp_path)
+    with pytest.raises(InputError, match="the base ties"):
+        jaxloop.load(saved("llama3"), adapter=tmp_path)
