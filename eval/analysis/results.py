@@ -55,7 +55,7 @@ class Analysis:
             return None
         return judge(found, self.together[method], self.together[reference], self.flag)
 
-    def with_planned(self, method: str, reference: str, family: int) -> Self:
+    def with_planned(self, method: str, reference: str, family: int = 1) -> Self:
         """With a test that a search fixes in advance, in place of those at each length."""
         test = planned(self.outcomes, method, reference, family)
         others = [
