@@ -58,7 +58,7 @@ class Answerer(ABC):
         """What a search scores: the right answer, and then any wrong choices."""
 
     def spaced_pair(self, item: Item) -> Pair | None:
-        """The right answer after a space, if the prompt leaves it open whether one belongs."""
+        """The right answer with a leading space, if it is free text after a raw prompt."""
         return None
 
     @abstractmethod
@@ -109,8 +109,7 @@ class OwnAnswerer(Answerer):
     def spaced_pair(self, item: Item) -> Pair | None:
         if not self._prompts.chat.raw or self._task.has_choices or str(item.target)[:1].isspace():
             return None
-        spaced = self.pairs(item._replace(target=f" {item.target}"))
-        return None if spaced == self.pairs(item) else spaced[0]
+        return self.pairs(item._replace(target=f" {item.target}"))[0]
 
     def answer(self, batch: Batch) -> Iterator[list[Record]]:
         return self._score(batch) if batch.cell.scored else self._generate(batch)

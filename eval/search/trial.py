@@ -92,7 +92,7 @@ class Trial:
             whole.config.check_context(len(prompt), len(answer) - 1)  # the last is never fed in
             if others:
                 wrong[item.id] = others
-            if other := whole.answerer.spaced_pair(item):
+            if (other := whole.answerer.spaced_pair(item)) and other != texts[item.id]:
                 spaced[item.id] = other
             groups[item.input, *sorted(task.choices_of(item))].append(item.id)
         if len(groups) < 2:
