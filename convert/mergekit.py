@@ -25,6 +25,7 @@ def recipe(schedule: Schedule, found: Source, config: Config, dtype: str) -> str
         "merges an adapter": WITH_ADAPTER in source.name,
         "scales norms that add one to their weights": config.norms_add_one and schedule.scaled,
         "leaves out a vision tower": isinstance(family_of(found), Gemma3WithVision),
+        "has experts": config.num_experts is not None,
         "renames the source's tensors": is_renamed,
     }
     for obstacle in filter(obstacles.get, obstacles):

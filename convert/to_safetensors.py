@@ -72,9 +72,9 @@ def to_safetensors(
     parsed = Schedule.parse(schedule, config.num_layers)
     if not parsed.exportable:
         raise InputError(
-            f"{parsed} cannot be exported: @step and @anchor, like @halt, @on, @cache and update "
-            "rules, combine a pass with an earlier state, which no layer of transformers does. "
-            "@scale and learned scales can be."
+            f"{parsed} cannot be exported: @step and @anchor, like @halt, @on, @cache, @route and "
+            "update rules, combine a pass with an earlier state, which no layer of transformers "
+            "does. @scale and learned scales can be."
         )
     check_tokenizer(found)
     require_room_in(folder, parameter_count(config))  # before a download

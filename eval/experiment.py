@@ -112,6 +112,7 @@ class Experiment:
         source = ModelSource.of(model, revision, tokenizer)
         config = source.config
         resolved = resolve_methods(methods, loops, config.num_layers)
+        config.check_routing(any(method.schedule.reuses_routing for method in resolved))
 
         answerer: Answerer  # its modules import JAX, so a bad flag is refused first
         if isinstance(task, HarnessTask):

@@ -17,7 +17,8 @@ from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, require_list
-from jaxloop.model.forward import head
+from jaxloop.model.forward import chosen_experts, head
+from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.hosts import to_host
 from jaxloop.runtime.sharding import on_mesh
 from jaxloop.schedule import Schedule
@@ -112,7 +113,15 @@ def _traced(model: Model, chat: Chat, ids: list[int], schedule: Schedule) -> Tra
             [(chat.token(token), p) for token, p in zip(*row, strict=True) if p > 0]
             for row in zip(likeliest.tolist(), chances.tolist(), strict=True)
         ],
+        [None, *_rerouted(model, ids, schedule)] if model.config.num_experts else None,
     )
+
+
+def _rerouted(model: Model, ids: list[int], schedule: Schedule) -> Iterator[float | None]:
+    with on_mesh(model.mesh):
+        chosen = np.sort(to_host(chosen_experts(model, np.array([ids]), StepTable.of(schedule))))
+    for step, first in enumerate(map(schedule.path.index, schedule.path)):
+        yield float((chosen[step] != chosen[first]).any(axis=-1).mean()) if first < step else None
 
 
 @jax.jit

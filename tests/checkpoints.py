@@ -84,8 +84,25 @@ KINDS = {
     },
     "olmo2": {"model_type": "olmo2", "attention_bias": True},
     "smollm3": {"model_type": "smollm3", "pad_token_id": 0, "bos_token_id": 0},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 24,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 9},
+    "granite": {
+        "model_type": "granitemoe",
+        "intermediate_size": 32,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
 }
-OTHER_LAYERS = ("gemma2", "gemma3", "phi3", "olmo2", "smollm3")  # whose parts are not Llama's
+MIXTURES = ("qwen3-moe", "mixtral", "granite")
+OTHER_LAYERS = ("gemma2", "gemma3", "phi3", "olmo2", "smollm3", *MIXTURES)  # unlike Llama's
 FAMILIES = ("qwen3-yarn-windows", "llama3", "mistral-linear")  # beside Qwen2 and plain Llama
 QWEN_7B = {  # the keys of Qwen2.5-7B-Instruct's config.json that matter here
     "architectures": ["Qwen2ForCausalLM"],
@@ -137,7 +154,7 @@ def save_random(folder, *, max_shard_size="5GB", dtype=torch.float32, **settings
         if "norm" in name:
             parameter.data = 1 + 0.3 * noise
         else:
-            parameter.data = noise * (0.1 if name.endswith("bias") else noise.shape[1] ** -0.5)
+            parameter.data = noise * (0.1 if name.endswith("bias") else noise.shape[-1] ** -0.5)
     # As in Qwen2.5-Instruct: a second stop id, sampling, and a penalty.
     model.generation_config.update(
         eos_token_id=list(STOP_IDS), do_sample=True, temperature=0.7, repetition_penalty=1.5

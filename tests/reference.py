@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from pathlib import Path
 
 import chex
@@ -27,13 +28,25 @@ PATHS = {
 }
 
 
+# How checkpoints name the tensors that transformers joins as it loads a mixture of experts.
+_GRANITE = {
+    "router.weight": "router.layer",
+    "experts.gate_up_proj": "input_linear",
+    "experts.down_proj": "output_linear",
+}
+_BY_EXPERT = {
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+    "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
+}
+
+
 def load(folder, path=None, dtype=torch.float32, **settings):
     """transformers' model, with its layers physically copied in the order of `path`."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **settings)
     return _following(model, path)
 
 
-def streamed(folder, path=None, dtype=torch.float32, prepare=lambda tensor: tensor):
+def streamed(folder, path=None, dtype=torch.float32, prepare=lambda _, tensor: tensor):
     """The same model, in which each module holds its weights only while it runs."""
     files = {}
     for file in _weight_files(Path(folder)):
@@ -41,15 +54,31 @@ def streamed(folder, path=None, dtype=torch.float32, prepare=lambda tensor: tens
             files |= dict.fromkeys(opened.keys(), file)
     tables = "model.embed_tokens.weight", "lm_head.weight"  # a tied model may store either
 
+    def stored(name):
+        if name in files:
+            with safe_open(files[name], "pt") as opened:
+                return opened.get_tensor(name)
+        if name in tables:
+            return stored(tables[1 - tables.index(name)])
+        layer, _, part = re.split(r"\.(mlp|block_sparse_moe)\.", name)
+        if config.model_type == "granitemoe":
+            return stored(f"{layer}.block_sparse_moe.{_GRANITE[part]}.weight")
+        if part == "gate.weight":
+            return stored(f"{layer}.block_sparse_moe.{part}")
+        module, *matrices = _BY_EXPERT[config.model_type]
+        matrices = matrices[2:] if part == "experts.down_proj" else matrices[:2]
+        experts = (f"{layer}.{module}.experts.{at}" for at in range(config.num_experts))
+        return torch.stack(
+            [torch.cat([stored(f"{e}.{m}.weight") for m in matrices]) for e in experts]
+        )
+
     def fill(module, _):
         if hasattr(module, "scalar_embed_scale"):  # Gemma's embedding
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
         for name in list(module._parameters):
             if module._parameters[name] is not None:
-                stored = f"{module.stored_as}.{name}"
-                stored = stored if stored in files else tables[1 - tables.index(stored)]
-                with safe_open(files[stored], "pt") as opened:
-                    tensor = prepare(opened.get_tensor(stored)).to(dtype)
+                own = f"{module.stored_as}.{name}"
+                tensor = prepare(own, stored(own)).to(dtype)
                 setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False))
 
     def empty(module, *_):
@@ -74,11 +103,11 @@ def _weight_files(folder):
     return [folder / name for name in set(index["weight_map"].values())]
 
 
-def rounded_to_int8(tensor):
-    """A matrix with each row on its own grid of 255 values."""
-    if tensor.ndim < 2:
+def rounded_to_int8(name, tensor):
+    """A matrix with each row on its own grid of 255 values. A router is left as it is."""
+    if tensor.ndim < 2 or name.endswith(("gate.weight", "router.weight")):
         return tensor
-    peak = tensor.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+    peak = tensor.float().abs().amax(dim=-1, keepdim=True).clamp(min=1e-30)
     return torch.round(tensor.float() * 127 / peak) * (peak / 127)
 
 
@@ -123,9 +152,17 @@ def damped(folder, units):
     return model
 
 
+def mlp_of(layer):
+    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+
+
+def router_of(layer):
+    return layer.mlp.gate if hasattr(layer, "mlp") else layer.block_sparse_moe.router
+
+
 def scale_branches(layers, scales):
     for layer, pair in zip(layers, scales, strict=True):
-        ends = layer.self_attn.o_proj, layer.mlp
+        ends = layer.self_attn.o_proj, mlp_of(layer)
         if hasattr(layer, "post_feedforward_layernorm"):
             ends = layer.post_attention_layernorm, layer.post_feedforward_layernorm
         for module, scale in zip(ends, pair, strict=True):

@@ -1,4 +1,4 @@
-"""Update rules, `@on=prompt`, `@cache=first` and `@halt`, as a PyTorch loop with no KV cache."""
+"""Update rules, `@on=prompt`, `@cache=first`, `@halt` and `@route=first`, in plain PyTorch."""
 
 import copy
 
@@ -20,6 +20,9 @@ class Unit(torch.nn.Module):
             for first, *later in zip(*self.copies, strict=True):
                 for name in ("k_proj", "v_proj"):
                     _repeat_output(*(getattr(each.self_attn, name) for each in (first, *later)))
+        if options.get("route") == "first":
+            for same in zip(*self.copies, strict=True):
+                _repeat_output(*map(reference.router_of, same), cut=False)
 
     def forward(self, x0, **inputs):
         get = self.options.get
@@ -52,11 +55,13 @@ def _through(layers, x, inputs):
     return x
 
 
-def _repeat_output(first, *later):
+def _repeat_output(first, *later, cut=True):
     kept = {}
     first.register_forward_hook(lambda _m, _i, output: kept.update(output=output))
     for module in later:
-        module.register_forward_hook(lambda _m, _i, output: kept["output"][:, : output.shape[1]])
+        module.register_forward_hook(
+            lambda _m, _i, own: kept["output"][:, : own.shape[1]] if cut else kept["output"]
+        )
 
 
 class Looped:

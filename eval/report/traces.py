@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 from eval.analysis.results import Results
 from eval.report import plots
@@ -35,7 +36,7 @@ def page(results: Results) -> Page:
     opening = ["The hidden state of the prompt's last token, on this one prompt."]
     return Page(
         f"A trace of {Path(results.settings['model']).name}",
-        opening + [account(each, traces[0]) for each in traces[1:]],
+        opening + [account(each, traces[0]) + _rerouting(each) for each in traces[1:]],
         [
             Section("The prompt", [Quotes("", [("", results.settings["text"])])]),
             Section("Step by step", figures),
@@ -58,7 +59,22 @@ def table(trace: Trace) -> Table:
         "Change and cosine are from the step before, and drift is the change since the same layer "
         "last ran. The tokens are the logit lens: what the final norm and the head read there."
     )
-    return Table(["step", "norm", "change", "drift", "cosine", "tokens"], [lines], caption)
+    header = ["step", "norm", "change", "drift", "cosine", "tokens"]
+    if trace.rerouted is not None:
+        header.insert(-1, "rerouted")
+        for line, share in zip(lines, trace.rerouted, strict=True):
+            line.insert(-1, UNDEFINED if share is None else f"{share:.0%}")
+        caption += (
+            " Rerouted is the share of all the prompt's tokens that go to any other expert than "
+            "they did when this layer first ran."
+        )
+    return Table(header, [lines], caption)
+
+
+def _rerouting(trace: Trace) -> str:
+    if not (shares := [share for share in trace.rerouted or () if share is not None]):
+        return ""
+    return f" A repeated layer sends {fmean(shares):.0%} of the tokens to other experts."
 
 
 def account(trace: Trace, plain: Trace) -> str:

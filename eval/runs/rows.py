@@ -185,3 +185,6 @@ class Trace(_OfASchedule):
     cosine: list[float | None]
     drift: list[float | None]  # the change since this layer's last output
     tokens: list[list[tuple[str, float]]]  # the likeliest, with their probabilities
+    # In a mixture of experts, over all the prompt's tokens and for each repeat of a layer: the
+    # share of tokens whose experts differ from those of that layer's first run.
+    rerouted: list[float | None] | None = None

@@ -68,7 +68,7 @@ def _on_host(arrays: dict[str, jax.Array], layer: int) -> dict[str, np.ndarray]:
     found = {name: hosts.to_host(jnp.asarray(array)) for name, array in arrays.items()}
     for name in [name for name, array in found.items() if array.dtype == np.int8]:
         if (scale := found.pop(scale_of(name), None)) is not None:
-            found[name] = found[name] * scale[:, None]
+            found[name] = found[name] * scale[..., None]
     return {
         tensor_name(name, layer): np.asarray(
             array, None if jnp.issubdtype(array.dtype, jnp.floating) else np.float32, order="C"

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import jax
 import numpy as np
 
+from jaxloop.checkpoint.expert_tensors import gathered, scattered
 from jaxloop.checkpoint.families.llama import Family
 from jaxloop.checkpoint.store import Derived, DerivedStore, Store
 from jaxloop.errors import InputError
@@ -17,6 +18,7 @@ def split(store: Store, family: Family, config: Config) -> Store:
     def rows_of(name: str, start: int, stop: int) -> np.ndarray:
         return store.read_whole(name)[start:stop]
 
+    store = gathered(store, family.expert_names, config) if family.expert_names else store
     derived, dropped = {}, []
     for name, stored in store.tensors.items():
         if parts := family.fused.get(module := _module(name)):
@@ -42,7 +44,7 @@ def joined(tensors: dict[str, np.ndarray], family: Family) -> dict[str, np.ndarr
         for name in [name for name in tensors if _module(name) == parts[0]]:
             matrices = [tensors.pop(name.replace(parts[0], part)) for part in parts]
             tensors[name.replace(parts[0], whole)] = np.concatenate(matrices)
-    return tensors
+    return scattered(tensors, family.expert_names) if family.expert_names else tensors
 
 
 def _module(name: str) -> str:

@@ -29,7 +29,7 @@ percentage of the depth, and xR is the total number of passes.
   layer:1:2x2+block:4:6x2  several spans       0 1 1 2 3 4 5 4 5 6 7
   path:0:3,5,5,4:8         any order           0 1 2 5 5 4 5 6 7
   block:2:5x4@step=1/4     damped, as also by @anchor=0.5 and @scale=0.5
-  block:2:5x4@on=prompt    only the prompt loops; also @cache=first and @halt=0.05
+  block:2:5x4@on=prompt    only the prompt loops; also @cache=first, @halt=0.05 and @route=first
   schedule.json            a file from search, sweep or tune
 """
 
@@ -94,7 +94,7 @@ Layout = Annotated[
     Option(
         metavar="NAME",
         help="How the layers' weights lie in memory: stacked or separate.",
-        show_default="separate on a GPU, otherwise stacked",
+        show_default="separate on a GPU or with experts, otherwise stacked",
         callback=checked(partial(require_choice, "layout", choices=LAYOUTS)),
     ),
 ]

@@ -53,6 +53,7 @@ def command(
             source = checkpoint.find()
             config = read_config(source)
             schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
+            config.check_routing(any(each.reuses_routing for each in schedules))
 
             from jaxloop import generate, load, load_tokenizer
             from jaxloop.checkpoint.loading import agree_on_model

@@ -76,6 +76,7 @@ def command(
     source = checkpoint.find()
     config = read_config(source)
     schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
+    config.check_routing(any(each.reuses_routing for each in schedules))
     budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
 
     from jaxloop.model.cost import Cost

@@ -86,7 +86,7 @@ def decode(
         step, last, stopped, (cache, tokens, extra_passes) = state
         pages = rows.pages._replace(writes=rows.pages.writes[..., step])
         context = context_for(model, pages, rows.position_ids + step, cache.capacity)
-        first = Carry.start(embed(model, last), params.table, cache)
+        first = Carry.start(model.config, embed(model, last), params.table, cache)
         carry, _ = run_steps(context, params.table, first, bounds=bounds)
         new = params.sampler.choose(head(model, carry.hidden), rows.seeds, rows.numbers + step)
         if carry.extra_passes is not None:

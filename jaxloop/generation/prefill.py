@@ -31,7 +31,7 @@ def chunk_context(model: Model, chunk: Chunk) -> Context:
 def start(weights: Weights, ids: ArrayLike, table: StepTable) -> Carry:
     """The state before the first step."""
     model = weights.model()
-    return Carry.start(embed(model, ids), table, None).sharded(model.mesh)
+    return Carry.start(model.config, embed(model, ids), table, None).sharded(model.mesh)
 
 
 @jax.jit(static_argnames="kernel", donate_argnames="cache")

@@ -18,7 +18,7 @@ from jaxloop.generation.prefill import chunk_context
 from jaxloop.generation.scoring import Ids, checked_pairs, encoded_pairs
 from jaxloop.model.decoder import Model
 from jaxloop.model.forward import embed, first_carry
-from jaxloop.model.recurrence import branch_sum, run_steps
+from jaxloop.model.recurrence import branch_sum, hidden_state, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.hosts import require_same_call, to_host
 from jaxloop.runtime.sharding import constrain, on_mesh
@@ -102,7 +102,9 @@ def by_layer(
     first = first_carry(model, table, embed(model, batch.chunk.ids))
 
     def score(offsets: jax.Array) -> tuple[jax.Array, Any]:
-        last, states = run_steps(context, table, first, collect=True, remat=True, offsets=offsets)
+        last, states = run_steps(
+            context, table, first, collect=hidden_state, remat=True, offsets=offsets
+        )
         return -batch.loss(model, last.hidden), states
 
     zeros = jnp.zeros((table.size, *first.hidden.shape))

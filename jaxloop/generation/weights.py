@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxloop.model.block import is_variable
 from jaxloop.model.decoder import Model
+from jaxloop.model.layers import is_variable
 from jaxloop.model.layouts import without_slicing
 
 

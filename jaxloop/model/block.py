@@ -12,8 +12,9 @@ from jaxloop.model import rope
 from jaxloop.model.attention import Attention
 from jaxloop.model.attention_kernels import QKV, TreeMask, attend
 from jaxloop.model.config import Config
+from jaxloop.model.experts import MixtureOfExperts
 from jaxloop.model.inputs import as_mask
-from jaxloop.model.layers import RMSNorm
+from jaxloop.model.layers import Linear, RMSNorm, is_variable
 from jaxloop.model.mlp import MLP
 from jaxloop.model.positions import AttentionSpec, Positions
 
@@ -50,7 +51,8 @@ class Block(nnx.Module):
         self.config = config
         norm = partial(RMSNorm.of, config, dtype)
         self.self_attn = Attention(config, dtype=dtype, rngs=rngs)
-        self.mlp = MLP(config, dtype=dtype, rngs=rngs)
+        mlp = MLP if config.num_experts is None else MixtureOfExperts
+        self.mlp: MLP | MixtureOfExperts = mlp(config, dtype=dtype, rngs=rngs)
         # It is before the MLP if the norms are only before the branches, and else after attention.
         self.post_attention_layernorm = norm()
         if config.norms != "after":
@@ -99,16 +101,16 @@ class Block(nnx.Module):
     def attention_branch(self, attn_output: jax.Array) -> jax.Array:
         """What attention adds to the residual stream, from [batch, heads, time, head_dim]."""
         y = self.self_attn.project_output(attn_output)
-        if self.config.norms == "before":
-            return y
-        return self.post_attention_layernorm(y).astype(y.dtype)
+        if self.config.norms != "before":
+            y = self.post_attention_layernorm(y).astype(y.dtype)
+        return self.config.residual_scale * y
 
     def mlp_branch(self, x: jax.Array) -> jax.Array:
         """What the MLP adds to the residual stream `x` [batch, time, hidden]."""
         if (norms := self.config.norms) == "before":
-            return self.mlp(self.post_attention_layernorm(x))
+            return self.config.residual_scale * self.mlp(self.post_attention_layernorm(x))
         y = self.mlp(self._unnormed(x) if norms == "after" else self.pre_feedforward_layernorm(x))
-        return self.post_feedforward_layernorm(y).astype(y.dtype)
+        return self.config.residual_scale * self.post_feedforward_layernorm(y).astype(y.dtype)
 
     def attention_spec(self, layer: int) -> AttentionSpec:
         """The RoPE, window and soft cap of the layer with this index. It is not traced."""
@@ -124,8 +126,9 @@ class Block(nnx.Module):
         )
 
     def flops_per_token(self) -> int:
-        """The FLOPs of its weights' matmuls. Override it if a token uses only some experts."""
-        return _matmul_flops(self)
+        """The FLOPs of its weights' matmuls. Of experts, only those that a token uses count."""
+        unused = self.mlp.unchosen_weights if isinstance(self.mlp, MixtureOfExperts) else 0
+        return _matmul_flops(self) - 2 * unused
 
     def kv_flops_per_token(self) -> int:
         """The part of those that makes keys and values, which `@cache=first` saves."""
@@ -152,9 +155,9 @@ def attend_alone(block: Block, x: jax.Array, mask: ArrayLike) -> jax.Array:
     return attend(qkv, qkv.read, tree, positions.window, positions.softcap)
 
 
-def is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
 def _matmul_flops(modules: Any) -> int:
+    def without_scales(node: Any) -> Any:  # those of int8 experts have two axes
+        return node.weight if isinstance(node, Linear) and node.scale is not None else node
+
+    modules = jax.tree.map(without_scales, modules, is_leaf=lambda node: isinstance(node, Linear))
     return 2 * sum(array.size for array in jax.tree.leaves(modules) if array.ndim >= 2)

@@ -24,7 +24,7 @@ class Config:
     Attributes:
         vocab_size: The rows of the embedding.
         hidden_size: The width of the residual stream.
-        intermediate_size: The width of the MLP.
+        intermediate_size: The width of the MLP, or of each expert.
         num_layers: The depth.
         num_heads: The query heads.
         num_kv_heads: The key/value heads, which groups of query heads share.
@@ -49,6 +49,11 @@ class Config:
         rotary_dim: The channels of a head that RoPE turns; by default all.
         sliding_rope_theta: If given, the sliding layers have this base, and no scaling.
         no_rope_layers: The layers that have no position embedding.
+        num_experts: If given, each MLP is a mixture of so many experts.
+        experts_per_token: How many of them a token uses.
+        normalize_routing: Whether the weights of those add up to 1.
+        residual_scale: What multiplies the output of every branch.
+        logit_divisor: What divides the logits.
 
     Example:
         >>> sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
@@ -86,6 +91,11 @@ class Config:
     rotary_dim: int | None = None
     sliding_rope_theta: float | None = None
     no_rope_layers: tuple[int, ...] = ()
+    num_experts: int | None = None
+    experts_per_token: int | None = None
+    normalize_routing: bool = True
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
 
     def __post_init__(self) -> None:
         require_fields(self)
@@ -98,6 +108,10 @@ class Config:
                 raise InputError(f"the {name} {quote(value)} is not supported, only {known}.")
         if self.sliding_layers:
             require_integer("sliding_window", self.sliding_window, most=2**31 - 1)
+        if self.num_experts:
+            require_integer("experts_per_token", self.experts_per_token, most=self.num_experts)
+            if self.mlp_bias:
+                raise InputError("experts with biases are not supported.")
         object.__setattr__(self, "stop_ids", as_stop_ids(self.stop_ids))
         if self.num_heads % self.num_kv_heads:
             raise InputError(
@@ -125,6 +139,10 @@ class Config:
         if self.rope_scaling and not self.rope_scaling.per_pair:
             del content["rope_scaling"]["per_pair"]
         return content
+
+    def check_routing(self, reuses_routing: bool) -> None:
+        if reuses_routing and self.num_experts is None:
+            raise InputError("@route=first is for a mixture of experts, and this model has none.")
 
     def check_context(self, prompt_tokens: int, new_tokens: int = 0) -> None:
         if prompt_tokens + new_tokens > self.context_length:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,10 +15,11 @@ from jaxloop.model.layers import softcapped
 from jaxloop.model.layouts import abstract_layers
 from jaxloop.model.paged_attention import PageTable
 from jaxloop.model.positions import Positions
-from jaxloop.model.recurrence import Carry, Context, run_steps
+from jaxloop.model.recurrence import Carry, Context, hidden_state, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.backend import cache_dtype
 from jaxloop.runtime.sharding import constrain
+from jaxloop.schedule.steps import Step
 
 if TYPE_CHECKING:
     from jaxloop.model.decoder import Model
@@ -32,7 +34,8 @@ def embed(model: Model, ids: ArrayLike, mask: ArrayLike = True) -> jax.Array:
 def head(model: Model, hidden: jax.Array) -> jax.Array:
     """Float32 logits from hidden states [batch, time, hidden]."""
     table = model.embed_tokens if model.lm_head is None else model.lm_head
-    logits = softcapped(table(model.norm(hidden)), model.config.logit_softcap)
+    logits = table(model.norm(hidden)) / model.config.logit_divisor
+    logits = softcapped(logits, model.config.logit_softcap)
     return constrain(logits, model.mesh, ("batch", None, "vocab"))
 
 
@@ -57,7 +60,7 @@ def first_carry(model: Model, table: StepTable, hidden: jax.Array) -> Carry:
         shape = cache_shape(model.config, table.slots, *hidden.shape[:2])
         dtype = cache_dtype(model.dtype, differentiable=True)
         cache = KVCache.empty(shape, dtype).sharded(model.mesh)
-    return Carry.start(hidden, table, cache)
+    return Carry.start(model.config, hidden, table, cache)
 
 
 @jax.jit(static_argnames="collect")
@@ -71,5 +74,22 @@ def forward(
         hidden = jnp.where(mask[..., None], inputs, embed(model, 0, mask))
     tree = TreeMask.causal(mask)
     context = context_for(model, tree, tree.position_ids, mask.shape[1])
-    last, states = run_steps(context, table, first_carry(model, table, hidden), collect=collect)
-    return head(model, last.hidden) if states is None else jnp.concatenate([hidden[None], states])
+    first, wanted = first_carry(model, table, hidden), hidden_state if collect else None
+    last, states = run_steps(context, table, first, collect=wanted)
+    return jnp.concatenate([hidden[None], states]) if collect else head(model, last.hidden)
+
+
+@jax.jit
+def chosen_experts(model: Model, ids: jax.Array, table: StepTable) -> jax.Array:
+    """Int32 [steps, batch, time, experts a token], for sequences with no padding."""
+
+    def experts(step: Step, carry: Carry) -> jax.Array:
+        assert carry.routing is not None
+        return carry.routing.experts[step.layer]
+
+    table = replace(table, columns={"reuses_routing": jnp.zeros(table.size, bool)} | table.columns)
+    tree = TreeMask.causal(jnp.ones(ids.shape, bool))
+    context = context_for(model, tree, tree.position_ids, ids.shape[1])
+    first = first_carry(model, table, embed(model, ids))
+    chosen: jax.Array = run_steps(context, table, first, collect=experts)[1]
+    return chosen

@@ -24,6 +24,10 @@ def contract(
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
 
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
 def to_int8(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A matrix [..., out, in] as integers, and the float32 scale of each of its rows."""
     # In the stored dtype, or XLA would make a float32 copy of the matrix.
@@ -56,7 +60,7 @@ class Linear(nnx.Module):
 
     def quantize(self) -> None:
         (weight, scale), axes = to_int8(self.weight[...]), self.weight.axes
-        self.weight, self.scale = nnx.Param(weight, axes=axes), nnx.Param(scale, axes=axes[:1])
+        self.weight, self.scale = nnx.Param(weight, axes=axes), nnx.Param(scale, axes=axes[:-1])
 
     def rows(self, ids: jax.Array) -> jax.Array:
         """The embedding lookup, in float32. An id out of range gives NaN, not another's row."""

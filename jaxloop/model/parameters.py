@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxloop.model.block import Block, is_variable
+from jaxloop.model.block import Block
 from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
-from jaxloop.model.layers import Linear
+from jaxloop.model.layers import Linear, is_variable
 from jaxloop.runtime.sharding import Axes
 
 M = TypeVar("M", bound=nnx.Module)

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxloop.errors import InputError
 from jaxloop.model.attention_kernels import QKV, Kernel, TreeMask, attend, attend_fused
 from jaxloop.model.between_passes import LoopState, end_pass, start_unit
 from jaxloop.model.block import Block, Scales, as_layer
+from jaxloop.model.config import Config
+from jaxloop.model.experts import MixtureOfExperts, Routing
 from jaxloop.model.kv_cache import KV, KVCache
 from jaxloop.model.layouts import Layers, with_layer
 from jaxloop.model.paged_attention import PageTable, attend_to_pages
@@ -45,10 +49,20 @@ class Carry(NamedTuple):
     hidden: jax.Array  # float32 [batch, time, hidden]: the residual stream
     cache: KVCache | None
     loop: LoopState | None  # None if nothing happens between the schedule's passes
+    routing: Routing | None  # for @route=first: each layer's latest, with a leading axis of layers
 
     @classmethod
-    def start(cls, hidden: jax.Array, table: StepTable, cache: KVCache | None) -> Carry:
-        return cls(hidden, cache, start_unit(table, hidden) if table.uses("ends_pass") else None)
+    def start(
+        cls, config: Config, hidden: jax.Array, table: StepTable, cache: KVCache | None
+    ) -> Carry:
+        config.check_routing(reuses_routing := table.uses("reuses_routing"))
+        shape = config.num_layers, *hidden.shape[:2], config.experts_per_token
+        return cls(
+            hidden,
+            cache,
+            start_unit(table, hidden) if table.uses("ends_pass") else None,
+            Routing(jnp.zeros(shape, jnp.int32), jnp.zeros(shape)) if reuses_routing else None,
+        )
 
     @property
     def extra_passes(self) -> jax.Array | None:
@@ -61,7 +75,12 @@ class Carry(NamedTuple):
         if loop is not None:
             x, first_output = jax.tree.map(by_row, (loop.x, loop.first_output))
             loop = loop._replace(x=x, first_output=first_output)
-        return Carry(by_row(self.hidden), self.cache and self.cache.sharded(mesh), loop)
+        hidden, routing = jax.tree.map(by_row, (self.hidden, self.routing))
+        return Carry(hidden, self.cache and self.cache.sharded(mesh), loop, routing)
+
+
+def hidden_state(_: Step, carry: Carry) -> jax.Array:
+    return carry.hidden
 
 
 def run_steps(
@@ -70,10 +89,10 @@ def run_steps(
     carry: Carry,
     *,
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
-    collect: bool = False,
+    collect: Callable[[Step, Carry], Any] | None = None,
     remat: bool = False,
     offsets: jax.Array | None = None,
-) -> tuple[Carry, jax.Array | None]:
+) -> tuple[Carry, Any]:
     """Run a table's steps in order. Every forward pass, prefill, decoding step and score does.
 
     Args:
@@ -82,7 +101,7 @@ def run_steps(
         carry: The state before the first step.
         bounds: Run only the rows from one index to another. They may be traced, so that one
             program serves schedules of any length, but then there is no gradient.
-        collect: Also return the hidden state after each step, [steps, batch, time, hidden].
+        collect: What to keep after each step, such as `hidden_state`. It gains an axis of steps.
         remat: For a gradient, keep only each step's input, and compute the rest again.
         offsets: Added to the hidden state after each step. Give zeros, for its gradient there.
 
@@ -90,11 +109,11 @@ def run_steps(
         The state after the last step, and what was collected or None.
     """
 
-    def visit(carry: Carry, inputs: Any) -> tuple[Carry, jax.Array | None]:
+    def visit(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
         row, offset = inputs
         carry = run_step(context, table, Step(**row), carry)
         carry = carry if offset is None else carry._replace(hidden=carry.hidden + offset)
-        return carry, carry.hidden if collect else None
+        return carry, collect(Step(**row), carry) if collect else None
 
     def visit_row(index: jax.Array, carry: Carry) -> Carry:
         row = {name: column[index] for name, column in table.columns.items()}
@@ -116,7 +135,7 @@ def run_steps(
 
 def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Carry:
     """Run one layer, and the update rule if a pass ends there. `step`'s fields may be traced."""
-    x, cache, loop = carry
+    x, cache, loop, routing = carry
     if loop is not None:
         loop = _cond(step.starts_unit, partial(start_unit, table, x), lambda same: same, loop)
 
@@ -124,12 +143,18 @@ def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Ca
     qkv = _queries_keys_values(context, step, x, cache)
     # The KV cache is written here, and not in `with_layer`, whose `lax.switch` would copy it.
     attn_output, cache = _attention(context, step.slot, qkv, cache)
-    x = with_layer(context.layers, step.layer, _finish, step.layer, x, attn_output, step.scales)
+    inputs = step.layer, x, attn_output, step.scales
+    if routing is None:
+        x = with_layer(context.layers, step.layer, _finish, *inputs)
+    else:
+        kept = jax.tree.map(lambda each: each[step.layer], routing), step.reuses_routing
+        x, used = with_layer(context.layers, step.layer, _finish_routed, *kept, *inputs)
+        routing = jax.tree.map(lambda each, new: each.at[step.layer].set(new), routing, used)
 
     if loop is not None:
         update = partial(end_pass, table, step, context.is_reply)
         x, loop = _cond(step.ends_pass, update, lambda *same: same, x, loop)
-    return Carry(x, cache, loop).sharded(context.mesh)
+    return Carry(x, cache, loop, routing).sharded(context.mesh)
 
 
 def branch_sum(context: Context, layer: Any, x: jax.Array) -> jax.Array:
@@ -202,6 +227,28 @@ def _finish(
     block: Block, layer: ArrayLike, x: jax.Array, attn_output: jax.Array, scales: Scales
 ) -> jax.Array:
     return as_layer(block, layer).finish(x, attn_output, scales).astype(x.dtype)
+
+
+def _finish_routed(
+    block: Block, kept: Routing, reuse: ArrayLike, layer: ArrayLike, *inputs: Any
+) -> tuple[jax.Array, Routing]:
+    """`_finish`, with the `kept` routing if `reuse` is set. Also returns the routing used."""
+    block, used = as_layer(block, layer), list[Routing]()
+
+    def reroute(own: Routing) -> Routing:
+        used.append(jax.tree.map(partial(jnp.where, reuse), kept, own))
+        return used[-1]
+
+    for _, module in nnx.iter_modules(block):
+        if isinstance(module, MixtureOfExperts):
+            module.reroute = reroute
+    x = _finish(block, layer, *inputs)
+    if len(used) != 1:
+        raise InputError(
+            f"{type(block).__name__} calls its experts {len(used)} times in a step. To keep or "
+            "trace its routing, that must be once."
+        )
+    return x, used[0]
 
 
 def _branch_sum(block: Block, layer: ArrayLike, x: jax.Array, attn_output: jax.Array) -> jax.Array:

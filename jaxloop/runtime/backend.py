@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 from jax.typing import DTypeLike
 
+from jaxloop.runtime.limits import geometric, round_up
 from jaxloop.utils.options import DTYPES, LAYOUTS, require_choice
 
 _assumed: ContextVar[str | None] = ContextVar("platform", default=None)
@@ -86,13 +87,14 @@ def working_bytes(dtype: np.dtype) -> int:
     return 4 if on_cpu() and jax.__version_info__ < (0, 11) else dtype.itemsize
 
 
-def choose_layout(layout: str | None) -> str:
+def choose_layout(layout: str | None, *, has_experts: bool) -> str:
     """XLA copies a slice of stacked weights before it multiplies by it, which starves a GPU.
 
-    A CPU loses less by that than it would in compiling code for each separate layer.
+    A CPU loses less by that than it would in compiling code for each separate layer, unless
+    the slice holds experts, most of which are not used.
     """
     if layout is None:
-        return "separate" if platform() == "gpu" else "stacked"
+        return "separate" if platform() == "gpu" or has_experts else "stacked"
     return require_choice("layout", layout, LAYOUTS)
 
 
@@ -122,6 +124,23 @@ def attention_blocks(time: int, width: int) -> tuple[int, int]:
 def pages_at_once(rows: int) -> int:
     """The pages in each block, where attention `skips`: few enough to stay in a core's cache."""
     return 8 if rows > 8 else 4
+
+
+class Tiles(NamedTuple):
+    """How a mixture of experts groups its tokens."""
+
+    size: int  # the tokens in one
+    number: int  # enough for any routing
+    at_once: int  # in one batched matmul, which copies their experts' weights
+
+
+def expert_tiles(tokens: int, per_token: int, experts: int, expert_bytes: int) -> Tiles:
+    """A tile holds about an expert's mean load. Larger ones would gain little speed."""
+    chosen = tokens * per_token
+    size = min(tokens, geometric(-(-chosen // experts), 16, 2), 128 if on_cpu() else 256)
+    count = min(chosen, experts + max(0, chosen - experts) // size)
+    calls = count if skips() else -(-count // max(1, 2**28 // expert_bytes))
+    return Tiles(size, round_up(count, calls), -(-count // calls))
 
 
 def cache_slots(slots: int, layers: int) -> int:

@@ -237,7 +237,18 @@ class Footprint:
         placement = self.placement
         wide = placement.held((placement.config.intermediate_size,), ("mlp",))
         mlp = tokens * 2 * backend.working_bytes(placement.dtype) * wide
+        mlp = self._experts_bytes(tokens, wide) if placement.config.num_experts else mlp
         return max(mlp, attention) + tokens * self._stream_bytes
+
+    def _experts_bytes(self, tokens: int, wide: int) -> int:
+        """Every tile's output, and the weights and temporaries of the tiles that run at once."""
+        config, size = self.placement.config, backend.working_bytes(self.placement.dtype)
+        an_expert = 3 * wide * config.hidden_size
+        stored = an_expert * (1 if self.placement.quantize else self.placement.dtype.itemsize)
+        counts = config.experts_per_token or 1, config.num_experts or 1
+        tiles = backend.expert_tiles(tokens, *counts, stored)
+        running = tiles.at_once * size * (an_expert + 2 * tiles.size * wide)
+        return running + 4 * tiles.number * tiles.size * config.hidden_size
 
     def _prefill_bytes(self, tokens: int, keys: int) -> int:
         q_size, k_size = backend.attention_blocks(tokens, keys)
@@ -266,7 +277,10 @@ class Footprint:
         widens = placement.quantize is not None and backend.on_cpu()
         if backend.platform() == "tpu" or not (placement.layout == "stacked" or widens):
             return 0
-        held = (placement.held(p.tensor_shape, p.axes) for p in placement.parameters if p.stacked)
+        copied = [p for p in placement.parameters if p.stacked]
+        if placement.layout == "separate":
+            copied = [p for p in copied if ".experts." not in p.name]
+        held = (placement.held(p.tensor_shape, p.axes) for p in copied)
         return placement.dtype.itemsize * sum(held)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:

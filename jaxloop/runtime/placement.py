@@ -50,8 +50,8 @@ class Placement:
         cls, config: Config, dtype: DTypeLike | None, layout: str | None, quantize: str | None
     ) -> Placement:
         """The user's choices or else the back end's, with no mesh yet."""
-        chosen = backend.compute_dtype(dtype), None, backend.choose_layout(layout)
-        return cls(config, *chosen, check_quantize(quantize))
+        layout = backend.choose_layout(layout, has_experts=config.num_experts is not None)
+        return cls(config, backend.compute_dtype(dtype), None, layout, check_quantize(quantize))
 
     @classmethod
     def attached(

@@ -55,7 +55,7 @@ def constrain(x: jax.Array, mesh: Mesh | None, axes: Axes) -> jax.Array:
 
 
 def on_each_device(
-    function: Callable[..., T], mesh: Mesh | None, inputs: Any, outputs: Any
+    function: Callable[..., T], mesh: AnyMesh | None, inputs: Any, outputs: Any
 ) -> Callable[..., T]:
     """`function` on each device's share, so that the compiler can add no communication.
 
@@ -69,6 +69,12 @@ def on_each_device(
 def on_mesh(mesh: Mesh | None) -> AbstractContextManager[object]:
     """Trace for the factored mesh, whichever mesh the caller has set with `jax.set_mesh`."""
     return nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def mesh_in_force() -> AbstractMesh | None:
+    """The one that `on_mesh` has set, if it has several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if "model_heads" in mesh.shape and mesh.size > 1 else None
 
 
 def for_caller(x: jax.Array) -> jax.Array:

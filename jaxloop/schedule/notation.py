@@ -25,7 +25,7 @@ _DECIMAL = rf"{_NUMBER}|(?:{_NUMBER})?\.{_NUMBER}"
 _VALUE = re.compile(rf"{_NUMBER}/(?!0+$){_NUMBER}|{_DECIMAL}|[0-9](?:\.[0-9]{{1,20}})?e-?0?[0-9]")
 # A span's options: the largest value of each that takes a number, and the words of the others.
 _LARGEST = {"step": 100, "anchor": 1, "scale": 100, "halt": 10**9}
-_WORDS = {"on": ("all", "prompt"), "cache": ("each", "first")}
+_WORDS = {"on": ("all", "prompt"), "cache": ("each", "first"), "route": ("each", "first")}
 _FORMS = (
     "none, layer:2:4x3, layer:2:7:2x2, block:2:5x2, block:1:6/2x2, model:x2, "
     "spans joined by +, or path:0:3,5,4:8"
@@ -100,7 +100,8 @@ def _parse_options(options: list[str]) -> SpanOptions:
             what = "option" if name in ("halt", *_WORDS) else "damping"
             raise InputError(
                 f"cannot read the {what} {quote('@' + option)}; a span's options are written as "
-                "@step=1/6, @anchor=0.5, @scale=0.25, @halt=0.05, @on=prompt and @cache=first"
+                "@step=1/6, @anchor=0.5, @scale=0.25, @halt=0.05, @on=prompt, @cache=first and "
+                "@route=first"
             )
     return SpanOptions(**values)
 

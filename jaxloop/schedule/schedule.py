@@ -106,13 +106,17 @@ class Schedule:
         return sum(len(span.units) for span in self._form.spans if span.options.halt)
 
     @property
+    def reuses_routing(self) -> bool:
+        return any(step.reuses_routing for step in self.steps)
+
+    @property
     def scaled(self) -> bool:
         return any(step.scales != (1, 1) for step in self.steps)
 
     @property
     def exportable(self) -> bool:
         """Whether copies of layers, with scales folded into their weights, compute the same."""
-        return not any(step.ends_pass or step.reuses_kv for step in self.steps)
+        return not any(s.ends_pass or s.reuses_kv or s.reuses_routing for s in self.steps)
 
     def with_scales(self, scales: Iterable[Iterable[Any]]) -> Schedule:
         """Multiply the outputs of attention and the MLP at each step, in place of any `@scale`.
@@ -170,9 +174,7 @@ class Schedule:
             raise InputError(
                 f"{self} has no span for an update rule to follow. Use one such as block:2:5x2."
             )
-        if any(
-            span.options.has_any_but("scale", "halt", "on", "cache") for span in self._form.spans
-        ):
+        if any({"step", "anchor"} & span.options.given.keys() for span in self._form.spans):
             raise InputError(
                 f"An update rule takes the place of @step and @anchor. Remove them from {self}."
             )

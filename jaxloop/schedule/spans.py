@@ -17,6 +17,7 @@ class SpanOptions(NamedTuple):
     halt: Fraction = Fraction(0)
     on: str = "all"  # or prompt: the tokens that loop
     cache: str = "each"  # or first: the passes that make keys and values
+    route: str = "each"  # or first: the passes that choose experts
 
     @property
     def given(self) -> dict[str, object]:
@@ -53,14 +54,15 @@ class Span:
     def steps(self, unit: range, *, custom_rule: bool) -> Iterator[Step]:
         """All the passes through one of its units, with no slots yet."""
         options, on_prompt = self.options, self.options.on == "prompt"
-        # @scale and @cache act within a step, and every other option between passes.
-        updates = custom_rule or options.has_any_but("scale", "cache")
+        # @scale, @cache and @route act within a step, and every other option between passes.
+        updates = custom_rule or options.has_any_but("scale", "cache", "route")
         for index in range(self.passes):
             is_later, is_last = index > 0, index == self.passes - 1
             scale = float(options.scale) if is_later else 1.0
             reuses_kv = is_later and options.cache == "first"
+            reuses_routing = is_later and options.route == "first"
             for layer in unit:
-                step = Step(layer, scales=(scale, scale), reuses_kv=reuses_kv)
+                step = Step(layer, 0, (scale, scale), reuses_kv, reuses_routing)
                 if updates:
                     starts = layer == unit[0] and not is_later
                     step = step._replace(starts_unit=starts, pass_index=index, on_prompt=on_prompt)

@@ -16,6 +16,7 @@ class Step(NamedTuple):
     slot: int = 0  # where its keys and values lie in the KV cache
     scales: tuple[float, float] = (1.0, 1.0)  # of attention's output, and of the MLP's
     reuses_kv: bool = False  # a later pass under @cache=first
+    reuses_routing: bool = False  # a later pass under @route=first
     starts_unit: bool = False
     ends_pass: bool = False  # so the update rule follows this step
     pass_index: int = 0

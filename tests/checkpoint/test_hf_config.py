@@ -57,7 +57,15 @@ def test_qwen_2_5_whose_window_does_nothing(tmp_path):
         ({"architectures": ["FSDPQwen2ForCausalLM"]}, ()),
         *(
             ({"model_type": family, "num_attention_heads": 32, "hidden_size": 4096}, _DEFAULTED)
-            for family in ("gemma2", "phi3", "olmo2", "smollm3")
+            for family in (
+                "gemma2",
+                "phi3",
+                "olmo2",
+                "smollm3",
+                "mixtral",
+                "qwen3_moe",
+                "granitemoe",
+            )
         ),
         (
             {"model_type": "mistral", "num_attention_heads": 32},
@@ -77,7 +85,8 @@ def test_keys_are_resolved_as_transformers_does(tmp_path, changes, removed):
     assert ours.num_kv_heads == theirs.num_key_value_heads
     assert ours.context_length == theirs.max_position_embeddings
     assert ours.tied_head == theirs.tie_word_embeddings
-    assert ours.head_dim == getattr(theirs, "head_dim", 128)
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 128)
+    assert ours.num_experts == getattr(theirs, "num_local_experts", None)
     window = None if theirs.model_type == "llama" else getattr(theirs, "sliding_window", None)
     types = getattr(theirs, "layer_types", None) or ["sliding_attention" if window else ""] * 28
     windows = [ours.sliding_window if at in ours.sliding_layers else None for at in range(28)]
@@ -143,6 +152,8 @@ def test_stop_ids_come_from_the_generation_config_first(tmp_path, generation, st
     [
         ({"model_type": "gemma3", "architectures": None}, "gemma3"),
         ({"model_type": "qwen2_moe"}, "qwen2_moe"),
+        ({"model_type": "qwen3_moe", "architectures": None, "mlp_only_layers": [0]}, "mlp_only"),
+        ({"model_type": "mixtral", "architectures": None, "num_experts_per_tok": 9}, "limit of 8"),
         ({"architectures": ["MyQwen2ForCausalLM"], "auto_map": {"a": "own.Code"}}, "MyQwen2"),
         ({"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),

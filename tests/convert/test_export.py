@@ -99,7 +99,8 @@ def test_mergekit_reads_the_recipe(saved, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "option", ["@step=0.5", "@anchor=0.5", "@halt=0.1", "@on=prompt", "@cache=first"]
+    "option",
+    ["@step=0.5", "@anchor=0.5", "@halt=0.1", "@on=prompt", "@cache=first", "@route=first"],
 )
 def test_what_cannot_be_folded_is_refused_with_the_reason(cli, saved, tmp_path, option):
     result = cli("export", "out", "--model", saved(), "--loop", LOOP + option)

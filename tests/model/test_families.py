@@ -23,6 +23,7 @@ LOOP = "path:0:3,5,5,4:8"  # which moves sliding layers to where full ones were
         ("mistral-linear", "data=2,model=2", "stacked", None),
         ("gemma2", "model=2", "stacked", None),
         ("olmo2", "model=2", "stacked", "int8"),
+        ("qwen3-moe", "data=2,model=4", "stacked", "int8"),
         *(
             pytest.param(kind, "data=2,model=2", "separate", "int8", marks=pytest.mark.exhaustive)
             for kind in OTHER_LAYERS
@@ -55,7 +56,7 @@ def test_padding_anywhere_takes_no_room_in_a_window(saved, loaded):
         assert_close(ours[row][real], reference.logits(theirs, [ids[row][real]])[0])
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "phi3"])
+@pytest.mark.parametrize("kind", ["gemma3", "phi3", "mixtral", "granite"])
 def test_transformers_reads_what_is_converted_and_then_saved(saved, tmp_path, kind):
     to_orbax(saved(kind), tmp_path / "converted")
     jaxloop.save(jaxloop.load(tmp_path / "converted", mesh="data=1"), tmp_path / "again")

@@ -1,7 +1,7 @@
 """Llama, which the other families subclass, and Mistral."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from jaxloop.model.config import Config
 
@@ -9,6 +9,18 @@ Json = dict[str, Any]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 NO_BIASES = {"qkv_bias": False, "output_bias": False, "mlp_bias": False}
+
+
+class ExpertNames(NamedTuple):
+    """What a layer's tensors are called. `{}` stands for an expert, if each has tensors of its own.
+
+    Where the gate and up projections have one name, a tensor holds the rows of both.
+    """
+
+    router: str
+    gate_proj: str
+    up_proj: str
+    down_proj: str
 
 
 class Family:
@@ -22,6 +34,7 @@ class Family:
     has_partial_rope = False
     # A module of the checkpoint -> ours, whose rows it holds in this order.
     fused: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    expert_names: ExpertNames | None = None  # of a mixture of experts
 
     def text_config(self, raw: Json) -> Json:
         """The config.json of the language model alone."""

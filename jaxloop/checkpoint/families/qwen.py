@@ -1,9 +1,10 @@
-"""Qwen2, which Qwen2.5 is too, and Qwen3."""
+"""Qwen2, which Qwen2.5 is too, Qwen3 and Qwen3-MoE."""
 
 from typing import Any, ClassVar
 
-from jaxloop.checkpoint.families.llama import NO_BIASES, Family, Json
-from jaxloop.errors import require_integer
+from jaxloop.checkpoint.families.llama import NO_BIASES, ExpertNames, Family, Json
+from jaxloop.checkpoint.families.mixtral import expert_fields, expert_keys
+from jaxloop.errors import InputError, require_integer
 from jaxloop.model.config import Config
 
 
@@ -43,3 +44,44 @@ class Qwen3(Qwen2):
 
     def fields(self, raw: Json) -> Json:
         return {"qk_norm": True, "mlp_bias": False}
+
+
+class Qwen3Moe(Qwen3):
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
+    defaults: ClassVar[Json] = Qwen2.defaults | {
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 768,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+    }
+    has_layer_types = False
+    expert_names = ExpertNames(
+        "mlp.gate.weight",
+        "mlp.experts.{}.gate_proj.weight",
+        "mlp.experts.{}.up_proj.weight",
+        "mlp.experts.{}.down_proj.weight",
+    )
+
+    def in_llamas_terms(self, raw: Json) -> Json:
+        if raw.get("mlp_only_layers") or raw.get("decoder_sparse_step", 1) != 1:
+            raise InputError(
+                "dense layers among those with experts, as from mlp_only_layers or "
+                "decoder_sparse_step, are not supported."
+            )
+        return raw | {"intermediate_size": raw["moe_intermediate_size"]}
+
+    def fields(self, raw: Json) -> Json:
+        own = {"normalize_routing": raw.get("norm_topk_prob", False)}
+        return super().fields(raw) | expert_fields(raw) | own
+
+    def keys(self, config: Config) -> Json:
+        own = {"moe_intermediate_size": config.intermediate_size}
+        own["norm_topk_prob"] = config.normalize_routing
+        return super().keys(config) | expert_keys(config) | own
+
+    def slides(self, raw: Json, layer: int) -> bool:
+        return True
+
+    def layer_keys(self, config: Config) -> Json:
+        return {}

@@ -1,0 +1,70 @@
+"""Experts as each family stores them <-> the model's tensors, with a leading axis of experts."""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxloop.checkpoint.families.llama import ExpertNames
+from jaxloop.checkpoint.store import Derived, DerivedStore, Store
+from jaxloop.errors import InputError
+from jaxloop.model.config import Config
+
+_OURS = ExpertNames(
+    "mlp.gate.weight", *(f"mlp.experts.{each}_proj.weight" for each in ("gate", "up", "down"))
+)
+_HALVES = ("gate_proj", "up_proj")
+
+
+def gathered(store: Store, names: ExpertNames, config: Config) -> Store:
+    """From the family's names, or those that transformers 5 has in memory and trainers may save."""
+    derived, dropped = {}, set()
+    for layer in (f"model.layers.{index}." for index in range(config.num_layers)):
+        if layer + _OURS.down_proj in store.tensors:  # a converted folder
+            continue
+        forms = (*map(_in_memory, ("mlp.gate", "block_sparse_moe.router")), names)
+        form = next((each for each in forms if layer + each.down_proj in store.tensors), names)
+        for part, ours, theirs in zip(form._fields, _OURS, form, strict=True):
+            count = config.num_experts if "{}" in theirs else 1
+            stored = [layer + theirs.format(expert) for expert in range(count or 1)]
+            derived[layer + ours] = _derived(store, form, part, stored)
+            dropped.update(stored)
+    return DerivedStore(store, derived, dropped)
+
+
+def scattered(tensors: dict[str, np.ndarray], names: ExpertNames) -> dict[str, np.ndarray]:
+    """These tensors as the family stores them. It changes the dict in place."""
+    for layer in [name.removesuffix(_OURS.router) for name in tensors if _OURS.router in name]:
+        for ours, theirs in zip(_OURS, names, strict=True):
+            tensor = tensors.pop(layer + ours)
+            if "{}" in theirs:
+                tensors |= {layer + theirs.format(at): each for at, each in enumerate(tensor)}
+            elif layer + theirs in tensors:
+                tensors[layer + theirs] = np.concatenate([tensors[layer + theirs], tensor], axis=1)
+            else:
+                tensors[layer + theirs] = tensor
+    return tensors
+
+
+def _in_memory(router: str) -> ExpertNames:
+    experts = f"{router.partition('.')[0]}.experts"
+    both = f"{experts}.gate_up_proj"
+    return ExpertNames(f"{router}.weight", both, both, f"{experts}.down_proj")
+
+
+def _derived(store: Store, form: ExpertNames, part: str, stored: list[str]) -> Derived:
+    for name in stored:
+        if name not in store.tensors:
+            raise InputError(f"The tensor {name} is missing. The weights do not match config.json.")
+        if (shape := store.tensors[name].shape) != store.tensors[stored[0]].shape:
+            raise InputError(f"The tensor {name} has shape {shape}, unlike {stored[0]}.")
+    first = store.tensors[stored[0]]
+    if "{}" in getattr(form, part):
+        whole = jax.ShapeDtypeStruct((len(stored), *first.shape), first.dtype)
+        return Derived(whole, lambda: np.stack(list(map(store.read_whole, stored))))
+    read = partial(store.read_whole, stored[0])
+    if part not in _HALVES or len(first.shape) != 3:
+        return Derived(first, read)
+    experts, rows, columns = first.shape
+    half = jax.ShapeDtypeStruct((experts, rows // 2, columns), first.dtype)
+    return Derived(half, lambda: np.array_split(read(), 2, axis=1)[_HALVES.index(part)])
