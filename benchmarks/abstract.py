@@ -16,9 +16,10 @@ from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.generation.weights import Weights
 from jaxloop.model.kv_cache import KVCache
 from jaxloop.model.parameters import assemble
-from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import on_mesh
+from jaxloop.runtime.workload import Workload
 
 
 class Program(NamedTuple):
@@ -93,7 +94,7 @@ class _Compiler(Stopwatch):
     def run(self, function: Any, *arguments: Any, **static: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         key = function, structure, *map(np.shape, leaves), *static.values()
-        read = [each for each in arguments if isinstance(each, KVCache)]
+        read = list(filter(_is_cache, jax.tree.leaves(arguments, is_leaf=_is_cache)))
         others = [each for each in self._caches if not any(each is cache for cache in read)]
         beside = _held_bytes(others) + self.weights * all(type(a) is not Weights for a in arguments)
         if key not in self.programs:
@@ -107,7 +108,7 @@ class _Compiler(Stopwatch):
 
         result = jax.tree.map(as_result, program.compiled.out_info, is_leaf=_is_cache)
         if written := list(filter(_is_cache, jax.tree.leaves(result, is_leaf=_is_cache))):
-            self._caches = [*others, *read[:-1], *written]  # it replaces the last that it read
+            self._caches = [*others, *read[: -len(written)], *written]  # they replace the last read
         return result
 
 

@@ -36,15 +36,15 @@ class Simulated:
         stops = [each.number + 1 == self.lengths[each.request] for each in draws[0]]
         return _STOP * np.array([stops], int), np.zeros_like(chunk.ends)
 
-    def insert(self, copies: list[np.ndarray], pages: int) -> None:
+    def insert(self, pool: int, copies: list[np.ndarray], pages: int) -> None:
         self.pages = pages
 
     def decode(
-        self, batches: list[DecodeBatch], rows: int, pages: int, steps: int
+        self, batches: list[DecodeBatch], rows: int, pages: list[int], steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
         left = np.array([self.lengths[row.request] - row.number for row in batches[0].rows])
         self.decoding_steps += min(steps, left.max())
-        self.pages = pages
+        (self.pages,) = pages
         tokens = _STOP * (np.arange(1, steps + 1) == left[None, :, None])
         return tokens, np.zeros_like(tokens)
 
@@ -68,8 +68,9 @@ def gpu_limits(
     shape: str, quantize: str | None, gigabytes: float, loop: str, chains: int
 ) -> Limits:
     from jaxloop.runtime import backend
-    from jaxloop.runtime.footprint import Footprint, Workload
+    from jaxloop.runtime.footprint import Footprint
     from jaxloop.runtime.placement import Placement
+    from jaxloop.runtime.workload import Workload
 
     config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
     workload = Workload.of(Schedule.parse(loop, config.num_layers), _PROMPT, _BUDGET, chains)

@@ -57,7 +57,7 @@ def assert_cache_stays_in_place(call):
     whole = {
         op
         for dims, op in shapes
-        if math.prod(map(int, dims.split(","))) == call.result.cache.keys.size
+        if math.prod(map(int, dims.split(","))) == jax.tree.leaves(call.result.cache)[0].size
     }
     assert whole & {"dynamic-update-slice", "scatter"}
     assert not whole & {"copy", "convert", "transpose"}

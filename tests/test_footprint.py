@@ -13,10 +13,11 @@ from benchmarks.shapes import SHAPES
 from jaxloop import InputError, Schedule
 from jaxloop.model.cost import Cost
 from jaxloop.model.parameters import parameters
-from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.limits import PAGE
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import device_mesh, mesh_text
+from jaxloop.runtime.workload import Workload
 from tests import reference
 from tests.checkpoints import QWEN_72B
 from tests.processes import python

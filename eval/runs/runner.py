@@ -38,8 +38,9 @@ from jaxloop.commands.app import typed
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.runtime import hosts
-from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.sharding import mesh_text
+from jaxloop.runtime.workload import Workload
 from jaxloop.schedule import Schedule
 from jaxloop.utils.files import claimed, local_path
 from jaxloop.utils.terminal import progress_bar

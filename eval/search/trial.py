@@ -27,8 +27,7 @@ from eval.tasks.generated import Dice
 from eval.tasks.prompts import Pair
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.gradients import Choices
-from jaxloop.generation.likelihood import Text
-from jaxloop.generation.scoring import Scored, checked_pairs, score_each
+from jaxloop.generation.scoring import Scored, as_texts, checked_pairs, score_each
 from jaxloop.runtime import hosts
 from jaxloop.schedule import Schedule
 
@@ -208,8 +207,8 @@ class Scorer:
 
     def choices(self, ids: Sequence[Id], *, as_reply: bool = False) -> list[Choices]:
         """These items, for a pass with a gradient."""
-        pairs = zip(*checked_pairs(self.run.runner.model, *self.trial.pairs(ids)), strict=True)
-        texts = [Text.of(*pair, as_reply=as_reply) for pair in pairs]
+        model = self.run.runner.model
+        texts = as_texts(model, *checked_pairs(model, *self.trial.pairs(ids)), as_reply=as_reply)
         return [[texts[row] for row in rows] for rows in self.trial.rows(ids)]
 
     def confirm(self, schedules: Sequence[Schedule]) -> None:

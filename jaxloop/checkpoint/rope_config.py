@@ -34,7 +34,6 @@ def rope_fields(raw: dict[str, Any], head_dim: int, *, may_be_partial: bool) -> 
             context = max(context, int(scaling.factor * original))  # Qwen's recipe leaves it as is
         case "longrope":
             scaling = _longrope(rope, context, require_integer("The original context", original))
-            context = min(context, original)
         case _:
             raise InputError(
                 f"the RoPE type {quote(kind)} is not supported, only yarn, llama3, linear and "
@@ -60,7 +59,7 @@ def rope_keys(config: Config) -> dict[str, Any]:
 
 
 def _scaling_keys(scaling: RopeScaling) -> dict[str, Any]:
-    kind, factor, original, slow, fast, size, whole_pairs, per_pair = astuple(scaling)
+    kind, factor, original, slow, fast, size, whole_pairs, short, long = astuple(scaling)
     own = {
         "llama3": {"low_freq_factor": slow, "high_freq_factor": fast},
         "yarn": {
@@ -69,23 +68,22 @@ def _scaling_keys(scaling: RopeScaling) -> dict[str, Any]:
             "attention_factor": size,
             "truncate": whole_pairs,
         },
-        "longrope": {"short_factor": per_pair, "long_factor": per_pair, "attention_factor": size},
+        "longrope": {"short_factor": short, "long_factor": long, "attention_factor": size},
     }.get(kind)
     rest = own | {"original_max_position_embeddings": original} if own else {}
     return {"rope_type": kind, "factor": factor} | rest
 
 
 def _longrope(rope: dict[str, Any], context: int, original: int) -> RopeScaling:
-    """Its short factors, which hold within the original context.
-
-    Past it, every token of a sequence would take the long ones, so no prefix could be shared.
-    """
-    factor, per_pair = _number(rope, "factor", context / original), rope.get("short_factor")
-    if not isinstance(per_pair, list | tuple):
-        raise InputError(f"the RoPE parameters {quote(rope)} need a list short_factor.")
+    factor = _number(rope, "factor", context / original)
+    short, long = rope.get("short_factor"), rope.get("long_factor")
+    if not (isinstance(short, list | tuple) and isinstance(long, list | tuple)):
+        raise InputError(f"the RoPE parameters {quote(rope)} need short_factor and long_factor.")
     size = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
     size = _number(rope, "attention_factor", size)
-    return RopeScaling("longrope", 1.0, original, size=size, per_pair=tuple(per_pair))
+    return RopeScaling(
+        "longrope", 1.0, original, size=size, per_pair=(*short,), long_per_pair=(*long,)
+    )
 
 
 def _yarn(rope: dict[str, Any], context: int, original: int) -> RopeScaling:

@@ -82,9 +82,10 @@ def command(
     from jaxloop.model.cost import Cost
     from jaxloop.model.parameters import parameter_count
     from jaxloop.runtime import backend
-    from jaxloop.runtime.footprint import Footprint, Workload
+    from jaxloop.runtime.footprint import Footprint
     from jaxloop.runtime.placement import Placement
     from jaxloop.runtime.sharding import mesh_text
+    from jaxloop.runtime.workload import Workload
     from jaxloop.utils.terminal import print_figures
 
     platform, count, memory = _hardware(platform, device_memory)

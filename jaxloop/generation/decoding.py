@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxloop.generation.sampling import Sampler
 from jaxloop.generation.weights import Weights
@@ -34,11 +34,11 @@ class Rows(NamedTuple):
     numbers: Any  # of the next tokens in their replies
     seeds: Any  # uint32 [replicas, rows, 2]: key data, for sampling
     stopped: Any  # bool: true for padding
-    pages: PageTable  # whose `writes` has a last axis of steps
+    pages: list[PageTable]  # of each pool, whose `writes` has a last axis of steps
 
 
 class Decoded(NamedTuple):
-    cache: KVCache
+    cache: list[KVCache]  # of each pool
     tokens: jax.Array  # int32 [replicas, rows, steps]; meaningless after a row's stop token
     extra_passes: jax.Array  # the same shape: those that @halt used to get each token
 
@@ -52,12 +52,16 @@ def choose(
 
 
 @jax.jit(static_argnames="mesh", donate_argnames="pages")
-def insert(prefilled: KVCache, pages: KVCache, copies: jax.Array, *, mesh: Mesh | None) -> KVCache:
-    """Copy tokens from the prefill's cache. `copies` is [replicas, tokens, from and to]."""
+def insert(
+    prefilled: KVCache, pages: KVCache, slots: jax.Array, copies: jax.Array, *, mesh: Mesh | None
+) -> KVCache:
+    """Copy tokens from the prefill's `slots`. `copies` is [replicas, tokens, from and to]."""
 
-    def on_device(prefilled: KVCache, pages: KVCache, copies: jax.Array) -> KVCache:
+    def on_device(
+        prefilled: KVCache, pages: KVCache, slots: jax.Array, copies: jax.Array
+    ) -> KVCache:
         def copy(slot: Any, pages: KVCache) -> KVCache:
-            return pages.put(slot, copies[0, :, 1], prefilled.take(slot, copies[0, :, 0]))
+            return pages.put(slot, copies[0, :, 1], prefilled.take(slots[slot], copies[0, :, 0]))
 
         if isinstance(pages.keys, tuple):
             for slot in range(pages.slots):
@@ -66,13 +70,13 @@ def insert(prefilled: KVCache, pages: KVCache, copies: jax.Array, *, mesh: Mesh 
         copied: KVCache = jax.lax.fori_loop(0, pages.slots, copy, pages)
         return copied
 
-    inputs = prefilled.spec, pages.spec, BY_ROW
-    return on_each_device(on_device, mesh, inputs, pages.spec)(prefilled, pages, copies)
+    inputs = prefilled.spec, pages.spec, PartitionSpec(), BY_ROW
+    return on_each_device(on_device, mesh, inputs, pages.spec)(prefilled, pages, slots, copies)
 
 
 @jax.jit(donate_argnames="cache")
 def decode(
-    weights: Weights, params: DecodeParams, rows: Rows, cache: KVCache, steps: Any
+    weights: Weights, params: DecodeParams, rows: Rows, cache: list[KVCache], steps: Any
 ) -> Decoded:
     """Choose `steps` tokens for each row, or fewer if all rows stop."""
     model, bounds = weights.model(), None if params.table.unrolled else (0, params.length)
@@ -84,17 +88,19 @@ def decode(
 
     def next_token(state: State) -> State:
         step, last, stopped, (cache, tokens, extra_passes) = state
-        pages = rows.pages._replace(writes=rows.pages.writes[..., step])
-        context = context_for(model, pages, rows.position_ids + step, cache.capacity)
-        first = Carry.start(model.config, embed(model, last), params.table, cache)
+        pages = [each._replace(writes=each.writes[..., step]) for each in rows.pages]
+        at, config = rows.position_ids + step, model.config
+        context = context_for(
+            model, pages, at, config.context_length, at >= (config.long_after or 0)
+        )
+        first = Carry.start(config, embed(model, last), params.table, cache)
         carry, _ = run_steps(context, params.table, first, bounds=bounds)
         new = params.sampler.choose(head(model, carry.hidden), rows.seeds, rows.numbers + step)
         if carry.extra_passes is not None:
             extra_passes = extra_passes.at[..., step].set(carry.extra_passes)
-        assert carry.cache is not None
         decoded = Decoded(carry.cache, tokens.at[..., step].set(new), extra_passes)
         return step + 1, new, stopped | jnp.isin(new, params.stop_ids), decoded
 
-    zeros = constrain(jnp.zeros_like(rows.pages.writes), model.mesh, ("batch", None, None))
+    zeros = constrain(jnp.zeros_like(rows.pages[0].writes), model.mesh, ("batch", None, None))
     state = jnp.int32(0), rows.tokens, rows.stopped, Decoded(cache, zeros, zeros)
     return jax.lax.while_loop(goes_on, next_token, state)[-1]

@@ -9,15 +9,15 @@ from jaxloop.generation import decoding
 from jaxloop.generation.batching import in_groups, padded
 from jaxloop.generation.pages import PageRead
 from jaxloop.generation.prefill import GrowingCache, Prefiller
-from jaxloop.generation.prefix_tree import NOWHERE, Chunk
+from jaxloop.generation.prefix_tree import Chunk
 from jaxloop.generation.sampling import Sampler
-from jaxloop.generation.scheduler import DecodeBatch, Draw
+from jaxloop.generation.scheduler import DecodeBatch, Draw, PageUse
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.model.decoder import Model
 from jaxloop.model.paged_attention import PageReads, PageTable
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.hosts import to_host
-from jaxloop.runtime.limits import PAGE, PAGE_READERS, Limits, geometric
+from jaxloop.runtime.limits import NOWHERE, PAGE, PAGE_READERS, Limits, geometric
 from jaxloop.schedule import Schedule
 
 
@@ -37,13 +37,21 @@ class Engine:
         self._mesh, self._limits, self._seeds, self._run = model.mesh, limits, seeds, stopwatch.run
         (self._table,) = StepTable.padded([schedule.steps], schedule.rule)
         self._bounds = 0, len(schedule.steps)
-        steps = schedule.reply_steps
+        self._slots = [pool.slots for pool in limits.pools]
+        places = {s: (p, at) for p, own in enumerate(self._slots) for at, s in enumerate(own)}
+        steps = tuple(
+            step._replace(pool=places[step.slot][0], slot=places[step.slot][1])
+            for step in schedule.reply_steps
+        )
         (table,) = StepTable.padded([steps], schedule.rule)
         table = replace(table, unrolled=steps if limits.unrolled else None)
         stops = np.array([*stop_ids], np.int32)
         self._params = decoding.DecodeParams(table, np.int32(len(steps)), stops, sampler)
         self._prefiller = Prefiller(model, limits.prefill_slots, stopwatch)
-        self._pages = GrowingCache(model, limits.slots, stopwatch, unrolled=limits.unrolled)
+        self._caches = [
+            GrowingCache(model, len(own), stopwatch, unrolled=limits.unrolled)
+            for own in self._slots
+        ]
         self._shared_reads = 0  # the room for them, which only grows
 
     def prefill(self, chunk: Chunk, draws: list[list[Draw]]) -> tuple[np.ndarray, np.ndarray]:
@@ -55,42 +63,45 @@ class Engine:
             tokens.append(to_host(self._run(decoding.choose, self._prefiller.weights, *inputs)))
         return np.hstack(tokens), self._prefiller.extra_passes(chunk, last)
 
-    def insert(self, copies: list[np.ndarray], pages: int) -> None:
+    def insert(self, pool: int, copies: list[np.ndarray], pages: int) -> None:
+        cache, slots = self._caches[pool], np.array(self._slots[pool], np.int32)
         for group in in_groups([each.T for each in copies], self._limits.chunk, (0, NOWHERE)):
-            caches = self._prefiller.cache.arrays, self._pages.with_capacity(pages * PAGE)
-            self._pages.arrays = self._run(decoding.insert, *caches, group, mesh=self._mesh)
+            both = self._prefiller.cache.arrays, cache.with_capacity(pages * PAGE)
+            cache.arrays = self._run(decoding.insert, *both, slots, group, mesh=self._mesh)
 
     def decode(
-        self, batches: list[DecodeBatch], rows: int, pages: int, steps: int
+        self, batches: list[DecodeBatch], rows: int, pages: list[int], steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        live = [each.rows for each in batches]
-        fields = padded([[row[:4] for row in own] for own in live], rows, (-1, 0, 0, 0))
+        fields = padded([each.rows for each in batches], rows, (-1, 0, 0, 0))
         requests, numbers, tokens, position_ids = np.moveaxis(fields, -1, 0)
-        writes = np.full((len(live), rows, self._limits.steps), NOWHERE, np.int32)
-        writes[..., :steps] = padded(
-            [[r.writes for r in own] for own in live], rows, [NOWHERE] * steps
-        )
-        table = PageTable(self._private(batches, pages), self._shared(batches), writes)
-        batch = decoding.Rows(
-            tokens, position_ids, numbers, self._seeds[requests], requests < 0, table
-        )
-        inputs = self._params, batch, self._pages.with_capacity(pages * PAGE), np.int32(steps)
-        self._pages.arrays, *results = self._run(decoding.decode, self._prefiller.weights, *inputs)
+        tables, caches = [], []
+        for pool, size in enumerate(pages):
+            uses = [each.pools[pool] for each in batches]
+            writes = np.full((len(uses), rows, self._limits.steps), NOWHERE, np.int32)
+            writes[..., :steps] = padded([each.writes for each in uses], rows, [NOWHERE] * steps)
+            tables.append(PageTable(self._private(uses, size), self._shared(uses), writes))
+            caches.append(self._caches[pool].with_capacity(size * PAGE))
+        seeds = self._seeds[requests]
+        batch = decoding.Rows(tokens, position_ids, numbers, seeds, requests < 0, tables)
+        inputs = self._prefiller.weights, self._params, batch, caches, np.int32(steps)
+        caches, *results = self._run(decoding.decode, *inputs)
+        for cache, arrays in zip(self._caches, caches, strict=True):
+            cache.arrays = arrays
         chosen, extra_passes = to_host(results)
         return chosen, extra_passes
 
-    def _private(self, batches: list[DecodeBatch], pages: int) -> PageReads:
+    def _private(self, uses: list[PageUse], pages: int) -> PageReads:
         if self._limits.skips:
-            return _as_arrays([each.private for each in batches], geometric(pages, 16, 2), 1)
-        in_place = [[_UNUSED] * pages for _ in batches]
-        for own, batch in zip(in_place, batches, strict=True):
-            for read in batch.private:
+            return _as_arrays([each.private for each in uses], geometric(pages, 16, 2), 1)
+        in_place = [[_UNUSED] * pages for _ in uses]
+        for own, use in zip(in_place, uses, strict=True):
+            for read in use.private:
                 own[read.page] = read
         return _as_arrays(in_place, pages, 1)._replace(pages=None)
 
-    def _shared(self, batches: list[DecodeBatch]) -> PageReads | None:
+    def _shared(self, uses: list[PageUse]) -> PageReads | None:
         """Where attention skips, room for them costs nothing, and saves compiling for more."""
-        reads = [each.shared for each in batches]
+        reads = [each.shared for each in uses]
         if (needed := max(map(len, reads))) > self._shared_reads:
             self._shared_reads = geometric(needed, 1024 if self._limits.skips else 8, 2)
         return _as_arrays(reads, self._shared_reads, PAGE_READERS) if self._shared_reads else None

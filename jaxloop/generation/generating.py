@@ -7,17 +7,18 @@ from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import require_integer
 from jaxloop.generation.batching import as_token_lists
 from jaxloop.generation.engine import Engine
-from jaxloop.generation.prefix_tree import depth_first, new_tokens
+from jaxloop.generation.prefix_tree import depth_first, marked, new_tokens
 from jaxloop.generation.sampling import Sampler, prompt_keys
 from jaxloop.generation.scheduler import SHORTEST_SHARED, Completion, Scheduler, Stopping
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.generation.text import as_rows, chat_for
 from jaxloop.model.config import as_stop_ids
 from jaxloop.model.decoder import Model
-from jaxloop.runtime.footprint import Footprint, Workload
+from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.hosts import require_same_call
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import on_mesh
+from jaxloop.runtime.workload import Workload
 from jaxloop.schedule import Schedule
 
 
@@ -112,15 +113,16 @@ def generate_each(
     if not rows or budget == 0:
         yield {index: Completion([]) for index in range(len(rows))}
         return
+    long_after = model.config.long_after
+    rows = [marked(row, long_after) for row in rows]
     longest, order = max(map(len, rows)), depth_first(rows, SHORTEST_SHARED)
     model.config.check_context(longest, budget)
     distinct = sum(new_tokens([rows[index] for index in order]))
     workload = Workload.of(schedule, longest, budget, len(rows), distinct).sharing(order.values())
     limits = Footprint(Placement.of(model)).limits(workload, batch_size)
     engine = Engine(model, schedule, limits, stops, sampler, seeds, stopwatch or Stopwatch())
-    replies = Scheduler(
-        rows, order, Stopping(budget, frozenset(stops), until), limits, engine
-    ).run()
+    stopping = Stopping(budget, frozenset(stops), until)
+    replies = Scheduler(rows, order, stopping, limits, engine, long_after).run()
     while True:
         with on_mesh(model.mesh):  # which must not be in force while the caller runs
             ended = next(replies, None)

@@ -25,9 +25,16 @@ class Text(NamedTuple):
     first_read: int  # the token whose output gives the first target
 
     @classmethod
-    def of(cls, prompt: np.ndarray, continuation: np.ndarray, *, as_reply: bool) -> Text:
+    def of(
+        cls,
+        prompt: np.ndarray,
+        continuation: np.ndarray,
+        *,
+        as_reply: bool,
+        long_after: int | None = None,
+    ) -> Text:
         join = prefix_tree.with_reply if as_reply else np.append
-        tokens = join(prompt, continuation[:-1])
+        tokens = prefix_tree.marked(join(prompt, continuation[:-1]), long_after)
         return cls(tokens, continuation, len(tokens) - len(continuation))
 
 

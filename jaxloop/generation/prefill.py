@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.generation.prefix_tree import NOWHERE, Chunk
+from jaxloop.generation.prefix_tree import Chunk
 from jaxloop.generation.stopwatch import Stopwatch
 from jaxloop.generation.weights import Weights
 from jaxloop.model.attention_kernels import Kernel, TreeMask
@@ -18,12 +18,13 @@ from jaxloop.model.recurrence import Carry, Context, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime import backend
 from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.limits import NOWHERE
 from jaxloop.runtime.sharding import BY_ROW, data_size, on_each_device
 
 
 def chunk_context(model: Model, chunk: Chunk) -> Context:
     tree = TreeMask.of(chunk.ends, chunk.position_ids)
-    context = context_for(model, tree, chunk.position_ids, chunk.ends.shape[1])
+    context = context_for(model, tree, chunk.position_ids, chunk.ends.shape[1], chunk.is_long)
     return context._replace(is_reply=chunk.is_reply)
 
 

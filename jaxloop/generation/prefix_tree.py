@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloop.runtime.limits import Limits
+from jaxloop.runtime.limits import NOWHERE, Limits
 
-NOWHERE = 2**30  # a cache position past any capacity, so that a write to it is dropped
+_LONG = np.int32(2**30)  # a bit that no token id has
 
 
 class Segment(NamedTuple):
@@ -28,6 +28,13 @@ class Segment(NamedTuple):
 def with_reply(prompt: np.ndarray, reply: Sequence[int] | np.ndarray) -> np.ndarray:
     """One sequence, with the reply's ids complemented so that they never match a prompt's."""
     return np.append(prompt, ~np.asarray(reply, np.int32))
+
+
+def marked(tokens: np.ndarray, long_after: int | None) -> np.ndarray:
+    """Under LongRoPE a long sequence has other angles, so its ids must not match a short one's."""
+    if long_after is None or len(tokens) <= long_after:
+        return tokens
+    return np.asarray(np.where(tokens < 0, ~(~tokens | _LONG), tokens | _LONG))
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -78,6 +85,7 @@ class Chunk(NamedTuple):
     is_reply: np.ndarray  # bool: the tokens that @on=prompt does not loop
     ends: np.ndarray  # [replicas, chunk + path]: as `TreeMask` has them
     moves: np.ndarray  # [replicas, chunk]: where on the path each token of the last chunk goes
+    is_long: np.ndarray  # bool: the tokens that take LongRoPE's long factors
 
 
 class Piece(NamedTuple):
@@ -154,7 +162,8 @@ class Packer:
 
         ends[where] = filled
         self._path, self._cache_positions = path, where
-        return Chunk(np.maximum(tokens, ~tokens), position_ids, tokens < 0, ends, moves), pieces
+        ids = np.maximum(tokens, ~tokens)
+        return Chunk(ids & ~_LONG, position_ids, tokens < 0, ends, moves, ids >= _LONG), pieces
 
 
 def pack(packers: Sequence[Packer], size: int, path_capacity: int) -> tuple[Chunk, list[Piece]]:

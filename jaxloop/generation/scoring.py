@@ -16,11 +16,12 @@ from jaxloop.generation.text import as_rows, chat_for, encode_pair, require_text
 from jaxloop.model.decoder import Model
 from jaxloop.model.recurrence import Carry
 from jaxloop.model.step_table import StepTable
-from jaxloop.runtime.footprint import FORKED_CHUNKS, Footprint, Workload
+from jaxloop.runtime.footprint import FORKED_CHUNKS, Footprint
 from jaxloop.runtime.hosts import require_same_call, to_host
 from jaxloop.runtime.limits import Limits
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import on_mesh
+from jaxloop.runtime.workload import Workload
 from jaxloop.schedule import Schedule
 from jaxloop.schedule.steps import fork_step
 
@@ -100,8 +101,7 @@ def score_each(
     if not prompt_ids:
         return
     as_reply = not all_prompt and any(step.on_prompt for s in schedules for step in s.steps)
-    pairs = enumerate(zip(prompt_ids, continuation_ids, strict=True))
-    tree = Tree({row: Text.of(*pair, as_reply=as_reply) for row, pair in pairs})
+    tree = Tree(dict(enumerate(as_texts(model, prompt_ids, continuation_ids, as_reply=as_reply))))
     longest = max(len(each.tokens) for each in tree.texts.values())
     workload = Workload.to_score(schedules, longest, len(prompt_ids), tree.size)
     limits = Footprint(Placement.of(model)).limits(workload, batch_size)
@@ -142,6 +142,13 @@ def checked_pairs(
     for prompt, end in zip(prompt_ids, continuation_ids, strict=True):
         model.config.check_context(len(prompt), max(0, len(end) - 1))  # the last is never fed in
     return prompt_ids, continuation_ids
+
+
+def as_texts(
+    model: Model, prompts: Sequence[np.ndarray], ends: Sequence[np.ndarray], *, as_reply: bool
+) -> list[Text]:
+    pairs, long_after = zip(prompts, ends, strict=True), model.config.long_after
+    return [Text.of(*pair, as_reply=as_reply, long_after=long_after) for pair in pairs]
 
 
 def _require_as_many(prompts: Sequence[Any], continuations: Sequence[Any]) -> None:

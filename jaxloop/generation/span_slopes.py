@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxloop.errors import InputError, require_integer
 from jaxloop.generation.gradients import Choices, TrainingBatch, training_batches
-from jaxloop.generation.likelihood import Text
 from jaxloop.generation.prefill import chunk_context
-from jaxloop.generation.scoring import Ids, checked_pairs, encoded_pairs
+from jaxloop.generation.scoring import Ids, as_texts, checked_pairs, encoded_pairs
 from jaxloop.model.decoder import Model
 from jaxloop.model.forward import embed, first_carry
 from jaxloop.model.recurrence import branch_sum, hidden_state, run_steps
@@ -60,8 +59,8 @@ def slopes(
     require_same_call(model.mesh, texts=[prompt_ids, continuation_ids], batch=repr(batch_size))
     if not prompt_ids:
         raise InputError("There are no prompts, so there is no mean score to take slopes of.")
-    pairs, depth = zip(prompt_ids, continuation_ids, strict=True), model.config.num_layers
-    items = [[Text.of(*pair, as_reply=False)] for pair in pairs]
+    items = [[text] for text in as_texts(model, prompt_ids, continuation_ids, as_reply=False)]
+    depth = model.config.num_layers
     every = [(start, stop) for stop in range(depth + 1) for start in range(stop)]
     return repeat_slopes(model, Schedule.parse(None, depth), every, items, batch_size)
 

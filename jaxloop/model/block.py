@@ -146,11 +146,11 @@ def as_layer(block: Block, index: ArrayLike) -> Block:
     return copy
 
 
-def attend_alone(block: Block, x: jax.Array, mask: ArrayLike) -> jax.Array:
+def attend_alone(block: Block, x: jax.Array, mask: jax.Array) -> jax.Array:
     """The first half and attention, for a layer that runs alone on whole sequences."""
     specs = list(map(block.attention_spec, range(block.config.num_layers)))
-    tree = TreeMask.causal(jnp.asarray(mask))
-    positions = Positions.of(specs, tree.position_ids, x.shape[1])._replace(layer=block.layer_index)
+    tree = TreeMask.causal(mask)
+    positions = Positions.of_whole(specs, mask, block.config)._replace(layer=block.layer_index)
     qkv = QKV(*block.project_qkv(x, positions))
     return attend(qkv, qkv.read, tree, positions.window, positions.softcap)
 

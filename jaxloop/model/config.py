@@ -120,8 +120,15 @@ class Config:
         if (turned := self.rotary_dim or self.head_dim) % 2 or turned > self.head_dim:
             raise InputError(f"RoPE needs an even head_dim, or part of one, not {turned}.")
         scaling = self.rope_scaling
-        if scaling and scaling.kind == "longrope" and 2 * len(scaling.per_pair) != turned:
-            raise InputError(f"LongRoPE needs {turned // 2} factors, not {len(scaling.per_pair)}.")
+        if scaling and scaling.kind == "longrope":
+            for count in {len(scaling.per_pair), len(scaling.long_per_pair)} - {turned // 2}:
+                raise InputError(f"LongRoPE needs {turned // 2} factors, not {count}.")
+
+    @property
+    def long_after(self) -> int | None:
+        """The length past which all of a sequence takes LongRoPE's long factors."""
+        scaling = self.rope_scaling
+        return scaling.original_context if scaling and scaling.kind == "longrope" else None
 
     @property
     def branch_ends(self) -> tuple[str, str]:
@@ -137,7 +144,7 @@ class Config:
             if getattr(self, field.name) == field.default:
                 del content[field.name]
         if self.rope_scaling and not self.rope_scaling.per_pair:
-            del content["rope_scaling"]["per_pair"]
+            del content["rope_scaling"]["per_pair"], content["rope_scaling"]["long_per_pair"]
         return content
 
     def check_routing(self, reuses_routing: bool) -> None:

@@ -1,11 +1,12 @@
 """The FLOPs and the KV cache that a schedule spends on one sequence."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from jaxloop.model.decoder import Model
 from jaxloop.model.kv_cache import cache_shape
-from jaxloop.model.layouts import abstract_layers
+from jaxloop.model.layouts import abstract_layers, attention_specs
 from jaxloop.schedule import Schedule
 from jaxloop.schedule.steps import Step
 
@@ -18,6 +19,8 @@ class Cost:
         blocks = abstract_layers(model.layers, model.config.num_layers)
         self._flops = [block.flops_per_token() for block in blocks]
         self._kv_flops = [block.kv_flops_per_token() for block in blocks]
+        specs = attention_specs(model.layers, model.config.num_layers)
+        self._windows = [each.window or model.config.context_length for each in specs]
         self.head_flops = 2 * model.config.vocab_size * model.config.hidden_size  # for one token
 
     def flops(self, schedule: Schedule, prompt_tokens: int, new_tokens: int) -> int:
@@ -29,9 +32,10 @@ class Cost:
 
     def layer_flops(self, steps: Sequence[Step], positions: range) -> int:
         """For the tokens at these positions to run these steps, with causal attention."""
-        keys_seen = len(positions) * (positions.start + positions.stop + 1) // 2
+        windows = Counter(self._windows[step.layer] for step in steps).items()
+        keys_seen = sum(count * _keys_seen(positions, window) for window, count in windows)
         attention = 4 * keys_seen * self._config.num_heads * self._config.head_dim
-        return len(positions) * self.weight_flops(steps) + len(steps) * attention
+        return len(positions) * self.weight_flops(steps) + attention
 
     def weight_flops(self, steps: Sequence[Step]) -> int:
         """For one token to run these steps, attention aside."""
@@ -39,5 +43,14 @@ class Cost:
 
     def cache_bytes(self, schedule: Schedule, prompt_tokens: int, new_tokens: int) -> int:
         """The keys and values of one reply at its end, over all devices."""
-        shape = cache_shape(self._config, schedule.slots, 1, prompt_tokens + new_tokens - 1)
-        return 2 * math.prod(shape) * self._itemsize
+        windows = (self._windows[s.layer] for s in schedule.reply_steps if not s.reuses_kv)
+        tokens = sum(min(window, prompt_tokens + new_tokens - 1) for window in windows)
+        return 2 * math.prod(cache_shape(self._config, 1, 1, tokens)) * self._itemsize
+
+
+def _keys_seen(positions: range, window: int) -> int:
+    inside = range(positions.start, min(positions.stop, window))
+    return (
+        len(inside) * (inside.start + inside.stop + 1) // 2
+        + (len(positions) - len(inside)) * window
+    )

@@ -12,10 +12,9 @@ from jax.typing import ArrayLike
 from jaxloop.model.attention_kernels import TreeMask
 from jaxloop.model.kv_cache import KVCache, cache_shape
 from jaxloop.model.layers import softcapped
-from jaxloop.model.layouts import abstract_layers
-from jaxloop.model.paged_attention import PageTable
+from jaxloop.model.layouts import attention_specs
 from jaxloop.model.positions import Positions
-from jaxloop.model.recurrence import Carry, Context, hidden_state, run_steps
+from jaxloop.model.recurrence import Carry, Context, Visible, hidden_state, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.backend import cache_dtype
 from jaxloop.runtime.sharding import constrain
@@ -45,12 +44,22 @@ def head_at(model: Model, hidden: jax.Array, positions: ArrayLike) -> jax.Array:
 
 
 def context_for(
-    model: Model, visible: TreeMask | PageTable, position_ids: ArrayLike, longest: int
+    model: Model,
+    visible: Visible,
+    position_ids: ArrayLike,
+    longest: int,
+    is_long: ArrayLike = False,
 ) -> Context:
     """For tokens of sequences that have at most `longest`."""
-    blocks = abstract_layers(model.layers, model.config.num_layers)
-    specs = [block.attention_spec(index) for index, block in enumerate(blocks)]
-    return Context(model.layers, Positions.of(specs, position_ids, longest), model.mesh, visible)
+    specs = attention_specs(model.layers, model.config.num_layers)
+    positions = Positions.of(specs, position_ids, longest, is_long)
+    return Context(model.layers, positions, model.mesh, visible)
+
+
+def _whole_context(model: Model, mask: jax.Array) -> Context:
+    specs = attention_specs(model.layers, model.config.num_layers)
+    positions = Positions.of_whole(specs, mask, model.config)
+    return Context(model.layers, positions, model.mesh, TreeMask.causal(mask))
 
 
 def first_carry(model: Model, table: StepTable, hidden: jax.Array) -> Carry:
@@ -72,8 +81,7 @@ def forward(
         hidden = embed(model, inputs, mask)
     else:
         hidden = jnp.where(mask[..., None], inputs, embed(model, 0, mask))
-    tree = TreeMask.causal(mask)
-    context = context_for(model, tree, tree.position_ids, mask.shape[1])
+    context = _whole_context(model, mask)
     first, wanted = first_carry(model, table, hidden), hidden_state if collect else None
     last, states = run_steps(context, table, first, collect=wanted)
     return jnp.concatenate([hidden[None], states]) if collect else head(model, last.hidden)
@@ -88,8 +96,7 @@ def chosen_experts(model: Model, ids: jax.Array, table: StepTable) -> jax.Array:
         return carry.routing.experts[step.layer]
 
     table = replace(table, columns={"reuses_routing": jnp.zeros(table.size, bool)} | table.columns)
-    tree = TreeMask.causal(jnp.ones(ids.shape, bool))
-    context = context_for(model, tree, tree.position_ids, ids.shape[1])
+    context = _whole_context(model, jnp.ones(ids.shape, bool))
     first = first_carry(model, table, embed(model, ids))
     chosen: jax.Array = run_steps(context, table, first, collect=experts)[1]
     return chosen

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxloop.errors import InputError
 from jaxloop.model.block import Block, as_layer
+from jaxloop.model.positions import AttentionSpec
 from jaxloop.model.subclasses import check_overrides
 from jaxloop.runtime import backend
 
@@ -61,6 +62,10 @@ def abstract_layers(layers: Layers, num_layers: int) -> list[Block]:
     for kind in set(map(type, blocks)):  # a user may have replaced a layer since the model was made
         check_overrides(kind)
     return blocks
+
+
+def attention_specs(layers: Layers, num_layers: int) -> list[AttentionSpec]:
+    return [each.attention_spec(at) for at, each in enumerate(abstract_layers(layers, num_layers))]
 
 
 def with_layer(layers: Layers, index: ArrayLike, function: Callable[..., T], *inputs: Any) -> T:

@@ -6,8 +6,9 @@ page meets its readers' queries in one batched matmul, and each row sums its pag
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,11 @@ from jaxloop.model.kv_cache import KV, KVCache
 from jaxloop.model.layers import contract, softcapped
 from jaxloop.model.positions import Positions
 from jaxloop.runtime import backend
-from jaxloop.runtime.limits import PAGE
+from jaxloop.runtime.limits import NOWHERE, PAGE
 from jaxloop.runtime.sharding import BY_HEAD, BY_ROW, on_each_device
+from jaxloop.schedule.steps import Step
+
+T = TypeVar("T")
 
 
 class PageReads(NamedTuple):
@@ -33,33 +37,63 @@ class PageReads(NamedTuple):
 
 
 class PageTable(NamedTuple):
-    """Where the tokens of a decoding step are. The step's batch is [replicas, rows]."""
+    """Where the tokens of a decoding step are in one pool. The step's batch is [replicas, rows]."""
 
     private: PageReads
     shared: PageReads | None
     writes: Any  # int32 [replicas, rows]: the cache positions of the new tokens
 
-    def stored(self, cache: KVCache, slot: ArrayLike, mesh: Mesh | None) -> KV:
-        """The keys and values that an earlier step made for the new tokens."""
+    def only_if(self, used: ArrayLike) -> PageTable:
+        """Otherwise it reads and writes nothing."""
 
-        def take(cache: KVCache, writes: jax.Array) -> KV:
-            return cache.take(slot, writes[0])
+        def masked(reads: PageReads) -> PageReads:
+            return reads._replace(stops=jnp.where(used, reads.stops, 0))
 
-        return on_each_device(take, mesh, (cache.spec, BY_ROW), BY_HEAD)(cache, self.writes)
+        writes = jnp.where(used, self.writes, NOWHERE)
+        return PageTable(masked(self.private), self.shared and masked(self.shared), writes)
+
+
+def _pools(tables: Sequence[PageTable], pool: ArrayLike) -> dict[int, PageTable]:
+    """Those that a step must visit. `lax.switch` over the pools would copy them."""
+    if isinstance(pool, int):
+        return {pool: tables[pool]}
+    return {at: table.only_if(pool == at) for at, table in enumerate(tables)}
+
+
+def _chosen(pool: ArrayLike, results: list[T]) -> T:
+    first, *others = results
+    return jax.tree.map(partial(jax.lax.select_n, pool), *results) if others else first
+
+
+def stored_in_pages(
+    caches: Sequence[KVCache], step: Step, tables: Sequence[PageTable], mesh: Mesh | None
+) -> KV:
+    """The keys and values that an earlier step made for the new tokens."""
+
+    def take(cache: KVCache, writes: jax.Array) -> KV:
+        return cache.take(step.slot, writes[0])
+
+    local = on_each_device(take, mesh, (caches[0].spec, BY_ROW), BY_HEAD)
+    pools = _pools(tables, step.pool).items()
+    return _chosen(step.pool, [local(caches[at], table.writes) for at, table in pools])
 
 
 def attend_to_pages(
     qkv: QKV,
-    cache: KVCache,
-    slot: ArrayLike,
-    table: PageTable,
+    caches: Sequence[KVCache],
+    step: Step,
+    tables: Sequence[PageTable],
     positions: Positions,
     mesh: Mesh | None,
-) -> tuple[jax.Array, KVCache]:
-    """Write the new keys and values, and return attention's output with the cache."""
-    local = partial(_attend_on_device, slot, positions.window, positions.softcap)
-    specs = (BY_HEAD, cache.spec, BY_ROW, BY_ROW), (BY_HEAD, cache.spec)
-    return on_each_device(local, mesh, *specs)(qkv, cache, table, positions.position_ids)
+) -> tuple[jax.Array, list[KVCache]]:
+    """Write the new keys and values, and return attention's output with each pool's cache."""
+    caches, outputs, spec = list(caches), [], caches[0].spec
+    attend = partial(_attend_on_device, step.slot, positions.window, positions.softcap)
+    local = on_each_device(attend, mesh, (BY_HEAD, spec, BY_ROW, BY_ROW), (BY_HEAD, spec))
+    for at, table in _pools(tables, step.pool).items():
+        output, caches[at] = local(qkv, caches[at], table, positions.position_ids)
+        outputs.append(output)
+    return _chosen(step.pool, outputs), caches
 
 
 def _attend_on_device(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxloop.model.config import Config
 from jaxloop.model.rope import Rope
 
 _NO_SOFTCAP = 1e20
@@ -38,12 +39,23 @@ class Positions(NamedTuple):
     softcaps: jax.Array | None = None  # float32 [layers], if any layer has one
 
     @classmethod
-    def of(cls, specs: Sequence[AttentionSpec], position_ids: ArrayLike, longest: int) -> Positions:
-        """For tokens of sequences that have at most `longest`."""
+    def of(
+        cls,
+        specs: Sequence[AttentionSpec],
+        position_ids: ArrayLike,
+        longest: int,
+        is_long: ArrayLike = False,
+    ) -> Positions:
+        """For tokens of sequences that have at most `longest`. `is_long` is for LongRoPE."""
         ids, tables = jnp.asarray(position_ids), list(dict.fromkeys(spec.rope for spec in specs))
         pairs = max(len(table.frequencies) if table else 1 for table in tables)
-        inv_freqs, factors = zip(*(each or Rope((0.0,) * pairs) for each in tables), strict=True)
-        angles = ids[..., None].astype(jnp.float32) * np.array(inv_freqs, np.float32)[:, None, None]
+        ropes = (each or Rope((0.0,) * pairs) for each in tables)
+        shorts, factors, longs = zip(*ropes, strict=True)
+        inv_freqs = jnp.array(shorts, np.float32)[:, None, None]
+        if any(longs):
+            others = jnp.array([a or b for a, b in zip(longs, shorts, strict=True)], np.float32)
+            inv_freqs = jnp.where(jnp.asarray(is_long)[..., None], others[:, None, None], inv_freqs)
+        angles = ids[..., None].astype(jnp.float32) * inv_freqs
         factor = jnp.array(factors, np.float32)[:, None, None, None]
         windows = [min(spec.window or longest, longest) for spec in specs]
         softcaps = [spec.softcap or _NO_SOFTCAP for spec in specs]
@@ -55,6 +67,12 @@ class Positions(NamedTuple):
             jnp.array(windows) if min(windows) < longest else None,
             softcaps=jnp.array(softcaps, jnp.float32) if min(softcaps) < _NO_SOFTCAP else None,
         )
+
+    @classmethod
+    def of_whole(cls, specs: Sequence[AttentionSpec], mask: jax.Array, config: Config) -> Positions:
+        """For whole sequences [batch, time], with False for padding."""
+        is_long = mask.sum(axis=1, keepdims=True) > (config.long_after or 0)
+        return cls.of(specs, jnp.cumsum(mask, axis=1) - 1, mask.shape[1], is_long)
 
     @property
     def window(self) -> jax.Array | None:

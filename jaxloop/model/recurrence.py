@@ -19,15 +19,16 @@ from jaxloop.model.between_passes import LoopState, end_pass, start_unit
 from jaxloop.model.block import Block, Scales, as_layer
 from jaxloop.model.config import Config
 from jaxloop.model.experts import MixtureOfExperts, Routing
-from jaxloop.model.kv_cache import KV, KVCache
+from jaxloop.model.kv_cache import CACHE_AXES, KV
 from jaxloop.model.layouts import Layers, with_layer
-from jaxloop.model.paged_attention import PageTable, attend_to_pages
+from jaxloop.model.paged_attention import PageTable, attend_to_pages, stored_in_pages
 from jaxloop.model.positions import Positions
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.sharding import constrain
 from jaxloop.schedule.steps import Step
 
 T = TypeVar("T")
+Visible = TreeMask | list[PageTable]  # the keys that each token sees; when decoding, in each pool
 
 _REUSED_KV = "reused_kv"
 
@@ -38,7 +39,7 @@ class Context(NamedTuple):
     layers: Layers
     positions: Positions
     mesh: Mesh | None
-    visible: TreeMask | PageTable  # which keys each token attends to; pages, when decoding
+    visible: Visible
     kernel: Kernel | None = None  # for fused attention
     is_reply: ArrayLike = False  # bool [batch, time]: the tokens that @on=prompt does not loop
 
@@ -47,14 +48,12 @@ class Carry(NamedTuple):
     """What one step hands to the next."""
 
     hidden: jax.Array  # float32 [batch, time, hidden]: the residual stream
-    cache: KVCache | None
+    cache: Any  # None, a KVCache, or when decoding a list with one for each pool
     loop: LoopState | None  # None if nothing happens between the schedule's passes
     routing: Routing | None  # for @route=first: each layer's latest, with a leading axis of layers
 
     @classmethod
-    def start(
-        cls, config: Config, hidden: jax.Array, table: StepTable, cache: KVCache | None
-    ) -> Carry:
+    def start(cls, config: Config, hidden: jax.Array, table: StepTable, cache: Any) -> Carry:
         config.check_routing(reuses_routing := table.uses("reuses_routing"))
         shape = config.num_layers, *hidden.shape[:2], config.experts_per_token
         return cls(
@@ -76,7 +75,8 @@ class Carry(NamedTuple):
             x, first_output = jax.tree.map(by_row, (loop.x, loop.first_output))
             loop = loop._replace(x=x, first_output=first_output)
         hidden, routing = jax.tree.map(by_row, (self.hidden, self.routing))
-        return Carry(hidden, self.cache and self.cache.sharded(mesh), loop, routing)
+        cache = jax.tree.map(partial(constrain, mesh=mesh, axes=CACHE_AXES), self.cache)
+        return Carry(hidden, cache, loop, routing)
 
 
 def hidden_state(_: Step, carry: Carry) -> jax.Array:
@@ -142,7 +142,7 @@ def run_step(context: Context, table: StepTable, step: Step, carry: Carry) -> Ca
     context = context._replace(positions=context.positions._replace(layer=step.layer))
     qkv = _queries_keys_values(context, step, x, cache)
     # The KV cache is written here, and not in `with_layer`, whose `lax.switch` would copy it.
-    attn_output, cache = _attention(context, step.slot, qkv, cache)
+    attn_output, cache = _attention(context, step, qkv, cache)
     inputs = step.layer, x, attn_output, step.scales
     if routing is None:
         x = with_layer(context.layers, step.layer, _finish, *inputs)
@@ -161,11 +161,11 @@ def branch_sum(context: Context, layer: Any, x: jax.Array) -> jax.Array:
     """The derivative of a layer's output with respect to the scale of its branches, at 0."""
     context = context._replace(positions=context.positions._replace(layer=layer))
     qkv = _queries_keys_values(context, Step(layer), x, None)
-    attn_output, _ = _attention(context, 0, qkv, None)
+    attn_output, _ = _attention(context, Step(layer), qkv, None)
     return with_layer(context.layers, layer, _branch_sum, layer, x, attn_output)
 
 
-def _queries_keys_values(context: Context, step: Step, x: jax.Array, cache: KVCache | None) -> QKV:
+def _queries_keys_values(context: Context, step: Step, x: jax.Array, cache: Any) -> QKV:
     """Under `@cache=first`, a later pass computes only queries, and takes the rest from `cache`."""
     layers, positions = context.layers, context.positions
 
@@ -179,26 +179,23 @@ def _queries_keys_values(context: Context, step: Step, x: jax.Array, cache: KVCa
 
     if step.reuses_kv is False:
         return computed()
-    assert cache is not None
-    if isinstance(context.visible, PageTable):
-        stored = context.visible.stored(cache, step.slot, context.mesh)
+    if isinstance(context.visible, list):
+        stored = stored_in_pages(cache, step, context.visible, context.mesh)
     else:
         stored = cache.read(step.slot, 0, x.shape[1])
     return _cond(step.reuses_kv, reused, computed, checkpoint_name(stored, _REUSED_KV))
 
 
-def _attention(
-    context: Context, slot: ArrayLike, qkv: QKV, cache: KVCache | None
-) -> tuple[jax.Array, KVCache | None]:
+def _attention(context: Context, step: Step, qkv: QKV, cache: Any) -> tuple[jax.Array, Any]:
     """Attention's output, and any cache with the new keys and values in it."""
     visible, positions, read = context.visible, context.positions, qkv.read
-    if isinstance(visible, PageTable):
-        assert cache is not None
-        return attend_to_pages(qkv, cache, slot, visible, positions, context.mesh)
+    if isinstance(visible, list):
+        return attend_to_pages(qkv, cache, step, visible, positions, context.mesh)
     if cache is not None:
-        cache = cache.write(slot, qkv.kv)
+        cache = cache.write(step.slot, qkv.kv)
         # If all the keys are at hand, reading them back would make XLA copy the whole cache.
-        read = qkv.read if cache.capacity == qkv.values.shape[2] else partial(cache.read, slot)
+        if cache.capacity != qkv.values.shape[2]:
+            read = partial(cache.read, step.slot)
     if context.kernel is None or positions.softcaps is not None:  # no fused kernel has a soft cap
         return attend(qkv, read, visible, positions.window, positions.softcap), cache
     return attend_fused(qkv, read, visible, positions.window, context.kernel, context.mesh), cache

@@ -24,12 +24,14 @@ class RopeScaling:
     size: float = 1.0  # attention_factor, which multiplies the rotated queries and keys
     whole_pairs: bool = True  # truncate: whether YaRN's ramp begins and ends on a pair
     per_pair: tuple[float, ...] = ()  # LongRoPE's factors, in place of `factor`
+    long_per_pair: tuple[float, ...] = ()  # those for a sequence past the original context
 
     def __post_init__(self) -> None:
         require_fields(self)
         if self.kind == "llama3" and self.slow >= self.fast:
             raise InputError("RoPE's high_freq_factor must be above its low_freq_factor.")
-        if not all(isinstance(each, int | float) and each > 0 for each in self.per_pair):
+        factors = *self.per_pair, *self.long_per_pair
+        if not all(isinstance(each, int | float) and each > 0 for each in factors):
             raise InputError("LongRoPE's factors must be positive numbers.")
 
     def slowed(self, pair: int, pairs: int, theta: float) -> float:
@@ -51,6 +53,7 @@ class RopeScaling:
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # radians a position, for each pair of channels
     size: float = 1.0  # multiplies the rotated queries and keys: YaRN's attention factor
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, past `Config.long_after`
 
 
 @cache
@@ -60,9 +63,11 @@ def frequencies(channels: int, theta: float, scaling: RopeScaling | None) -> Rop
     if scaling is None:
         return Rope(plain)
     if scaling.kind == "longrope":
-        return Rope(
-            tuple(a / b for a, b in zip(plain, scaling.per_pair, strict=True)), scaling.size
+        short, long = (
+            tuple(a / b for a, b in zip(plain, factors, strict=True))
+            for factors in (scaling.per_pair, scaling.long_per_pair)
         )
+        return Rope(short, scaling.size, long)
     shares = (scaling.slowed(pair, pairs, theta) for pair in range(pairs))
     factors = (1 - share + share / scaling.factor for share in shares)
     return Rope(tuple(a * b for a, b in zip(plain, factors, strict=True)), scaling.size)

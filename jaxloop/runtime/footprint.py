@@ -1,7 +1,7 @@
 """The memory plan: what a job needs, from the config alone, and the limits that follow."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,73 +13,16 @@ from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.errors import InputError, require_integer
 from jaxloop.model.kv_cache import CACHE_AXES, cache_shape
 from jaxloop.runtime import backend, hosts
-from jaxloop.runtime.limits import LOOKAHEAD, PAGE, Limits, bucket_rows, pages_for
+from jaxloop.runtime.limits import LOOKAHEAD, PAGE, Limits, Sliding, bucket_rows, pages_for
 from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import data_size
+from jaxloop.runtime.workload import Workload
 from jaxloop.schedule import Schedule
 from jaxloop.schedule.steps import count_slots
 
 FORKED_CHUNKS = 16  # those whose states a sweep keeps, for its schedules to fork from
 _SHARE = 0.8  # a job takes at most this much of the memory that one sequence leaves
 _TRAINED_CHUNKS = 4  # the most in a pass with a gradient, whose attention is quadratic
-
-
-class Workload(NamedTuple):
-    """The sizes of one call, which generates replies or else scores continuations."""
-
-    steps: int
-    prefill_slots: int  # of the KV cache
-    prompt: int  # the longest, with any continuation
-    sequences: int = 1
-    tokens: int | None = None  # the distinct ones in all; by default none are shared
-    budget: int = 0
-    slots: int = 0  # those that decoding needs
-    reply_steps: int = 0
-    forked: bool = False  # several schedules are scored
-    shared_segments: int = 0  # those that the prompts have in all
-    segments_a_prompt: int = 0  # the most of them in one prompt
-
-    @classmethod
-    def of(
-        cls,
-        schedule: Schedule,
-        prompt: int,
-        budget: int,
-        sequences: int = 1,
-        tokens: int | None = None,
-    ) -> "Workload":
-        return cls.to_score([schedule], prompt, sequences, tokens)._replace(
-            budget=budget, slots=schedule.slots, reply_steps=len(schedule.reply_steps)
-        )
-
-    @classmethod
-    def to_score(
-        cls,
-        schedules: Sequence[Schedule],
-        longest: int,
-        sequences: int = 1,
-        tokens: int | None = None,
-    ) -> "Workload":
-        steps = max(len(each.steps) for each in schedules)
-        slots, forked = max(count_slots(each.steps) for each in schedules), len(schedules) > 1
-        if forked:  # the plain model runs too
-            slots = max(slots, schedules[0].num_layers)
-        return cls(steps, slots, longest, sequences, tokens, forked=forked)
-
-    def sharing(self, segments: Collection[Sequence[Hashable]]) -> "Workload":
-        """Given the segments that each prompt shares with others."""
-        distinct = len({each for own in segments for each in own})
-        return self._replace(shared_segments=distinct, segments_a_prompt=max(map(len, segments)))
-
-    @property
-    def pages(self) -> int:
-        """Of one sequence that spends its budget."""
-        return pages_for(self.prompt + self.budget - 1) if self.budget > 1 else 0
-
-    def most_pages(self, rows: int) -> int:
-        """With so many, no request waits or is preempted. A shared segment may part-fill one."""
-        extra = min(self.shared_segments, rows * self.segments_a_prompt)
-        return rows * self.pages + extra if self.pages else 0
 
 
 class Need(NamedTuple):
@@ -142,7 +85,12 @@ class Footprint:
         if (limits := self.within(workload._replace(sequences=many), None, free)) is None:
             return 0
         claim = min(workload.pages, pages_for(workload.prompt + LOOKAHEAD))
-        return limits.replicas * min(limits.rows, limits.pages // claim if claim else limits.rows)
+        held = [
+            min(claim, pages_for(pool.window + LOOKAHEAD) + 1) if pool.window else claim
+            for pool in limits.pools
+        ]
+        room = (pool.pages // each for pool, each in zip(limits.pools, held, strict=True) if each)
+        return limits.replicas * min([limits.rows, *room])
 
     def unlimited(self, workload: Workload, batch_size: int | None) -> Limits:
         """The limits if there is memory for every reply to spend its budget."""
@@ -166,31 +114,39 @@ class Footprint:
         unrolled = placement.layout == "separate" and backend.unrolls(
             workload.reply_steps, layers, workload.budget, bool(placement.quantize)
         )
-        slots = workload.slots if unrolled else backend.cache_slots(workload.slots, layers)
+        slots, sliding = len(workload.slot_layers), self._sliding(workload)
+        slots = slots if unrolled or sliding else backend.cache_slots(slots, layers)
+        if (
+            workload.prompt
+            <= (placement.config.long_after or 0)
+            < workload.prompt + workload.budget
+        ):
+            limits = replace(limits, longest=workload.prompt + workload.budget)
         pages = workload.most_pages(rows)
-        limits = replace(limits, rows=rows, slots=slots, unrolled=unrolled)
+        limits = replace(limits, rows=rows, slots=slots, unrolled=unrolled, sliding=sliding)
         return replace(limits, pages=limits.coarse(pages) if limits.skips and pages else pages)
 
     def need(self, workload: Workload, limits: Limits) -> Need:
         """The peak over a job that comes to use all its pages."""
-        longest, chunk = workload.prompt, limits.chunk
+        longest, chunk = max(workload.prompt, limits.longest), limits.chunk
         if limits.pages < workload.most_pages(limits.rows) and limits.rows > 1:
-            longest += workload.budget
+            longest = workload.prompt + workload.budget
         room = replace(limits, longest=longest).path_capacity
         *shorter_paths, path = sorted({room(longest >> n) for n in range(longest.bit_length())})
         a_token = self._cache_bytes(limits.prefill_slots, 1)
         prefilled = a_token * (chunk + path)
         shorter = a_token * (chunk + shorter_paths[-1]) if shorter_paths else 0  # as it grows
         kept = workload.forked * max(FORKED_CHUNKS * chunk, longest) * self._stream_bytes
-        pool = self._cache_bytes(limits.slots, limits.pages * PAGE)
+        pools = [self._cache_bytes(len(each.slots), each.pages * PAGE) for each in limits.pools]
         stages = [shorter, self._prefill_bytes(chunk, chunk + path), self._head_bytes(limits.reads)]
         if limits.pages:
             at_first = limits.rows * pages_for(workload.prompt + LOOKAHEAD)
-            stages += [pool // 2 if 2 * at_first <= limits.pages else 0]
+            stages += [max(pools) // 2 if 2 * at_first <= limits.pages else 0]
             stages += [self._decoding_bytes(limits)]
         pages = min(limits.pages, workload.most_pages(limits.rows))
-        cache = self._cache_bytes(workload.slots, pages * PAGE)
-        return Need(cache, prefilled + kept + pool + max(stages) - cache)
+        used = replace(limits, pages=pages, slots=len(workload.slot_layers)).pools
+        cache = sum(self._cache_bytes(len(each.slots), each.pages * PAGE) for each in used)
+        return Need(cache, prefilled + kept + sum(pools) + max(stages) - cache)
 
     def training_tokens(self, schedule: Schedule, longest: int) -> int:
         """The most tokens that a replica takes in one pass with a gradient."""
@@ -211,6 +167,20 @@ class Footprint:
             )
         most = longest + _TRAINED_CHUNKS * backend.chunk_sizes()[-1]
         return max(longest, _largest(most, need, _SHARE * free))
+
+    def _sliding(self, workload: Workload) -> Sliding | None:
+        """Their pool is sized for replies that spend the budget, with more room for short ones."""
+
+        def row_pages(window: int) -> int:  # a window, and each shared segment, may part-fill one
+            return pages_for(window + LOOKAHEAD) + 1 + workload.segments_a_prompt
+
+        windows = enumerate(map(self.placement.window, workload.slot_layers))
+        short = {slot: each for slot, each in windows if each and row_pages(each) < workload.pages}
+        if not short:
+            return None
+        pages = row_pages(window := max(short.values()))
+        share = max(pages / workload.pages, 1 - len(short) / len(workload.slot_layers))
+        return Sliding(tuple(short), window, pages, share)
 
     @property
     def _stream_bytes(self) -> int:
@@ -255,7 +225,7 @@ class Footprint:
         return self._layer_bytes(tokens, 6 * self._heads * q_size * k_size) + self._copied_layer()
 
     def _decoding_bytes(self, limits: Limits) -> int:
-        pages = backend.pages_at_once(limits.rows) if limits.skips else limits.pages
+        pages = backend.pages_at_once(limits.rows) if limits.skips else limits.pools[0].pages
         attention = 8 * self._heads * pages * PAGE
         attention += 0 if limits.unrolled else self._cache_bytes(1, pages * PAGE)
         layer = self._layer_bytes(limits.rows, attention) + self._copied_layer()

@@ -3,9 +3,12 @@
 It has no JAX in it. A *replica* is one index of the mesh's data axis, with a KV cache of its own.
 """
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 PAGE = 64  # the tokens in a page of the KV cache
+NOWHERE = 2**30  # a cache position past any capacity, so that a write to it is dropped
 PAGE_READERS = 8  # the rows that attend to a shared page in one matmul
 LOOKAHEAD = 128  # the new tokens that there must be room for, before another request is admitted
 _REPAYS_COMPILING = 1500  # the rows times steps that a smaller batch must be able to save
@@ -36,6 +39,23 @@ def geometric(size: int, first: int, ratio: int) -> int:
     return first
 
 
+class Sliding(NamedTuple):
+    """The slots whose window is shorter than a sequence, so that decoding can drop old pages."""
+
+    slots: tuple[int, ...]
+    window: int
+    row_pages: int  # the most that one request holds
+    share: float  # the pages of their pool, for each page of the other slots' pool
+
+
+class Pool(NamedTuple):
+    """A KV cache of pages for decoding."""
+
+    slots: tuple[int, ...]  # the slot of the prefill's cache that each of its own continues
+    pages: int  # the most
+    window: int | None = None
+
+
 @dataclass(frozen=True)
 class Limits:
     """From `Footprint.limits`. Every size is that of one replica."""
@@ -50,6 +70,18 @@ class Limits:
     # Whether attention skips the empty part of a cache. A CPU's does, so there sizes can be coarse.
     skips: bool = False
     unrolled: bool = False  # whether the decoding program has code for every step
+    sliding: Sliding | None = None
+
+    @property
+    def pools(self) -> list[Pool]:
+        """One for the slots that keep every token, and one for those that keep a window."""
+        if self.sliding is None:
+            return [Pool(tuple(range(self.slots)), self.pages)]
+        slots, window, row_pages, share = self.sliding
+        pages = max(row_pages, math.ceil(share * self.pages))
+        pages = min(pages, self.pages, self.rows * row_pages)
+        others = tuple(slot for slot in range(self.slots) if slot not in slots)
+        return [Pool(others, self.pages)] * bool(others) + [Pool(slots, pages, window)]
 
     @property
     def steps(self) -> int:
@@ -72,15 +104,15 @@ class Limits:
         """A power of two, with at least four pages a row, which short and long prompts share."""
         return geometric(max(pages, 4 * self.rows), 16, 2)
 
-    def pool_size(self, needed: int, current: int) -> int:
+    def pool_size(self, needed: int, current: int, most: int) -> int:
         """The pages of a cache that has `current`, and must hold `needed`.
 
-        It is at most half the limit until it takes all of it, which bounds the cost of the copy.
+        It is at most half of `most` until it takes all of that, which bounds the cost of the copy.
         """
         if needed <= current:
             return current
         size = self.coarse(needed) if self.skips else bucket(max(needed, 2 * current))
-        return size if 2 * size <= self.pages else self.pages
+        return size if 2 * size <= most else most
 
     def batch_rows(self, live: int, current: int, tokens_left: int) -> int:
         """The rows of the next decoding program: the limit, halved as often as `live` allows.

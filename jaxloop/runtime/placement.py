@@ -15,6 +15,7 @@ from jaxloop.errors import InputError
 from jaxloop.model.block import Block
 from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
+from jaxloop.model.layouts import attention_specs
 from jaxloop.model.parameters import Parameter, abstract_model, parameters
 from jaxloop.runtime import backend
 from jaxloop.runtime.sharding import (
@@ -40,10 +41,13 @@ class Placement:
     layout: str = "stacked"
     quantize: str | None = None
     block: type[Block] = Block
+    own_windows: tuple[int | None, ...] = ()  # of a model's layers, which may differ from `config`
 
     @classmethod
     def of(cls, model: Model) -> Placement:
-        return cls(model.config, model.dtype, model.mesh, model.layout, model.quantize)
+        specs = attention_specs(model.layers, model.config.num_layers)
+        chosen = model.dtype, model.mesh, model.layout, model.quantize
+        return cls(model.config, *chosen, own_windows=tuple(each.window for each in specs))
 
     @classmethod
     def unplaced(
@@ -98,6 +102,11 @@ class Placement:
     @property
     def parameters(self) -> tuple[Parameter, ...]:
         return parameters(self.config, self.dtype.name, self.quantize, self.block)
+
+    def window(self, layer: int) -> int | None:
+        if self.own_windows:
+            return self.own_windows[layer]
+        return self.config.sliding_window if layer in self.config.sliding_layers else None
 
     def abstract_model(self) -> Model:
         return abstract_model(self.config, self.dtype.name, self.quantize, self.block)

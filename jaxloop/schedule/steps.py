@@ -9,7 +9,7 @@ class Step(NamedTuple):
     """With its defaults, a layer as the plain model runs it.
 
     A *unit* is a layer or block that is repeated, and a *pass* is one run through it. The fields
-    from `starts_unit` on are set only in units that do something between their passes.
+    from `starts_unit` to `anchor` are set only in units that do something between their passes.
     """
 
     layer: int
@@ -24,6 +24,7 @@ class Step(NamedTuple):
     step_size: float = 1.0  # @step, at the end of every pass
     halt: float = 0.0  # @halt, at the end of every pass but the first
     anchor: float = 0.0  # @anchor, at the end of the last pass
+    pool: int = 0  # set only for decoding: the pool of pages that has its `slot`
 
     @property
     def prompt_only(self) -> bool:

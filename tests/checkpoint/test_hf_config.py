@@ -111,7 +111,7 @@ def test_keys_are_resolved_as_transformers_does(tmp_path, changes, removed):
 def test_scaled_rope_has_transformers_frequencies(tmp_path, rope, context):
     ours = read(tmp_path, {"rope_scaling": rope})
     theirs = Qwen2RotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
-    speeds, size = frequencies(ours.head_dim, ours.rope_theta, ours.rope_scaling)
+    speeds, size, _ = frequencies(ours.head_dim, ours.rope_theta, ours.rope_scaling)
     assert speeds == pytest.approx(theirs.inv_freq.tolist(), rel=1e-5, abs=0)
     assert (size, ours.context_length) == (pytest.approx(theirs.attention_scaling), context)
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxloop.generation.likelihood import Text, Tree
-from jaxloop.generation.prefix_tree import NOWHERE, depth_first
+from jaxloop.generation.prefix_tree import depth_first, marked
 from jaxloop.generation.scheduler import SHORTEST_SHARED, Scheduler, Stopping
-from jaxloop.runtime.footprint import Workload
-from jaxloop.runtime.limits import PAGE, Limits, pages_for
+from jaxloop.runtime.limits import LOOKAHEAD, NOWHERE, PAGE, Limits, Sliding, pages_for
+from jaxloop.runtime.workload import Workload
 
 STOP = 0
 
@@ -25,21 +25,22 @@ def following(history, request, number, stop_rate):
 
 
 class Simulated:
-    """Each cache position holds a token and its position id, and each reader checks its own."""
+    """A cache position holds a position id, a token and its RoPE, which each reader checks."""
 
-    def __init__(self, limits, stop_rate=0):
+    def __init__(self, limits, stop_rate=0, long_after=None):
         self.limits, self.stop_rate, self.prefilled = limits, stop_rate, 0
         self.cache = [{} for _ in range(limits.replicas)]
-        self.pages = [{} for _ in range(limits.replicas)]
+        self.pools = [[{} for _ in range(limits.replicas)] for _ in limits.pools]
+        self.long_after = long_after or 10**9
 
     def read(self, chunk):
         size = chunk.ids.shape[1]
         assert size == self.limits.chunk
-        for cache, (ids, position_ids, _, ends, moves) in zip(
+        for cache, (ids, position_ids, _, ends, moves, is_long) in zip(
             self.cache, zip(*chunk, strict=True), strict=True
         ):
             cache |= {to: cache[at] for at, to in enumerate(moves.tolist()) if to != NOWHERE}
-            cache |= dict(enumerate(zip(position_ids.tolist(), ids.tolist(), strict=True)))
+            cache |= dict(enumerate(zip(position_ids.tolist(), ids.tolist(), is_long, strict=True)))
             for at in [at for at in cache if at >= len(ends)]:
                 del cache[at]
             self.prefilled += np.count_nonzero(ends[:size])
@@ -48,7 +49,7 @@ class Simulated:
         size, ends = chunk.ids.shape[1], chunk.ends[replica]
         seen = [key for key in np.flatnonzero(query < ends) if key <= query or key >= size]
         assert all(self.cache[replica][key][0] == key - size for key in seen if key >= size)
-        return in_order(self.cache[replica][key] for key in seen)
+        return self.in_order([self.cache[replica][key] for key in seen])
 
     def prefill(self, chunk, draws):
         self.read(chunk)
@@ -59,39 +60,55 @@ class Simulated:
                 tokens[replica, at] = following(history, *which, self.stop_rate)
         return tokens, np.ones_like(chunk.ends)
 
-    def insert(self, copies, pages):
-        assert pages <= self.limits.pages
-        for cache, stored, (sources, targets) in zip(self.cache, self.pages, copies, strict=True):
-            assert (targets < pages * PAGE).all()
-            stored |= dict(zip(targets.tolist(), map(cache.__getitem__, sources), strict=True))
+    def insert(self, pool, copies, pages):
+        assert pages <= self.limits.pools[pool].pages
+        for cache, stored, (sources, to) in zip(self.cache, self.pools[pool], copies, strict=True):
+            assert (to < pages * PAGE).all()
+            stored |= dict(zip(to.tolist(), map(cache.__getitem__, sources), strict=True))
 
     def decode(self, batches, rows, pages, steps):
-        assert (rows <= self.limits.rows, pages <= self.limits.pages) == (True, True)
+        assert rows <= self.limits.rows
+        assert all(size <= pool.pages for size, pool in zip(pages, self.limits.pools, strict=True))
         tokens = np.zeros((len(batches), rows, steps), int)
-        for replica, (live, private, shared) in enumerate(batches):
-            stored = self.pages[replica]
-            assert all(read.page < pages for read in private + shared)
-            for at, (request, number, token, position_id, writes) in enumerate(live):
-                stored[writes[0]] = position_id, token
-                history = in_order(
-                    stored[read.page * PAGE + offset]
-                    for read in private + shared
-                    if at in read.rows
-                    for offset in range(
-                        min(read.stop, position_id + 1, read.start + PAGE) - read.start
-                    )
+        for replica, (live, uses) in enumerate(batches):
+            for size, use in zip(pages, uses, strict=True):
+                assert all(read.page < size for read in use.private + use.shared)
+            for at, (request, number, token, position_id) in enumerate(live):
+                whole, *windows = (
+                    self.seen(pool, replica, at, use, position_id, token)
+                    for pool, use in enumerate(uses)
                 )
+                history = self.in_order(whole)
+                assert all(each == whole[-self.limits.sliding.window :] for each in windows)
                 for step in range(steps):
-                    stored[writes[step]] = position_id + step, history[-1]
+                    is_long = position_id + step >= self.long_after
+                    assert is_long == whole[0][2]
+                    for pool, use in zip(self.pools, uses, strict=True):
+                        pool[replica][use.writes[at][step]] = (
+                            position_id + step,
+                            history[-1],
+                            is_long,
+                        )
                     history.append(following(history, request, number + step, self.stop_rate))
                 tokens[replica, at] = history[-steps:]
         return tokens, np.ones_like(tokens)
 
+    def seen(self, pool, replica, row, use, position_id, token):
+        stored, window = self.pools[pool][replica], self.limits.pools[pool].window or 10**9
+        stored[use.writes[row][0]] = position_id, token, position_id >= self.long_after
+        return sorted(
+            stored[read.page * PAGE + at - read.start]
+            for read in use.private + use.shared
+            if row in read.rows
+            for at in range(read.start, min(read.stop, position_id + 1, read.start + PAGE))
+            if position_id - at < window
+        )
 
-def in_order(keys):
-    position_ids, tokens = zip(*sorted(keys), strict=True)
-    assert position_ids == tuple(range(len(tokens)))
-    return list(tokens)
+    def in_order(self, keys):
+        position_ids, tokens, are_long = zip(*sorted(keys), strict=True)
+        assert position_ids == tuple(range(len(tokens)))
+        assert set(are_long) == {len(tokens) > self.long_after}
+        return list(tokens)
 
 
 @st.composite
@@ -116,15 +133,21 @@ SIZES = {"replicas": st.integers(1, 3), "chunk": st.sampled_from([8, 32, 128])}
     rows=st.sampled_from([1, 2, 6, 12]),
     spare=st.sampled_from([0, 2, 7, 100]),
     skips=st.booleans(),
+    window=st.sampled_from([None, 1, 5, 64, 100]),
+    long_after=st.sampled_from([None, None, 64, 99]),
     **SIZES,
 )
 def test_every_request_ends_once_with_its_own_reply_within_the_limits(
-    prompts, budget, stop_rate, rows, spare, skips, replicas, chunk
+    prompts, budget, stop_rate, rows, spare, skips, window, long_after, replicas, chunk
 ):
     longest = max(map(len, prompts)) + budget - 1
-    limits = Limits(replicas, chunk, longest, 1, rows, pages_for(longest) + spare, 1, skips)
-    order, device = depth_first(prompts, SHORTEST_SHARED), Simulated(limits, stop_rate)
-    groups = Scheduler(prompts, order, Stopping(budget, {STOP}), limits, device).run()
+    given = [marked(each, long_after) for each in prompts]
+    order, pages = depth_first(given, SHORTEST_SHARED), pages_for(longest) + spare
+    a_row = window and pages_for(window + LOOKAHEAD) + 1 + max(map(len, order.values()))
+    sliding = window and Sliding((1,), window, a_row, 0.3)
+    limits = Limits(replicas, chunk, longest, 1, rows, pages, 2, skips, sliding=sliding)
+    device = Simulated(limits, stop_rate, long_after)
+    groups = Scheduler(given, order, Stopping(budget, {STOP}), limits, device, long_after).run()
     ended = sorted(pair for group in groups for pair in group.items())
     assert [index for index, _ in ended] == list(range(len(prompts)))
     for index, (ids, extra_passes) in ended:

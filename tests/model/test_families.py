@@ -8,10 +8,13 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import jaxloop
 from convert.to_orbax import to_orbax
 from convert.to_safetensors import to_safetensors
+from jaxloop.runtime.limits import PAGE
 from tests import reference
 from tests.checkpoints import OTHER_LAYERS, random_ids, random_prompts
 from tests.eval.folders import write_rows
+from tests.recording import Recorder
 from tests.reference import PATHS, assert_close
+from tests.reference_loops import Looped
 
 LOOP = "path:0:3,5,5,4:8"  # which moves sliding layers to where full ones were
 
@@ -42,7 +45,7 @@ def test_a_shared_prefix_with_padding_after_it(
     weights = {"prepare": reference.rounded_to_int8} if quantize else {}
     theirs = reference.streamed(saved(kind), PATHS[LOOP], **weights)
     ours = loaded(kind, mesh=mesh, layout=layout, quantize=quantize)
-    prompts = [random_ids(270).tolist() + own for own in random_prompts(1, 3, 30)]
+    prompts = [random_ids(330).tolist() + own for own in random_prompts(1, 3, 30)]
     replies = jaxloop.generate(ours, prompts, schedule=LOOP, max_new_tokens=33, stop_ids=())
     reference.assert_greedy(theirs, prompts, replies, 33)
     expected = list(map(reference.log_probability, [theirs] * 3, prompts, replies))
@@ -73,9 +76,42 @@ def test_the_commands_run(cli, saved, tmp_path, kind):
     assert cli("trace", "Hello", *model, "--out=b").code == cli("plan", *model).code == 0
 
 
-def test_longrope_is_refused_past_its_original_context(loaded):
-    with pytest.raises(jaxloop.InputError, match="limit of 512"):
-        jaxloop.generate(loaded("phi3"), random_prompts(500))
+def test_longrope_changes_all_of_a_sequence_that_passes_the_original_context(saved, loaded):
+    ours, theirs, ids = loaded("phi3"), reference.load(saved("phi3")), random_ids(520).tolist()
+    prompts = [ids[:length] for length in (100, 509, 512, 513, 520)]
+    replies = jaxloop.generate(ours, prompts, max_new_tokens=7, stop_ids=())
+    for prompt, reply in zip(prompts, replies, strict=True):
+        each = (reference.logits(theirs, [prompt + reply[:n]])[0, -1].argmax() for n in range(7))
+        assert reply == list(each)
+    expected = [theirs(torch.tensor([each])).logits[0, -1].log_softmax(-1)[7] for each in prompts]
+    assert_close(jaxloop.score(ours, prompts, [[7]] * 5), expected)
+    logits = ours([ids, ids], np.arange(520) < [[512], [513]])
+    for row, length in enumerate((512, 513)):
+        assert_close(logits[row, :length], reference.logits(theirs, [ids[:length]])[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "pools"), [("gemma3", {3: 16, 7: 4}), ("mistral-linear", {10: 4})]
+)
+def test_a_sliding_layers_cache_holds_only_its_window(saved, loaded, kind, pools):
+    """`pools` has the pages of each, by its slots. The other slots need 11 for this prompt."""
+    schedule, recorder, prompts = "block:1:3x2", Recorder(), random_prompts(630)
+    theirs = reference.load(saved(kind), [0, 1, 2, 1, 2, 3, 4, 5, 6, 7])
+    settings = {"max_new_tokens": 70, "stop_ids": (), "stopwatch": recorder}
+    replies = jaxloop.generate(loaded(kind), prompts, schedule=schedule, **settings)
+    reference.assert_greedy(theirs, prompts, replies, 70)
+    caches = recorder.named("decode")[-1].result.cache
+    assert {each.slots: each.capacity // PAGE for each in caches} == pools
+
+
+def test_reused_keys_come_from_their_own_pool(saved, loaded):
+    theirs, prompts = (
+        Looped(saved("gemma2"), {(0, 1): {"passes": 2, "cache": "first"}}),
+        random_prompts(330),
+    )
+    settings = {"schedule": "layer:0:1x2@cache=first", "max_new_tokens": 8, "stop_ids": ()}
+    replies = jaxloop.generate(loaded("gemma2"), prompts, **settings)
+    reference.assert_greedy(theirs.model, prompts, replies, 8)
 
 
 def test_gemma_3s_text_model_from_inside_a_multimodal_checkpoint(saved, tmp_path, caplog):

@@ -210,7 +210,7 @@ def test_reused_keys_need_the_plain_models_cache_and_no_copy_of_it(tmp_path):
     jaxloop.generate(
         model, random_prompts(*[104] * 8), schedule=schedule, max_new_tokens=2, stopwatch=recorder
     )
-    assert recorder.named("decode")[0].result.cache.slots == 7  # as the plain model's on a CPU
+    assert recorder.named("decode")[0].result.cache[0].slots == 7  # as the plain model's on a CPU
     for call in (*recorder.named("prefill"), *recorder.named("decode")):
         assert_cache_stays_in_place(call)
 
