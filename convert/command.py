@@ -40,8 +40,8 @@ def command(
     """Convert safetensors to a self-contained Orbax folder.
 
     The folder holds the weights, config, tokenizer, chat template and stop ids, and loads on any
-    mesh. Each layer is read back and compared with the source. An interrupted conversion is marked
-    as such, and the same command starts it again; nothing else is ever overwritten.
+    mesh. Each layer is read back and compared with the source. The same command carries on an
+    interrupted conversion; nothing else is ever overwritten.
 
     Converting is optional: --model also takes a hub id or a Hugging Face folder.
     """

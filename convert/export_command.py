@@ -21,8 +21,8 @@ def command(
 
     Its layers are copied out, so transformers loads it with no custom code. @scale and learned
     scales are folded into the weights; a span's other options cannot be. The folder also gets the
-    recipe for mergekit. Nothing is overwritten, and the same command starts an interrupted export
-    again.
+    recipe for mergekit. Nothing is overwritten, and the same command carries on an interrupted
+    export.
     """
     loop = flags.one_loop(loops)
     stay_on_the_cpu()

@@ -5,10 +5,9 @@ from typing import Any
 
 import yaml
 
+from jaxloop.checkpoint import manifest
 from jaxloop.checkpoint.families.gemma import Gemma3WithVision
 from jaxloop.checkpoint.hf_config import family_of
-from jaxloop.checkpoint.loading import identify
-from jaxloop.checkpoint.manifest import WITH_ADAPTER, is_converted
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.model.config import Config
@@ -17,12 +16,14 @@ from jaxloop.schedule import Schedule
 logger = logging.getLogger(__name__)
 
 
-def recipe(schedule: Schedule, found: Source, config: Config, dtype: str) -> str | None:
+def recipe(
+    schedule: Schedule, found: Source, source: manifest.Identity, config: Config, dtype: str
+) -> str | None:
     """A slice for each run of consecutive layers that have the same scales."""
-    source = identify(found)
-    is_renamed = not is_converted(found.folder) and SafetensorsStore(found).is_renamed
+    converted = manifest.read(found.folder) if manifest.is_converted(found.folder) else None
+    is_renamed = not converted and SafetensorsStore(found).is_renamed
     obstacles = {
-        "merges an adapter": WITH_ADAPTER in source.name,
+        "merges an adapter": found.adapter or (converted and converted.adapter),
         "scales norms that add one to their weights": config.norms_add_one and schedule.scaled,
         "leaves out a vision tower": isinstance(family_of(found), Gemma3WithVision),
         "has experts": config.num_experts is not None,

@@ -17,7 +17,8 @@ from jaxloop.checkpoint.destination import (
     require_room_in,
 )
 from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.loading import identify, open_store
+from jaxloop.checkpoint.identity import WEIGHTS, identify, weight_digests
+from jaxloop.checkpoint.loading import open_store
 from jaxloop.checkpoint.orbax_store import OrbaxStore, named_parts, save_part
 from jaxloop.checkpoint.source import DESCRIPTION, Source
 from jaxloop.checkpoint.store import Contents, Store, stored_bytes
@@ -72,17 +73,21 @@ def to_orbax(
     require_room_in(folder, stored_bytes(store, contents.tensors, stored_dtype))
 
     total = stored_bytes(store, contents.tensors)
-    with filling(folder), byte_progress("Converting", total) as advance:
+    identity, digest = identify(found, stored_dtype), weight_digests(found)[WEIGHTS]
+    job = [identity.fingerprint, digest, config.as_json(), str(stored_dtype)]
+    with filling(folder, job) as progress, byte_progress("Converting", total) as advance:
         logger.info("Converting %s (%d layers) into %s", found.name, config.num_layers, folder)
         files = copy_files(found, folder, DESCRIPTION)
         parts: dict[str, str] = {}
         for part, names in named_parts(contents).items():
-            digests = _write_part(store, list(names), folder, part, stored_dtype)
-            _verify_part(digests, folder, part)
+            if (path := f"{manifest.WEIGHTS}/{part}") not in progress.done:
+                digests = _write_part(store, list(names), folder, part, stored_dtype)
+                _verify_part(digests, folder, part)
+                progress.add(path)
             parts |= dict.fromkeys(names, part)
             advance(stored_bytes(store, names))
-        identity, sizes = identify(found, stored_dtype), manifest.weight_sizes(folder)
-        manifest.write(folder, manifest.Manifest(identity, files, sizes, parts))
+        sizes, merged = manifest.weight_sizes(folder), found.adapter.name if found.adapter else None
+        manifest.write(folder, manifest.Manifest(identity, files, sizes, parts, digest, merged))
 
 
 def _write_part(

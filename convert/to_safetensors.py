@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,9 @@ from jaxloop.checkpoint.destination import (
 )
 from jaxloop.checkpoint.fused import joined
 from jaxloop.checkpoint.hf_config import deepened, family_of, read_config
+from jaxloop.checkpoint.identity import identify, weight_digests
 from jaxloop.checkpoint.loading import open_store
-from jaxloop.checkpoint.safetensors_store import write_shards
+from jaxloop.checkpoint.safetensors_store import shard_names, write_index, write_shard
 from jaxloop.checkpoint.source import CONFIG, DESCRIPTION, Source
 from jaxloop.checkpoint.store import Contents, Store, stored_bytes, tensor_name
 from jaxloop.errors import InputError
@@ -90,12 +90,19 @@ def to_safetensors(
         logger.warning("A scaled matrix is stored in float32 where its own dtype would round it.")
 
     total = stored_bytes(store, (copy.source for copy in copies))
-    with filling(folder), byte_progress("Exporting", total) as advance:
-        tensors = (joined(each, family) for each in _tensors(store, shards, wanted, advance))
-        write_shards(folder, tensors, len(shards))
+    identity, names = identify(found), shard_names(len(shards))
+    job = [identity.fingerprint, weight_digests(found), config.as_json(), str(parsed), str(wanted)]
+    with filling(folder, job) as progress, byte_progress("Exporting", total) as advance:
+        for name, shard in zip(names, shards, strict=True):
+            if name not in progress.done:
+                tensors = {c.name: _folded(store.read_whole(c.source), c, wanted) for c in shard}
+                write_shard(folder / name, joined(tensors, family))
+                progress.add(name)
+            advance(stored_bytes(store, (copy.source for copy in shard)))
+        write_index(folder, names)
         copy_files(found, folder, (name for name in DESCRIPTION if name != CONFIG))
         stored = wanted or store.tensors[copies[0].source].dtype
-        if recipe := mergekit.recipe(parsed, found, config, stored.name):
+        if recipe := mergekit.recipe(parsed, found, identity, config, stored.name):
             write_whole(folder / RECIPE, recipe.encode())
         # Last, because without it nothing takes the folder for a model.
         write_json(
@@ -126,18 +133,13 @@ def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_
     return [first, *steps, *last]
 
 
-def _tensors(
-    store: Store, shards: list[list[_Copy]], dtype: np.dtype | None, advance: Callable[[int], None]
-) -> Iterator[dict[str, np.ndarray]]:
-    for shard in shards:
-        yield {copy.name: _folded(store.read_whole(copy.source), copy, dtype) for copy in shard}
-        advance(stored_bytes(store, (copy.source for copy in shard)))
-
-
 def _folded(tensor: np.ndarray, copy: _Copy, dtype: np.dtype | None) -> np.ndarray:
     if copy.scale != 1:
-        exact = tensor.astype(np.float32) * np.float32(copy.scale)
-        exact += np.float32(copy.scale - 1) if copy.adds_one else 0
-        narrow = exact.astype(tensor.dtype)
+        with np.errstate(all="ignore"):
+            exact = tensor.astype(np.float32) * np.float32(copy.scale)
+            exact += np.float32(copy.scale - 1) if copy.adds_one else 0
+            narrow = exact.astype(tensor.dtype)
+        if not np.isfinite(exact).all():
+            raise InputError(f"The tensor {copy.source} times {copy.scale:g} is not finite.")
         tensor = narrow if np.array_equal(narrow, exact) else exact
     return np.ascontiguousarray(tensor, dtype)

@@ -124,7 +124,7 @@ class Experiment:
         else:
             from eval.runs.answering import OwnAnswerer
 
-            chat = Chat(source.tokenizer, raw=raw)
+            chat = Chat(source.tokenizer, raw=raw, context=config.context_length)
             answerer = OwnAnswerer(Prompts(task, chat, templates), config, budgets, stops, voting)
             answerer.warn_of_handicaps(resolved)
         return cls(task, source, config, chat, answerer, voting).of(resolved)
@@ -160,6 +160,7 @@ class Experiment:
             **self.task.settings,
             **described(cell.method for cell in self.cells),
             "tokenizer": self.chat.fingerprint,
+            "digests": self.chat.digests,
             **self.answerer.settings,
             "budgets": {f"{c.method.style}, length {c.length}": c.budget for c in self.cells},
             "voting": self.voting._asdict(),

@@ -17,6 +17,7 @@ from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.defaults import DEFAULT_LOOP
 from jaxloop.errors import InputError, require_list
+from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.model.forward import chosen_experts, head
 from jaxloop.model.step_table import StepTable
 from jaxloop.runtime.hosts import to_host
@@ -94,6 +95,8 @@ def _traced(model: Model, chat: Chat, ids: list[int], schedule: Schedule) -> Tra
     hidden = model.hidden_states(np.array([ids]), schedule=schedule)
     with on_mesh(model.mesh):
         states, (chances, likeliest) = to_host(_last_token(model, hidden))
+    if not np.isfinite(chances[-1]).all():
+        refuse_if_plain(model, schedule, ids, "this prompt")
     states = np.where(np.isfinite(states), states, np.nan).astype(float)
     norm, latest, drift = np.linalg.norm(states, axis=1), dict[int, int](), list[Any]([np.nan])
     for at, layer in enumerate(schedule.path, 1):

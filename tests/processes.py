@@ -4,6 +4,14 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+# Past this limit the kernel writes a part and then fails, as it does on a full disk.
+LIMITED = """
+import resource, sys
+from jaxloop.commands.main import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv.pop()),) * 2)
+main()
+"""
+
 
 def python(*arguments, cwd=Path(__file__).parents[1]):
     """Runs a fresh interpreter, which must succeed, and returns its standard output."""

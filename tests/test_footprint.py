@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from benchmarks.shapes import SHAPES
 from jaxloop import InputError, Schedule
 from jaxloop.model.cost import Cost
 from jaxloop.model.parameters import parameters
+from jaxloop.runtime import backend
 from jaxloop.runtime.footprint import Footprint
 from jaxloop.runtime.limits import PAGE
 from jaxloop.runtime.placement import Placement
@@ -164,3 +166,42 @@ def test_the_plan_of_those_loops_is_near_the_compilers_analysis(option):
     placement = Placement(config, np.dtype("float32"), device_mesh("model=4", config))
     schedule = Schedule.parse(f"block:4:24x4{option}", config.num_layers)
     assert_planned(placement, schedule, 64, 192, 300)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A stand-in for the attached device."""
+    client, stats = SimpleNamespace(platform_version="cuda 13"), {"bytes_in_use": 0}
+    device = SimpleNamespace(platform="gpu", client=client, compute_capability="9.0", stats=stats)
+    device.memory_stats = lambda: device.stats
+    monkeypatch.setattr(jax, "local_devices", lambda *_: [device])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    return device
+
+
+def test_a_gpu_before_ampere_is_planned_with_widened_weights_and_a_notice(gpu, caplog):
+    footprint, needs = Footprint(Placement(SHAPES["7B"], BFLOAT16, layout="separate")), {}
+    workload = Workload.of(LOOPED, 192, 16)
+    for gpu.compute_capability in ("8.0", "7.5"):
+        assert not caplog.text
+        backend.tell_of_doubts(BFLOAT16)
+        needs[gpu.compute_capability] = footprint.need(workload, footprint.unlimited(workload, 1))
+    assert "older than Ampere" in caplog.text
+    assert needs["7.5"].working - needs["8.0"].working > 4 * 152_064 * 3584  # the head
+
+
+def test_a_gpu_with_no_memory_figures_is_not_given_the_hosts(gpu, monkeypatch, caplog):
+    gpu.stats = None
+    monkeypatch.delattr("psutil.virtual_memory")
+    backend.tell_of_doubts(BFLOAT16)
+    assert Footprint(Placement(SHAPES["7B"], BFLOAT16)).limits(Workload.of(LOOPED, 192, 16)).rows
+    assert "reports no memory figures" in caplog.text
+
+
+def test_a_refusal_on_a_gpu_names_the_share_that_jax_takes(gpu):
+    gpu.stats["bytes_limit"] = 10**6
+    footprint = Footprint(Placement(SHAPES["7B"], BFLOAT16))
+    with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
+        footprint.limits(Workload.of(LOOPED, 192, 16))
+    with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
+        footprint.training_tokens(LOOPED, 192)

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import jax
 import pytest
@@ -67,8 +68,8 @@ def test_the_model_axis_across_hosts_which_read_only_their_own_shards(cli, sourc
     assert (code0, code1) == (0, 0), err
     expected = alone(cli, source, tmp_path, "--quantize", "int8")
     assert (tmp_path / "host0/run/records.jsonl").read_bytes() == expected
-    assert ("constant" in table, "constant" in reads) == (True, False)
-    assert [line for line in reads.splitlines() if line.startswith("read")] == ["read 0.5"] * 12
+    assert ("constant" in table, "Gloo" in table) == (True, False)
+    assert reads.splitlines() == ["read 0.5"] * 12
     assert not list((tmp_path / "host1").iterdir())
 
 
@@ -185,7 +186,7 @@ def test_the_library_across_hosts_after_one_has_converted(source, tmp_path):
     with two_hosts(tmp_path, [source], [source], program=LIBRARY) as processes:
         for code, out, err in map(ended, processes):
             assert code == 0, err
-            results, refusal = (line for line in out.splitlines() if "[Gloo]" not in line)
+            results, refusal = out.splitlines()
             chosen, (score,) = json.loads(results)
             assert chosen == reference.logits(theirs, ids).argmax(-1).tolist()
             assert score == pytest.approx(expected, rel=1e-4)
@@ -214,3 +215,25 @@ def test_a_port_in_use_is_refused(cli):
         address = f"127.0.0.1:{used.getsockname()[1]}"
         result = cli("count", "--coordinator", address, "--num-processes", 2, "--process-id", 0)
     assert (result.code, f"cannot listen on {address}" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("host", "resolved", "listens"),
+    [
+        ("node0", "127.0.1.1", "0.0.0.0"),
+        ("node0", "192.0.2.7", "node0"),
+        ("localhost", "127.0.0.1", "localhost"),
+    ],
+)
+def test_a_name_that_means_loopback_only_here_is_listened_for_everywhere(
+    monkeypatch, caplog, host, resolved, listens
+):
+    """No socket is opened."""
+    found, initialize = [(socket.AF_INET, 0, 0, "", (resolved, 1234))], Mock(side_effect=ValueError)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
+    monkeypatch.setattr(socket, "create_server", Mock())
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with pytest.raises(InputError), cluster(f"{host}:1234", 2, 0, distributed=False):
+        pass
+    assert initialize.call_args.kwargs["coordinator_bind_address"] == f"{listens}:1234"
+    assert ("no other host can reach" in caplog.text) == (listens != host)

@@ -177,6 +177,7 @@ def test_a_schedule_file_of_version_1(tmp_path):
         ({"schedule": "other.json"}, "cannot read"),
         ({"scales": [[1, 1]]}, "3 pairs"),
         ({"scales": [[1, float("nan")]] * 3}, "finite"),
+        ({"scale": [[1, 1]] * 3}, "its key 'scale' is unknown"),
         ({"scales": 5}, "3 pairs"),
     ],
 )
@@ -265,3 +266,9 @@ def test_a_rule_is_never_silently_left_out(tmp_path):
         schedule.save(tmp_path / "loop.json")
     with pytest.raises(InputError, match="give its function to with_update"):
         Schedule.parse(str(schedule), 8)
+
+
+def test_a_file_without_a_version_is_told_which_key_it_lacks(tmp_path):
+    (tmp_path / "own.json").write_text('{"num_layers": 2, "schedule": "model:x2"}')
+    with pytest.raises(InputError, match='lacks the key "format_version", which is 1'):
+        Schedule.parse(tmp_path / "own.json", 2)

@@ -1,7 +1,9 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 from eval.experiment import Experiment
 from eval.methods import Style
@@ -90,3 +92,35 @@ def test_thinking_is_off_for_an_answer_alone_and_a_templates_date_stands_still(f
     (item,) = experiment.items(4)
     prompts = [experiment.prompt(style, item) for style in (Style.ANSWER, Style.REASON)]
     assert prompts == ["Friday 26 Jul 2024", "Friday 26 Jul 2024<think>"]
+
+
+def test_a_control_token_in_a_message_stays_text_in_a_chat_and_not_in_plain_text(saved):
+    tokenizer, end = load_tokenizer(saved()), "<|im_end|>"
+    chat, spelt = Chat(tokenizer), [id for c in end for id in tokenizer.encode(c)]
+    prompt = chat.prompt(f"a{end}", earlier=[("q", end)])
+    plain = chat.encode(chat.prompt("a~", earlier=[("q", "~")]))
+    assert chat.encode(prompt) == [
+        each for id in plain for each in (spelt if id in tokenizer.encode("~") else [id])
+    ]
+    assert prompt == chat.prompt("a~", earlier=[("q", "~")]).replace("~", end)
+    assert chat.encode_after(prompt, end) == chat.encode_after(chat.prompt("a"), end) == spelt
+    raw = Chat(tokenizer, raw=True)
+    assert raw.encode(raw.prompt(end)) == [258]
+
+
+def test_the_text_around_it_gets_no_space_from_a_sentencepiece_tokenizer():
+    words = {piece: id for id, piece in enumerate(["<s>", "▁", "<", "s", ">", "a"])}
+    backend = Tokenizer(models.BPE(words, []))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    template = "<s>{{ messages[0].content }}"
+    chat = Chat(
+        PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", chat_template=template)
+    )
+    assert chat.encode(chat.prompt("a<s> a")) == [0, 5, 2, 3, 4, 1, 5]
+
+
+def test_a_text_far_past_the_context_is_refused_from_its_first_part(saved):
+    tokenizer = Mock(wraps=load_tokenizer(saved()), added_tokens_decoder={})
+    with pytest.raises(InputError, match=r"9,000,000 characters, would pass .* limit of 2048"):
+        Chat(tokenizer, raw=True, context=2048).encode("ab " * 3_000_000)
+    assert sum(len(call.args[0]) for call in tokenizer.encode.call_args_list) <= 100_000

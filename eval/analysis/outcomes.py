@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     correct_norm: bool | None = None
     reader: int = READER
     mean_passes: float | None = None
+    overflowed: bool = False
 
     @property
     def valid(self) -> bool:
@@ -74,6 +75,7 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
             correct_norm=r.correct_norm,
             reader=r.reader,
             mean_passes=r.mean_passes,
+            overflowed=r.overflowed,
         )
     for length, methods in found.items():
         items = {name: each for outcomes in methods.values() for name, each in outcomes.items()}

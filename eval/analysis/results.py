@@ -101,7 +101,7 @@ class Results(Analysis):
                 outcomes,
                 comparisons,
                 list(folder.read(Timing)),
-                {loss.schedule: loss.nats for loss in folder.read(Loss)},
+                {loss.schedule: loss.value for loss in folder.read(Loss)},
                 _flag(run["settings"]),
                 folder,
                 run,

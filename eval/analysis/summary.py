@@ -37,6 +37,7 @@ class Row:
     acc_norm: float | None = None  # the accuracy when each choice's score is divided by its length
     prose_loss: float | None = None  # in nats a token
     mean_passes: float | None = None  # under @halt
+    overflowed: int = 0  # the items that have no answer for that reason
 
 
 def summarise(
@@ -96,4 +97,5 @@ def summary_row(
         acc_norm=fmean(normalised) if len(normalised) == len(outcomes) else None,
         prose_loss=None if method == CONSTANT else losses.get(schedule_of(method)),
         mean_passes=fmean(passes) if passes else None,
+        overflowed=sum(o.overflowed for o in outcomes),
     )

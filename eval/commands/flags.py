@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from inspect import signature
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
@@ -73,6 +73,8 @@ Stop = Annotated[
 
 @dataclass(frozen=True)
 class ItemOptions:
+    heading: ClassVar = "The task"
+
     lengths: Annotated[
         str | None, _text("N,N", "The sizes of generated items.", "the task's own")
     ] = None
@@ -97,6 +99,8 @@ Separator = Annotated[
 
 @dataclass(frozen=True)
 class TaskOptions:
+    heading: ClassVar = "The task"
+
     task: Annotated[
         str | None,
         Option(
@@ -164,6 +168,8 @@ class TaskOptions:
 
 @dataclass(frozen=True)
 class MethodOptions:
+    heading: ClassVar = "Methods and prompts"
+
     methods: Annotated[
         str | None,
         _text(
@@ -203,6 +209,8 @@ class MethodOptions:
 
 @dataclass(frozen=True)
 class SplitOptions:
+    heading: ClassVar = "The split and the prompts"
+
     heldout: Annotated[
         float, Option(metavar="SHARE", help="The share of the items that the search never sees.")
     ] = 0.5

@@ -122,7 +122,7 @@ class HarnessAnswerer(Answerer):
             chains = [{"reply": r.text, "finish": "length" if r.cut_off else "stop"} for r in own]
             return batch.generated(
                 item,
-                len(prompts[index]),
+                prompts[index],
                 [each.kept for each in own],
                 prompt=self.prompt(Style.ANSWER, item),
                 **chains[0],

@@ -1,5 +1,8 @@
 """A looped model as a back end of lm-evaluation-harness."""
 
+import json
+import logging
+import math
 import os
 import random
 import zlib
@@ -27,12 +30,15 @@ from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat, template_with_fixed_date
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.generating import generate_each
+from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.generation.sampling import Sampler
 from jaxloop.generation.scheduler import Completion
 from jaxloop.generation.scoring import score_each
 from jaxloop.runtime.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.utils.terminal import progress_bar
+
+logger = logging.getLogger(__name__)
 
 NAME = "jaxloop"
 _NO_EFFECT = {"repetition_penalty": 1, "num_beams": 1}
@@ -119,14 +125,17 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         """The harness keys its cache by the request alone, so a cache serves only one model."""
         model, cache = self._model, cache_hook.dbdict
         weights = model.quantize or model.dtype.name
-        name = self._source.name
-        if isinstance(self._source, InMemory):
-            name += f" {self._source.identity(Placement.of(model)).fingerprint}"
-        own = f"{name} as {self._schedule}, in {weights}, to {self.max_length} tokens"
+        own = f"{self._source.name} as {self._schedule}, in {weights}, to {self.max_length} tokens"
         own += "" if self._think_end is None else f", after {self._think_end}"
         if cache and (owner := cache.get(NAME, "another back end")) != own:
             raise InputError(f"That cache holds the results of {owner}. Use another --use_cache.")
-        cache[NAME] = own
+        digests = self._source.digests() | self.chat.digests
+        digests["config"] = json.dumps(self._source.config.as_json())
+        digests["fingerprint"] = self._source.identity(Placement.of(model)).fingerprint
+        for part, digest in digests.items():
+            if cache.get(f"{NAME} {part}", digest) != digest:
+                raise InputError(f"That cache is of a model whose {part} differed. Use a new one.")
+        cache.update({NAME: own} | {f"{NAME} {part}": each for part, each in digests.items()})
         super().set_cache_hook(cache_hook)
 
     @property
@@ -182,11 +191,22 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             ):
                 found = zip(each.log_probabilities[0].tolist(), each.greedy.tolist(), strict=True)
                 for row, result in zip(each.rows, found, strict=True):
+                    if not math.isfinite(result[0]):
+                        self._note_overflow([*starts[row], *ends[row][:-1]])
+                        result = -math.inf, False  # the harness would take a NaN for the likeliest
                     results[row] = result
                     if requests[row][0] is not None:
                         self.cache_hook.add_partial("loglikelihood", requests[row][0], result)
                 advance(len(each.rows))
         return [results[row] for row in range(len(requests))]
+
+    def _note_overflow(self, ids: list[int]) -> None:
+        refuse_if_plain(self._model, self._schedule, ids, "a request")
+        logger.warning(
+            "%s overflows on some requests, whose replies end there or whose log-likelihood is "
+            "-inf. jaxloop eval --task lm-eval:NAME counts them.",
+            self._schedule,
+        )
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         owners, windows, totals = [], [], [0.0] * len(requests)
@@ -207,15 +227,18 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         with progress_bar("Generating", len(requests)) as advance:
             for rows in alike.values():
                 decoding = self.decoding(requests[rows[0]].args[1])
+                prompts = [self.prompt_ids(requests[row].args[0], decoding) for row in rows]
                 for ended in self.replies(
                     self._model,
-                    [self.prompt_ids(requests[row].args[0], decoding) for row in rows],
+                    prompts,
                     decoding,
                     schedule=self._schedule,
                     seed=[self._seed << 32 | row for row in rows],
                     batch_size=self._sequences,
                 ):
-                    for at, (text, _kept, _cut_off) in ended.items():
+                    for at, (text, kept, _cut_off) in ended.items():
+                        if kept.overflowed:
+                            self._note_overflow([*prompts[at], *kept.ids])
                         replies[rows[at]] = text
                         self.cache_hook.add_partial("generate_until", requests[rows[at]].args, text)
                     advance(len(ended))
@@ -255,7 +278,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             text = self._after_thinking(ids, skip_special_tokens=True)
             text = self.tokenizer.decode(ids, skip_special_tokens=True) if text is None else text
             text = postprocess_generated_text(text, decoding.stops, None)
-            return Reply(text, generated._replace(ids=ids[:tokens]), tokens == decoding.budget)
+            return Reply(text, generated.cut(tokens), tokens == decoding.budget)
 
         options |= {
             "sampler": decoding.sampler,

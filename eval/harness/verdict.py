@@ -54,7 +54,7 @@ def print_verdict(
     outcomes = tally(named, {"match": BY_HARNESS})
     for methods in outcomes.values():
         del methods[CONSTANT]  # the harness's samples do not say which choice is right
-    nats = {loss.schedule: loss.nats for loss in losses}
+    nats = {loss.schedule: loss.value for loss in losses}
     nats["none"] = nats[str(base)]
     analysis = Analysis(outcomes, compare(outcomes)[0], [], nats, "--num_fewshot or --gen_kwargs")
     if not analysis.verdicts:

@@ -1,5 +1,6 @@
 """The page of `jaxloop paper`: a section for each part, and the paper's claims beside ours."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -145,7 +146,7 @@ class _Parts:
         for name, schedule in cases.items():
             row, text = rows.get(BASELINE if name == "nothing" else str(schedule)), str(schedule)
             if text in losses:
-                nats[name] = losses[text].nats
+                nats[name] = losses[text].value
             answers = [percent(row.valid), number(row.mae)] if row else [UNDEFINED] * 2
             lines.append([name, text, str(len(schedule.path)), number(nats.get(name)), *answers])
         if len(nats) < len(cases):
@@ -157,7 +158,9 @@ class _Parts:
                 f"{whole} with the first eighth, the last eighth and all layers run twice; and "
                 f"{deepest} at about 8 times the depth."
             )
-            png = plots.intervals({n: Estimate(x) for n, x in nats.items()}, Axis("Nats a token"))
+            png = plots.intervals(
+                {n: Estimate(x) for n, x in nats.items() if x < math.inf}, Axis("Nats a token")
+            )
             caption = f"The loss on {losses['none'].tokens} tokens of prose, by what is repeated."
             blocks = [Figure("failures", caption, png)]
         caption = (

@@ -30,6 +30,8 @@ def account(results: Results, method: str) -> str:
     if cut := sum(row.cut_off for row in rows):
         total = sum(row.chains for row in rows)
         sentences.append(f"The token budget cut off {cut:,} of its {total:,} replies.")
+    if overflowed := sum(row.overflowed for row in rows):
+        sentences.append(f"It overflowed on {overflowed:,} items.")
     text = " ".join(sentences)
     return f"{method}: {text[0].lower()}{text[1:]}"
 

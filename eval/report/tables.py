@@ -1,5 +1,6 @@
 """The summary and the comparisons as tables of text, for the page and for the terminal."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby, takewhile
 
@@ -23,6 +24,8 @@ def percent(share: float) -> str:
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return UNDEFINED
+    if not math.isfinite(value):
+        return "overflow"
     if value and not 0.01 <= abs(value) < 1e6:
         return f"{value:{sign}.2g}"
     return f"{value:{sign},.{2 if abs(value) < 100 else 0}f}"
@@ -61,6 +64,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "accuracy interval": lambda row: between(accuracy_of(row), percent),
     "acc_norm": lambda row: UNDEFINED if row.acc_norm is None else percent(row.acc_norm),
     "valid": lambda row: percent(row.valid),
+    "overflowed": lambda row: str(row.overflowed or UNDEFINED),
     "MAE": lambda row: number(row.mae),
     "MAE interval": lambda row: between(error_of(row) or Estimate(0), number),
     "bias": lambda row: number(row.bias, "+"),
@@ -116,6 +120,7 @@ def legend(rows: Sequence[Row]) -> str:
         "token budget.",
         "MAE": "MAE, bias and corr (of answer with truth) are over the valid replies; corr is "
         "undefined if the answer never varies.",
+        "overflowed": "Overflowed counts the items on which the model's numbers were not finite.",
         "acc_norm": "acc_norm divides each choice's score by its length.",
         "prose loss": "Prose loss is in nats a token, on a page of English.",
         "method": f"The row {CONSTANT} never reads the input.",

@@ -25,6 +25,8 @@ def opening(analysis: Analysis, first: str | None = None) -> list[str]:
     if leader:
         name = leader.method + (f", the best of {len(loops)} loops" if len(loops) > 1 else "")
         lines += figures(analysis, leader, name)
+        if others := [each.method for each in loops if each.overflowed and each is not leader]:
+            lines[1] += f" {len(others)} of the other loops overflowed, such as {others[0]}."
         step = (leader.remedy or _NEXT[leader.outcome]) if loops else step
     return [*lines, f"Next: {first or step}."]
 
@@ -96,6 +98,8 @@ def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain
         f"Accuracy: {percent(each.ours)} with {name}; {percent(each.theirs)} {other}. "
         f"Of {n:,} items it fixed {len(verdict.fixed):,} and broke {len(verdict.broken):,}."
     )
+    if verdict.overflowed:
+        accuracy += f" It overflowed on {verdict.overflowed:,}, which count as wrong."
     size = (
         f"Difference: {points(difference.value)} points (interval {between(difference, points)})."
     )

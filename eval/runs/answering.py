@@ -191,7 +191,7 @@ class OwnAnswerer(Answerer):
         def record(index: int, own: list[Completion]) -> Record:
             item, prompt = batch.items[index], prompts[index]
             texts, tokens = zip(*(self._cut(prompt, r.ids, stops) for r in own), strict=True)
-            kept = [r._replace(ids=r.ids[:size]) for r, size in zip(own, tokens, strict=True)]
+            kept = list(map(Completion.cut, own, tokens))
             chains = [
                 {"reply": text, "finish": "length" if size == cell.budget else "stop"}
                 for text, size in zip(texts, tokens, strict=True)
@@ -199,7 +199,7 @@ class OwnAnswerer(Answerer):
             choices = list(self._task.choices_of(item)) or None
             graded = grade(self._task, method.name, item, choices, prompt, chains)
             fields = {"prompt": prompt, "choices": choices, **graded}
-            return batch.generated(item, len(encoded[index]), kept, **fields)
+            return batch.generated(item, encoded[index], kept, **fields)
 
         finished = by_item(generated, [count] * len(prompts))
         return ([record(*each) for each in ended.items()] for ended in finished)

@@ -13,6 +13,7 @@ from eval.tasks import Item
 from eval.tasks.matching import READER
 from eval.tasks.prompts import Pair
 from jaxloop import Model
+from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.generation.scheduler import Completion
 from jaxloop.generation.scoring import Scored, score_each
 from jaxloop.generation.stopwatch import Stopwatch
@@ -69,17 +70,28 @@ class Batch:
         extra_passes = sum(each.extra_passes for each in found) / read
         finite = [score if math.isfinite(score) else None for score in scores]
         fields |= {"new_tokens": 0, "finish": "stop", "scores": finite}
+        for (prompt, answer), each in zip(pairs, found, strict=True):
+            if not math.isfinite(each.log_probability):
+                fields |= self._overflow(item, [*prompt, *answer[:-1]]) | {"reply": ""}
+                fields |= {"correct_norm": None if fields.get("correct_norm") is None else False}
         return self._record(item, sizes, extra_passes, **fields)
 
     def generated(
-        self, item: Item, prompt_tokens: int, replies: Sequence[Completion], **fields: Any
+        self, item: Item, ids: Sequence[int], replies: Sequence[Completion], **fields: Any
     ) -> Record:
-        """An item's record, from its replies without any stop token or stop string."""
-        sizes = [(prompt_tokens, min(len(each.ids) + 1, self.cell.budget)) for each in replies]
+        """An item's record, from its prompt's `ids` and its replies, without their stops."""
+        sizes = [(len(ids), min(len(each.ids) + 1, self.cell.budget)) for each in replies]
         extra = sum(sum(r.extra_passes[:n]) for r, (_, n) in zip(replies, sizes, strict=True))
-        extra_passes = extra / sum(prompt + chosen - 1 for prompt, chosen in sizes)
+        extra_passes = extra / sum(read + chosen - 1 for read, chosen in sizes)
         new_tokens = sum(len(each.ids) for each in replies)
+        for each in (each for each in replies if each.overflowed):
+            fields |= self._overflow(item, [*ids, *each.ids])
         return self._record(item, sizes, extra_passes, new_tokens=new_tokens, **fields)
+
+    def _overflow(self, item: Item, ids: Sequence[int]) -> dict[str, Any]:
+        """The fields of a record whose model overflowed on these tokens."""
+        refuse_if_plain(self.model, self.cell.method.schedule, ids, f"item {item.id}")
+        return {"overflowed": True, "prediction": None, "correct": False}
 
     @cached_property
     def _cost(self) -> Cost:

@@ -72,6 +72,7 @@ class RunFolder:
     def default_path(settings: Settings) -> Path:
         model = re.sub(r"[^\w.-]", "_", Path(settings["model"]).name)[:100]
         lasting = settings | {"revision": None, "parts": None}  # neither changes a record
+        lasting.pop("digests", None)  # so that the first release's folders keep their names
         digest = hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
         kind = settings["task"] if settings["kind"] == "eval" else settings["kind"]
         return Path("runs", f"{re.sub(r'[^a-z0-9]', '_', kind)}-{model}-{digest[:8]}")
@@ -186,7 +187,8 @@ class RunFolder:
         write_json(self.path / _VERDICTS, verdicts)
 
     def write_findings(self, findings: dict[str, Any]) -> None:
-        """As search.json, sweep.json or tune.json."""
+        """As search.json, sweep.json or tune.json. A figure that overflowed is null."""
+        findings = json.loads(json.dumps(findings), parse_constant=lambda _: None)
         write_json(self._findings, {"format_version": FORMAT_VERSION} | findings)
 
     def write_schedules(self, schedules: Iterable[Schedule]) -> None:

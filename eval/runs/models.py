@@ -56,6 +56,10 @@ class ModelSource(ABC):
     def identity(self, placement: Placement) -> Identity:
         """Which weights these are. Refused unless every process has the same."""
 
+    def digests(self) -> dict[str, str]:
+        """Of any bytes of the weights that `identity` leaves out."""
+        return {}
+
     @abstractmethod
     def load(self, placing: Placing) -> jaxloop.Model: ...
 
@@ -85,9 +89,14 @@ class OnDisk(ModelSource):
         return Placement.attached(self.config, **placing)
 
     def identity(self, placement: Placement) -> Identity:
-        from jaxloop.checkpoint.loading import agree_on_model
+        from jaxloop.checkpoint.identity import agree_on_model
 
         return agree_on_model(self.source, placement)
+
+    def digests(self) -> dict[str, str]:
+        from jaxloop.checkpoint.identity import weight_digests
+
+        return weight_digests(self.source)
 
     def load(self, placing: Placing) -> jaxloop.Model:
         return jaxloop.load(self.source, **placing)

@@ -1,11 +1,13 @@
 """The loss on a page of ordinary prose, which shows what a loop does outside its task."""
 
+import math
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
 from eval.runs.rows import Loss
 from jaxloop import Model
 from jaxloop.checkpoint.tokenizer import Chat
+from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.config import Config
 from jaxloop.schedule import Schedule
@@ -28,7 +30,9 @@ def loss_on_prose(
     first, *rest = prose_ids(chat, model.config)
     if any(each.tokens < len(rest) for each in stored):
         first, *rest = rest
-    return [
-        Loss(str(each.schedule), len(rest), -each.log_probabilities.item() / len(rest))
-        for each in score_each(model, [[first]], [rest], schedules, all_prompt=True)
-    ]
+    losses = []
+    for each in score_each(model, [[first]], [rest], schedules, all_prompt=True):
+        if not math.isfinite(nats := -each.log_probabilities.item() / len(rest)):
+            refuse_if_plain(model, each.schedule, [first, *rest], "a page of prose")
+        losses.append(Loss(str(each.schedule), len(rest), nats if math.isfinite(nats) else None))
+    return losses

@@ -1,5 +1,6 @@
 """The rows that a run folder stores, each type in a JSONL file of its own."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -50,6 +51,7 @@ class Record:
     correct_norm: bool | None = None  # when each score is divided by its choice's length
     reader: int = 1  # the version of the rules that read the reply
     mean_passes: float | None = None  # under @halt: a token's passes through a unit that halts
+    overflowed: bool = False  # the model's numbers stopped being finite, so there is no answer
 
     @property
     def keys(self) -> list[Key]:
@@ -89,7 +91,11 @@ class Loss(_OfASchedule):
     """A schedule's loss on the page of prose."""
 
     tokens: int
-    nats: float  # a token
+    nats: float | None  # a token; None if the model overflowed
+
+    @property
+    def value(self) -> float:
+        return math.inf if self.nats is None else self.nats
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,7 @@ class Scores:
 
     schedule: str
     ids: list[str | int]
-    scores: list[float]
+    scores: list[float | None]  # None where the model overflowed
     temperature: float | None = None  # if one was fitted
 
     @property

@@ -34,6 +34,7 @@ from eval.runs.settings import LOCATION_KEYS, Settings
 from eval.tasks import Item
 from eval.tasks.matching import READER
 from jaxloop import Model, __version__
+from jaxloop.checkpoint.control_tokens import Escaped
 from jaxloop.commands.app import typed
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.stopwatch import Stopwatch
@@ -98,7 +99,9 @@ class Runner:
             with hosts.together():
                 path = None if out is None else local_path(out)
                 hosts.require_same({"kind": kind} | more)
-                settings = {"kind": kind} | self._weights | experiment.settings | more
+                settings: Settings = {"kind": kind}
+                settings |= self._weights | experiment.settings | more
+                settings["digests"] = self._source.digests() | settings["digests"]
                 named = hosts.from_first(lambda: str(path or RunFolder.default_path(settings)))
                 folder = RunFolder(Path(named))
                 if hosts.is_first():
@@ -263,6 +266,8 @@ class Run:
             elif record.prompt != (prompt := experiment.prompt(style, item)):
                 problem = f"has the prompt {quote(record.prompt, 60)}, not {quote(prompt, 60)}."
                 problem += _CORRECTED if record.reader < READER else ""
+            elif record.reader < READER and isinstance(prompt, Escaped):
+                problem = "spells a control token. An earlier release took that for the token."
             else:
                 continue
             raise InputError(

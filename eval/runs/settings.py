@@ -1,5 +1,6 @@
 """Which settings may change when a run is carried on in its folder."""
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from eval.methods import VOTE, Style, is_reasoning, style_of
 from jaxloop.errors import InputError, quote
+
+logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
@@ -61,7 +64,24 @@ def merged_settings(
             joined[name] = old | {part: sorted({*old.get(part, ()), *new[part]}) for part in new}
         elif name == "samples":
             joined[name] = max(old, new)
-        elif name in ("config", "budgets", "scales", "constant_by_length"):
+        elif name == "digests":
+            old = old or {}  # the first release stored none
+            for part in (part for part in new if part in old and old[part] != new[part]):
+                raise InputError(
+                    f"{folder} holds a run of a model whose {part} had other contents. It is left "
+                    "as it is; choose another folder."
+                )
+            if unchecked := [part for part in new if part not in old]:
+                logger.warning(
+                    "%s has no hash of the model's %s, so a small change since it was started "
+                    "would go unnoticed.",
+                    *(folder, " or ".join(unchecked)),
+                )
+            joined[name] = old | new
+        elif name == "config":
+            for key in old | new:
+                require_same(f"config[{key}]", old.get(key), new.get(key))
+        elif name in ("budgets", "scales", "constant_by_length"):
             for key in (key for key in old if key in new):
                 require_same(f"{name}[{key}]", old[key], new[key])
             joined[name] = old | new

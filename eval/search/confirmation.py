@@ -1,5 +1,6 @@
 """The part of the page that a search, a sweep and a tuning share: what the held-out items say."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -66,6 +67,8 @@ def signed(nats: float) -> str:
 
 
 def described(gain: Gain) -> str:
+    if not math.isfinite(gain.mean):
+        return "undefined, because of an overflow"
     if gain.test.difference.low is None:
         return f"{signed(gain.mean)} nats an item, from too few items for an interval"
     interval = between(gain.test.difference, signed)

@@ -1,5 +1,6 @@
 """Stored scores -> what they show on the held-out items. It needs no model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ PLAIN = "none"
 
 
 class ScoreTable:
-    """Each schedule's score of each item."""
+    """Each schedule's score of each item, which is minus infinity where it overflowed."""
 
     def __init__(self, rows: Iterable[Scores]) -> None:
         self.scores: defaultdict[str, dict[Id, float]] = defaultdict(dict)
@@ -24,7 +25,8 @@ class ScoreTable:
 
     def add(self, rows: Iterable[Scores]) -> None:
         for row in rows:
-            self.scores[row.name].update(zip(row.ids, row.scores, strict=True))
+            scores = (-math.inf if each is None else each for each in row.scores)
+            self.scores[row.name].update(zip(row.ids, scores, strict=True))
             self.temperature = row.temperature or self.temperature
 
     def lacking(self, name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
@@ -71,6 +73,8 @@ class Evidence:
             (self.table.mean(name, ids) - self.table.mean(over, ids)) * len(ids) / mean_size
             for ids in groups
         ]
+        if not math.isfinite(total := sum(gains)):
+            return Gain(total, stats.Paired(len(gains), stats.Estimate(total), 1.0))
         return Gain(fmean(gains), stats.paired(gains))
 
     def on_search_items(self, names: Iterable[str]) -> list[Tried]:

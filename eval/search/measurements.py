@@ -22,6 +22,8 @@ from jaxloop.generation.span_slopes import repeat_slopes
 from jaxloop.model.step_table import StepTable
 from jaxloop.schedule import Schedule
 
+_OVERFLOW = -1e12  # in place of minus infinity, so that differences of scores stay defined
+
 
 class Measurements:
     def __init__(self, scorer: Scorer) -> None:
@@ -38,7 +40,7 @@ class Measurements:
         self.spent += sum(len(new) * scoring_cost(group) for new, group in alike.items())
         self._scorer.fill(schedules, ids)
         stored = [self._scorer.table.scores[str(each)] for each in schedules]
-        return np.array([[each[id] for id in ids] for each in stored])
+        return np.maximum([[each[id] for id in ids] for each in stored], _OVERFLOW)
 
     def slopes(
         self, variant: Variant, moves: Sequence[Move], ids: Sequence[Id]
@@ -51,6 +53,7 @@ class Measurements:
             measure = self._of_repeats if kind is Kind.SCALED else self._of_rescalings
             found = measure(schedule, moves, ids)
             if not np.isfinite(found).all():
+                self._scorer.fill([self._scorer.trial.plain], ids)  # which says if that overflows
                 raise InputError(f"The gradient of {schedule} overflowed. Try --dtype float32.")
             rows = [(m.start, m.stop, float(slope)) for m, slope in zip(moves, found, strict=True)]
             yield Slopes(str(schedule), kind, len(ids), rows)

@@ -91,7 +91,8 @@ def _gains(evidence: Evidence, winner: _Scored, tried: int) -> str:
 def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -> list[Block]:
     every = len(evidence.settings["search_ids"])
     gains = np.array([each.gain for each in scored])
-    reach = max(float(gains.max()), float(np.percentile(np.abs(gains), 50)), 1e-6)
+    finite = gains[np.isfinite(gains)] if np.isfinite(gains).any() else np.ones(1)
+    reach = max(float(finite.max()), float(np.percentile(np.abs(finite), 50)), 1e-6)
     blocks: list[Block] = []
     by_family = groupby(
         sorted(scored, key=lambda s: s.candidate.family), lambda s: s.candidate.family
@@ -99,7 +100,7 @@ def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -
     for index, (family, group) in enumerate(by_family, 1):
         cells = {each.candidate.span: each for each in group}
         png = plots.heatmap(
-            {span: each.gain for span, each in cells.items()},
+            {span: max(each.gain, -3 * reach) for span, each in cells.items()},
             [span for span, each in cells.items() if each.items < every],
             [span for span, each in cells.items() if each is winner],
             reach,
@@ -117,6 +118,8 @@ def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -
     }
     png = plots.cloud(groups, Axis("Extra steps"), Axis("Gain, nats an item"), 3 * reach)
     caption = f"Gain against cost. A gain below {signed(-3 * reach)} is drawn there."
+    if overflowed := np.count_nonzero(~np.isfinite(gains)):
+        caption += f" So are the {overflowed:,} candidates that overflowed."
     lines = [[s.name, str(s.extra), str(s.items), signed(s.gain)] for s in scored[:_SHOWN]]
     note = "The leaders on the search items. Only the first was compared on the held-out items."
     table = Table(["schedule", "extra steps", "items", "gain"], [lines], note)

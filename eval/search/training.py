@@ -76,6 +76,7 @@ def _train(
         for update, batches in itertools.islice(enumerate(updates, 1), len(losses), None):
             loss, gradient = summed_loss_and_gradient(runner.model, batches, table, scales)
             if not (math.isfinite(loss) and np.isfinite(gradient).all()):
+                scorer.fill([scorer.trial.plain], ids)  # which says if even that overflows
                 raise TrainingOverflow(
                     f"The loss of {name} overflowed at update {update}. Start it nearer the "
                     "plain model with @scale=0, or lower the learning rate."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from eval.tasks.generated import Dice
 from eval.tasks.prompts import Pair
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.generation.gradients import Choices
+from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.generation.scoring import Scored, as_texts, checked_pairs, score_each
 from jaxloop.runtime import hosts
 from jaxloop.schedule import Schedule
@@ -34,7 +36,6 @@ from jaxloop.schedule import Schedule
 logger = logging.getLogger(__name__)
 
 TEMPERATURES = 2 ** (np.arange(-24, 49) / 8)  # from 1/8 to 64
-FLOOR = -1e4  # the score of a state that has overflowed
 _FEWEST_TO_CONFIRM = 6  # the sign test's p is at least 2 / 2**n
 _SCORES_A_WRITE = 32
 _SPACING_ITEMS, _TEMPERATURE_ITEMS = 8, 1000
@@ -245,6 +246,9 @@ class Scorer:
         owners = [at for at, rows in enumerate(rows_of) for _ in rows]
         waiting: defaultdict[Schedule, dict[int, np.ndarray]] = defaultdict(dict)
         for each in score_each(runner.model, *pairs, schedules, runner.batch_size, temperatures):
+            for row in np.compress(np.isnan(each.log_probabilities[0]), each.rows)[:1]:
+                tokens, item = pairs[0][row] + pairs[1][row][:-1], f"item {ids[owners[row]]}"
+                refuse_if_plain(runner.model, each.schedule, tokens, item)
             found = waiting[each.schedule]
             found.update(zip(each.rows, each.log_probabilities.T, strict=True))
             touched = dict.fromkeys(owners[row] for row in each.rows)
@@ -268,5 +272,5 @@ def _item_score(choices: list[np.ndarray]) -> np.ndarray:
 
 
 def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None) -> Scores:
-    scores = np.fmax(scored.log_probabilities[0], FLOOR).tolist()
+    scores = [x if math.isfinite(x) else None for x in scored.log_probabilities[0].tolist()]
     return Scores(str(scored.schedule), [ids[row] for row in scored.rows], scores, temperature)

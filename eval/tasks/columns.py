@@ -9,7 +9,7 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from eval.tasks.rows import Fields, Header, Row, plain_name
+from eval.tasks.rows import Fields, Header, Row, plain_name, require_length
 from jaxloop.errors import InputError, quote
 
 USUAL = {
@@ -152,6 +152,7 @@ def _text(row: Row, column: str, value: Any) -> str:
             f"{row.place}: {quote(column)} must be text or a number. Name a part of it with a "
             f"dotted path, as in {column}.{'0' if isinstance(value, list) else 'text'}."
         )
+    require_length(f"{row.place}: {quote(column)}", value)
     if value.encode(errors="replace").decode() != value:
         raise InputError(f"{row.place}: {quote(column)} has half of a surrogate pair.")
     return value

@@ -3,20 +3,24 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import dropwhile, islice, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import refuse_lfs_pointer
 
 MAX_BYTES = 200_000_000
 MAX_ROWS = 100_000
+MAX_LINES = 10_000_000  # empty ones too
+MAX_CHARACTERS = 10_000_000  # of a cell, or of a line of a table
+MAX_FIELDS = 4_000_000  # in all the objects of one JSON value
 _HEADER_LINES = 100  # within which the header stands
 _SEPARATORS = ",;\t|"
-_JSON = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
+_AS_WRITTEN: dict[str, Any] = {"parse_int": str, "parse_float": str}
 
 Fields = tuple[tuple[str, Any], ...]  # an object; unlike a dict, it shows a name that stands twice
 
@@ -46,9 +50,9 @@ def read_rows(path: Path, header: Header) -> Iterator[Row]:
         if suffix == ".parquet":
             rows = _parquet_rows(path)
         elif suffix in (".jsonl", ".ndjson", ".json"):
-            rows = _json_rows(path, _text(path), header)
+            rows = _json_rows(path, _opened(path), header)
         else:
-            rows = _table_rows(path, _text(path), header)
+            rows = _table_rows(path, _opened(path), header)
         for count, row in enumerate(rows, 1):
             _require_size(path, rows=count)
             yield row
@@ -66,7 +70,7 @@ def rows_in_memory(rows: Sequence[Any]) -> Iterator[Row]:
         if not isinstance(row, Mapping):
             raise InputError(f"Row {index} must be a dict with named fields, not {quote(row)}.")
         text = json.dumps(dict(row), skipkeys=True, default=_as_plain)
-        yield Row(f"Row {index}", _JSON.decode(text), "jsonl")
+        yield Row(f"Row {index}", json.loads(text, object_pairs_hook=tuple, **_AS_WRITTEN), "jsonl")
 
 
 def _as_plain(value: Any) -> Any:
@@ -79,6 +83,11 @@ def plain_name(text: str) -> str:
     return text.strip().strip('"\N{BYTE ORDER MARK}').strip().casefold()
 
 
+def require_length(subject: str, text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{subject} is over the limit of {MAX_CHARACTERS:,} characters.")
+
+
 def _require_size(path: Path, *, rows: int = 0, size: int = 0) -> None:
     if rows > MAX_ROWS:
         raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Take a sample of it.")
@@ -86,18 +95,22 @@ def _require_size(path: Path, *, rows: int = 0, size: int = 0) -> None:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB.")
 
 
-def _text(path: Path) -> str:
+def _opened(path: Path) -> TextIO:
+    """It is decoded as it is read, so that a file with too many rows is refused early."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     _require_size(path, size=len(content))
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines. Take a sample of it.")
     try:
-        return io.StringIO(content.decode(json.detect_encoding(content)), newline=None).read()
+        content.decode(encoding := json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path}, line {line}: this is not UTF-8 or UTF-16 text. From a spreadsheet, save it "
             "as CSV UTF-8."
         ) from error
+    return io.TextIOWrapper(io.BytesIO(content), encoding)
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -124,17 +137,12 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"{path} is not a Parquet file that can be read: {error}") from error
 
 
-def _json_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
+def _json_rows(path: Path, file: TextIO, header: Header) -> Iterator[Row]:
     """One document that holds the rows, or an object on each line."""
-    if not text.strip():
-        return
-    first, end = _json_value(path, text, 1)
-    is_row = isinstance(first, tuple) and any(test(first) for test in header.tests)
-    values: Iterator[tuple[str, Any, str]]
-    if not text[end:].strip() and not is_row and (rows := _listed_rows(path, first)) is not None:
+    values: Iterable[tuple[str, Any, str]] = _json_lines(path, file)
+    if (rows := _document_rows(path, file, header)) is not None:
         values = ((f"{path}, row {number}", row, "json") for number, row in enumerate(rows, 1))
-    else:
-        values = _json_lines(path, text)
+    file.seek(0)
     for place, value, form in values:
         if not isinstance(value, tuple):
             raise InputError(
@@ -143,8 +151,19 @@ def _json_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
         yield Row(place, value, form)
 
 
-def _json_lines(path: Path, text: str) -> Iterator[tuple[str, Any, str]]:
-    for number, line in enumerate(io.StringIO(text), 1):
+def _document_rows(path: Path, file: TextIO, header: Header) -> list[Any] | None:
+    """None if it has a value on each line."""
+    starts = [line[0] + line[-1] for line in islice(filter(None, map(str.strip, file)), 2)]
+    if not starts or starts == ["{}", "{}"]:
+        return None
+    file.seek(0)
+    first, end = _json_value(path, text := file.read(), 1)
+    is_row = isinstance(first, tuple) and any(test(first) for test in header.tests)
+    return None if text[end:].strip() or is_row else _listed_rows(path, first)
+
+
+def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any, str]]:
+    for number, line in enumerate(file, 1):
         if line.strip():
             value, end = _json_value(path, line.rstrip(), number)
             if line[end:].strip():
@@ -154,8 +173,17 @@ def _json_lines(path: Path, text: str) -> Iterator[tuple[str, Any, str]]:
 
 def _json_value(path: Path, text: str, line: int) -> tuple[Any, int]:
     """The first value in a text that starts on this line, and where it ends."""
+    fields = 0
+
+    def counted(pairs: list[tuple[str, Any]]) -> Fields:
+        nonlocal fields
+        if (fields := fields + len(pairs)) > MAX_FIELDS:
+            raise InputError(f"{path} is over the limit of {MAX_FIELDS:,} fields. Take a sample.")
+        return tuple(pairs)
+
     try:
-        return _JSON.raw_decode(text, len(text) - len(text.lstrip()))
+        decoder = json.JSONDecoder(object_pairs_hook=counted, **_AS_WRITTEN)
+        return decoder.raw_decode(text, len(text) - len(text.lstrip()))
     except (json.JSONDecodeError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         raise InputError(
@@ -173,12 +201,18 @@ def _listed_rows(path: Path, document: Any) -> list[Any] | None:
     return next(iter(lists.values()), None)
 
 
-def _table_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
-    lines = io.StringIO(text).readlines()
-    csv.field_size_limit(MAX_BYTES)
+def _table_rows(path: Path, file: TextIO, header: Header) -> Iterator[Row]:
+    def lines() -> Iterator[str]:
+        file.seek(0)
+        for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_CHARACTERS:
+                require_length(f"{path}, line {number}", line)
+            yield line
+
+    csv.field_size_limit(MAX_CHARACTERS)
     if header.names is None:
-        start, separator, names = _header_line(path, lines, header)
-        yield from _rows(path, lines, start, separator, names)
+        start, separator, names = _header_line(path, [*islice(lines(), _HEADER_LINES)], header)
+        yield from _rows(path, lines(), start, separator, names)
         return
 
     def is_title_or_header(row: Row) -> bool:
@@ -186,15 +220,15 @@ def _table_rows(path: Path, text: str, header: Header) -> Iterator[Row]:
         return len(cells) == 1 or any(test(cells) for test in header.tests)
 
     separator = _separator(path, lines, len(header.names))
-    yield from dropwhile(is_title_or_header, _rows(path, lines, 0, separator, header.names))
+    yield from dropwhile(is_title_or_header, _rows(path, lines(), 0, separator, header.names))
 
 
 def _rows(
-    path: Path, lines: list[str], start: int, separator: str, header: Sequence[str]
+    path: Path, lines: Iterable[str], start: int, separator: str, header: Sequence[str]
 ) -> Iterator[Row]:
     width = max(at for at, name in enumerate(header, 1) if name.strip())
     names, spaced = list(map(plain_name, header)), header[1].startswith(" ")
-    reader = csv.reader(lines[start:], delimiter=separator, strict=True)
+    reader = csv.reader(islice(lines, start, None), delimiter=separator, strict=True)
     while True:
         place = f"{path}, line {start + reader.line_num + 1}"
         try:
@@ -219,7 +253,7 @@ def _rows(
 
 def _header_line(path: Path, lines: list[str], header: Header) -> tuple[int, str, list[str]]:
     """The number, separator and cells of the first line that names the columns."""
-    numbered = enumerate(lines[:_HEADER_LINES], 1)
+    numbered = enumerate(lines, 1)
     for test, (number, line), separator in product(header.tests, numbered, _SEPARATORS):
         with suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=separator))
@@ -236,12 +270,14 @@ def _header_line(path: Path, lines: list[str], header: Header) -> tuple[int, str
     )
 
 
-def _separator(path: Path, lines: list[str], width: int) -> str:
+def _separator(path: Path, lines: Callable[[], Iterable[str]], width: int) -> str:
     """The one that gives the most of the first rows this many cells."""
 
     def fitting(separator: str) -> int:
-        rows = islice(csv.reader(lines, delimiter=separator), _HEADER_LINES)
-        return sum(len(row) >= width and not any(map(str.strip, row[width:])) for row in rows)
+        rows = islice(csv.reader(lines(), delimiter=separator), _HEADER_LINES)
+        with suppress(csv.Error):  # a quote that this separator leaves open
+            return sum(len(row) >= width and not any(map(str.strip, row[width:])) for row in rows)
+        return 0
 
     if not fitting(best := max(_SEPARATORS, key=fitting)):
         raise InputError(f"--columns names {width} columns, and no row of {path} has as many.")

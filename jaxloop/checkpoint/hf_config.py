@@ -47,7 +47,8 @@ def read_config(source: Source, *, block_name: str | None = None) -> Config:
     try:
         return _config(raw if stop_ids is None else raw | {"eos_token_id": stop_ids})
     except InputError as problem:
-        remedy = " Give that as --model, and the adapter as --adapter." if source.adapter else ""
+        is_quantised = source.adapter and _quantisation(raw)
+        remedy = " Give that as --model, and the adapter as --adapter." if is_quantised else ""
         raise InputError(f"In the config of {source.name}: {problem}{remedy}") from None
 
 
@@ -176,9 +177,12 @@ def _window(raw: dict[str, Any], family: Family) -> dict[str, Any]:
     return {"sliding_window": window if sliding else None, "sliding_layers": sliding}
 
 
+def _quantisation(raw: dict[str, Any]) -> Any:
+    return raw.get("quantization_config") or raw.get("quantization")
+
+
 def _refuse_quantised(raw: dict[str, Any]) -> None:
-    settings = raw.get("quantization_config") or raw.get("quantization")
-    if not settings:
+    if not (settings := _quantisation(raw)):
         return
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if method is None:  # MLX and early bitsandbytes do not name themselves

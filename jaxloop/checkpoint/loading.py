@@ -1,6 +1,5 @@
 """`load`: any source -> a Model on a mesh."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -28,7 +27,7 @@ from jaxloop.model.parameters import Arrays, arrays_of, assemble, quantized, sca
 from jaxloop.model.subclasses import check_overrides, new_layer
 from jaxloop.runtime import hosts
 from jaxloop.runtime.placement import Placement
-from jaxloop.runtime.sharding import mesh_text, on_mesh
+from jaxloop.runtime.sharding import on_mesh
 from jaxloop.utils.terminal import byte_progress
 
 logger = logging.getLogger(__name__)
@@ -93,34 +92,6 @@ def place(store: Store, placement: Placement, source_name: str) -> Model:
         each = ({**read(part), **untrained(at)} for at, part in enumerate(contents.layers))
         layers = list(each) if placement.layout == "separate" else _stack(each, placement)
     return assemble(placement.abstract_model(), mesh, outer, layers)
-
-
-def agree_on_model(source: Source, placement: Placement) -> manifest.Identity:
-    """Which weights these are. Refused unless every process has the same, and places them alike."""
-    identity = identify(source)
-    chosen = {"dtype": placement.dtype.name, "quantize": placement.quantize}
-    chosen |= {"mesh": mesh_text(placement.mesh), "layout": placement.layout}
-    hosts.require_same(
-        {"a checkpoint of fingerprint": identity.fingerprint} | placement.config.as_json() | chosen
-    )
-    return identity
-
-
-def identify(source: Source, dtype: DTypeLike | None = None) -> manifest.Identity:
-    """Of its weights, once they are rounded to `dtype`."""
-    if manifest.is_converted(source.folder):
-        base = manifest.read(source.folder).source
-    else:
-        store, config = SafetensorsStore(source), read_config(source)
-        # Only a whole model has an identity.
-        Contents(fused.split(store, family_of(source), config), config, source.name)
-        base = store.identity(dtype)
-    if source.adapter is None:
-        return base
-    both = f"{base.fingerprint}{Adapter(source.adapter).digest}{dtype == jnp.bfloat16}"
-    digest = hashlib.sha256(both.encode()).hexdigest()[:16]
-    name = f"{base.name}{manifest.WITH_ADAPTER}{source.adapter.name}"
-    return replace(base, name=name, fingerprint=digest)
 
 
 def open_store(source: Source, config: Config) -> Store:

@@ -11,7 +11,6 @@ MANIFEST = "jaxloop.json"
 UNFINISHED = "jaxloop.unfinished"  # marks a folder that `convert` or `export` began, and may clear
 WEIGHTS = "weights"  # the folder of the parts
 OUTER_PART = "outer"
-WITH_ADAPTER = " with the adapter "  # between the two names, in that of a merged model
 REMEDY = "Copy the whole folder, or convert the model again."
 
 
@@ -30,6 +29,8 @@ class Manifest:
     files: list[str]  # the config and tokenizer files that were copied, which users may edit
     sizes: dict[str, int]  # each file of the weights -> its bytes
     tensors: dict[str, str]  # each tensor's name -> the Orbax checkpoint that holds it
+    digest: str | None = None  # of the source's files of weights. The first release stored none
+    adapter: str | None = None  # the name of one that was merged in
 
 
 def is_converted(folder: Path) -> bool:
@@ -62,7 +63,9 @@ def read(folder: Path) -> Manifest:
     content = read_versioned(folder / MANIFEST, FORMAT_VERSION)
     try:
         files, sizes = list(content["files"]), dict(content["sizes"])
-        return Manifest(Identity(**content["source"]), files, sizes, dict(content["tensors"]))
+        optional = content.get("digest"), content.get("adapter")
+        source, tensors = Identity(**content["source"]), dict(content["tensors"])
+        return Manifest(source, files, sizes, tensors, *optional)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged. {REMEDY}") from error
 

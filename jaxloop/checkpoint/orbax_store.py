@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 from jaxloop.checkpoint.manifest import OUTER_PART, REMEDY, WEIGHTS
 from jaxloop.checkpoint.store import Contents, Part, Shapes
 from jaxloop.errors import InputError
+from jaxloop.utils.files import write_failure
 
 _CHUNK_BYTES = 32 * 2**20  # so that a device can read its shard without the whole tensor
 
@@ -26,8 +27,14 @@ def named_parts(contents: Contents) -> dict[str, Part]:
 
 def save_part(folder: Path, part: str, tensors: dict[str, np.ndarray]) -> None:
     chunks = dict.fromkeys(tensors, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    with ocp.StandardCheckpointer(multiprocessing_options=_alone()) as checkpointer:
-        checkpointer.save(folder.resolve() / WEIGHTS / part, tensors, save_args=chunks)
+    path = folder.resolve() / WEIGHTS / part
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
+    try:
+        # Not the asynchronous one, whose thread would print a failure's traceback.
+        with ocp.Checkpointer(handler, multiprocessing_options=_alone()) as checkpointer:
+            checkpointer.save(path, args=ocp.args.StandardSave(tensors, save_args=chunks))
+    except (OSError, ValueError) as error:  # TensorStore's errors are the latter
+        raise write_failure(path, error) from error
 
 
 class OrbaxStore:

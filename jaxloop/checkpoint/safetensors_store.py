@@ -1,7 +1,9 @@
 """The safetensors files of a Hugging Face checkpoint: read by slices, and written by shards."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,7 +19,13 @@ from jaxloop.checkpoint.source import INDEX, SINGLE_FILE, Source
 from jaxloop.checkpoint.store import Shapes
 from jaxloop.checkpoint.tensor_names import plain_name
 from jaxloop.errors import InputError, quote
-from jaxloop.utils.files import read_json, refuse_lfs_pointer, write_json
+from jaxloop.utils.files import (
+    read_json,
+    refuse_lfs_pointer,
+    write_failure,
+    write_json,
+    write_through,
+)
 
 SHARDS = "model-*-of-*.safetensors"
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
@@ -31,7 +39,7 @@ class SafetensorsStore:
         self.tensors: Shapes = {}
         self.unused: list[str] = []  # the stored names of those outside the language model
         self._places: dict[str, tuple[Path, str]] = {}  # each one's file, and its name there
-        for path in _shards(source):
+        for path in shard_paths(source):
             with open_tensors(path) as file:
                 for stored in file.keys():  # noqa: SIM118 (not a dict)
                     self._add(stored, file.get_slice(stored), path)
@@ -47,17 +55,14 @@ class SafetensorsStore:
         return self._slice(name, (slice(None),))
 
     def identity(self, dtype: DTypeLike | None = None) -> Identity:
-        """The fingerprint tells retrained weights under an old name from the old ones.
-
-        It hashes the first, middle and last rows of each tensor, rounded to `dtype`, so it is
-        quick at any size.
-        """
+        """Its fingerprint hashes the first, middle and last rows of each tensor, in `dtype`."""
         digest = hashlib.sha256()
-        for name in sorted(self.tensors):
-            rows = len(self.tensors[name])
-            for at in (0, rows // 2, rows - 1):
-                row = self._slice(name, (slice(at, at + 1),))
-                digest.update(row.astype(dtype or row.dtype).astype("<f4").tobytes())
+        for path, names in groupby(sorted(self.tensors), lambda name: self._places[name][0]):
+            with open_tensors(path) as file:
+                for name in names:
+                    tensor, rows = file.get_slice(self._places[name][1]), len(self.tensors[name])
+                    for row in (tensor[at : at + 1] for at in (0, rows // 2, rows - 1)):
+                        digest.update(row.astype(dtype or row.dtype).astype("<f4").tobytes())
         return Identity(self._source.name, self._source.commit, digest.hexdigest()[:16])
 
     def _read(self, name: str, target: jax.ShapeDtypeStruct) -> jax.Array:
@@ -89,27 +94,33 @@ class SafetensorsStore:
         self._places[name] = path, stored
 
 
-def write_shards(folder: Path, shards: Iterable[dict[str, np.ndarray]], count: int) -> None:
-    """A file for each of `count` shards, which are taken one at a time, and then their index."""
-    files: dict[str, str] = {}
-    size = 0
-    for number, tensors in enumerate(shards, 1):
-        path = folder / f"model-{number:05}-of-{count:05}.safetensors"
-        try:
-            save_file(tensors, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(
-                f"Cannot write to {path}: {error}. Mend that, and run it again."
-            ) from error
-        files |= dict.fromkeys(tensors, path.name)
-        size += sum(tensor.nbytes for tensor in tensors.values())
-        tensors.clear()  # or it would be held while the next is read
+def shard_names(count: int) -> list[str]:
+    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def write_shard(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    """It empties `tensors`, which would otherwise be held while the next are read."""
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise write_failure(path, error) from error
+    write_through(path, b"", "ab")
+    tensors.clear()
+
+
+def write_index(folder: Path, shards: Iterable[str]) -> None:
+    files, size = dict[str, str](), 0
+    for shard in shards:
+        with open_tensors(folder / shard) as file:
+            files |= dict.fromkeys(file.keys(), shard)
+            for each in map(file.get_slice, file.keys()):
+                size += math.prod(each.get_shape()) * np.dtype(_DTYPES[each.get_dtype()]).itemsize
     write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
     for name in set(files.values()):  # safetensors lets only the owner read, whatever the umask
         (folder / name).chmod((folder / INDEX).stat().st_mode)
 
 
-def _shards(source: Source) -> list[Path]:
+def shard_paths(source: Source) -> list[Path]:
     """The single file or else those that the index names, as transformers chooses. Never a glob."""
     index = source.folder / INDEX
     if not index.exists():

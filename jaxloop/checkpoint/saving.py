@@ -14,7 +14,7 @@ from jaxloop.checkpoint.fingerprint import host_tensors, traced_code
 from jaxloop.checkpoint.fused import joined
 from jaxloop.checkpoint.hf_config import BLOCK, config_json
 from jaxloop.checkpoint.origin import checked_tokenizer, source_of
-from jaxloop.checkpoint.safetensors_store import write_shards
+from jaxloop.checkpoint.safetensors_store import shard_names, write_index, write_shard
 from jaxloop.checkpoint.source import CONFIG, DESCRIPTION, GENERATION_CONFIG, TOKENIZER, Source
 from jaxloop.errors import InputError
 from jaxloop.model.block import Block
@@ -65,7 +65,10 @@ def save(model: Model, folder: str | os.PathLike[str], *, tokenizer: Any = None)
     hosts.from_first(lambda: require_room_in(path, size))
     if hosts.is_first():
         with filling(path):
-            write_shards(path, shards, model.config.num_layers + 1)
+            names = shard_names(model.config.num_layers + 1)
+            for name, tensors in zip(names, shards, strict=True):
+                write_shard(path / name, tensors)
+            write_index(path, names)
             _save_description(model, source, path, tokenizer)
             write_json(path / CONFIG, config)  # last, because without it nothing reads the folder
     else:

@@ -24,6 +24,7 @@ from jaxloop.utils.files import local_path, read_json, require_room
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -32,7 +33,7 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
 )
 # jaxloop reads none of these, but other tools need them beside an exported model.
 OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "chat_template.json")
@@ -79,15 +80,25 @@ class Source:
 
     @property
     def full_name(self) -> str:
-        if self.adapter is None:
-            return self.name
-        return self.name + manifest.WITH_ADAPTER + self.adapter.name
+        return self.with_adapters_name(self.name)
+
+    def with_adapters_name(self, name: str) -> str:
+        return name if self.adapter is None else f"{name} with the adapter {self.adapter.name}"
 
     @property
     def of_tokenizer(self) -> Source:
         """The adapter, if its trainer saved the tokenizer with it."""
         own = self.adapter
         return own if own and (own.folder / TOKENIZER).exists() else self
+
+    def holding(self, name: str) -> Source:
+        """Whose copy of a file of `DESCRIPTION` counts: the adapter's, or the base's."""
+        own = self.adapter
+        if own is None or name in (CONFIG, GENERATION_CONFIG):
+            return self
+        if name in (CHAT_TEMPLATE, *OTHER_TOKENIZER_FILES) and (own.folder / name).exists():
+            return own
+        return self if name in OTHER_TOKENIZER_FILES else self.of_tokenizer
 
     def _with_base(self) -> Source:
         """Trainers leave config.json beside an adapter, and an adapter beside merged weights."""

@@ -1,4 +1,4 @@
-"""Text <-> token ids. The only module that knows transformers' tokenizers."""
+"""Text <-> token ids. With `control_tokens`, all that knows transformers' tokenizers."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from itertools import chain, cycle
+from itertools import accumulate, chain, cycle
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
-from jaxloop.checkpoint.source import DESCRIPTION, TOKENIZER, Source
+from jaxloop.checkpoint.control_tokens import ControlTokens, Escaped
+from jaxloop.checkpoint.source import CHAT_TEMPLATE, DESCRIPTION, TOKENIZER, Source
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import read_json
 
@@ -29,6 +30,7 @@ THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 # For a chat template that tells today's date, with which every prompt would change overnight.
 _DATE = datetime(2024, 7, 26)  # Llama 3.1's
 _DATE_CODES = [f"%{code}" for code in (*"aAbBcdeDFHIjmMpSTxXyYzZ", "-d", "-m")]
+_PIECE = 100_000  # a longer text is first counted in pieces of so many characters
 
 
 def load_tokenizer(
@@ -51,11 +53,15 @@ def load_tokenizer(
     """
     from transformers import PreTrainedTokenizerFast  # slow, so a bad flag is refused first
 
-    source = Source.find(source, revision).of_tokenizer
+    found = Source.find(source, revision)
+    source, template = found.of_tokenizer, found.holding(CHAT_TEMPLATE).folder / CHAT_TEMPLATE
     if not (source.folder / TOKENIZER).is_file():
         raise InputError(f"{source.name} has no {TOKENIZER}. Save the model's tokenizer there.")
     try:
-        return PreTrainedTokenizerFast.from_pretrained(source.folder, local_files_only=True)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(source.folder, local_files_only=True)
+        if template.parent != source.folder:
+            tokenizer.chat_template = template.read_text("utf-8")
+        return tokenizer
     except Exception as error:  # the tokenizers library raises a bare Exception
         for name in DESCRIPTION:  # transformers' errors do not name the file; ours do
             if name.endswith(".json") and (source.folder / name).exists():
@@ -73,10 +79,16 @@ def template_with_fixed_date(tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 class Chat:
-    """One user's turn in, the reply's text out. With `raw`, no chat template is applied."""
+    """One user's turn in, the reply's text out. With `raw`, no chat template is applied.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, *, raw: bool = False) -> None:
-        self._tokenizer, self.raw = tokenizer, raw
+    A text that is far longer than `context` tokens is refused before all of it is tokenised.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, *, raw: bool = False, context: int | None = None
+    ) -> None:
+        self._tokenizer, self.raw, self._context = tokenizer, raw, context
+        self._control = ControlTokens(tokenizer)
         self.templated = not raw and bool(tokenizer.chat_template)
         if not raw and not self.templated:
             logger.warning("The model has no chat template, so prompts go in as plain text.")
@@ -87,15 +99,28 @@ class Chat:
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
 
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Hashes of the rest of what turns a message into tokens, and tokens into a reply."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        rules = json.loads(backend.to_str()) if backend else {}
+        rules |= dict.fromkeys(("version", "padding", "truncation"))  # the last call sets two
+        rules["ends"] = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+        parts = {"tokenizer": rules, "chat template": self._tokenizer.chat_template}
+        texts = {name: json.dumps(each, sort_keys=True).encode() for name, each in parts.items()}
+        return {name: hashlib.sha256(text).hexdigest()[:16] for name, text in texts.items()}
+
     def prompt(
         self, message: str, *, thinking: bool = False, earlier: Iterable[tuple[str, str]] = ()
     ) -> str:
         """The exact text for the tokenizer, after any `earlier` messages with their replies.
 
-        Without `thinking`, Qwen3 is told to answer at once.
+        Without `thinking`, Qwen3 is told to answer at once. In a chat, a control token that a
+        message spells stays text.
         """
         if self.templated:
-            return self._render(*chain(*earlier), message, thinking=thinking)
+            turns = map(self._control.escape, (*chain(*earlier), message))
+            return self._control.shown(self._render(*turns, thinking=thinking))
         return "\n\n".join([*map("".join, earlier), message])
 
     def gap_after(self, prompt: str) -> str:
@@ -129,16 +154,36 @@ class Chat:
             prompt.encode()
         except UnicodeEncodeError as error:  # stray bytes on a command line
             raise InputError(f"The prompt {quote(prompt)} is not valid Unicode.") from error
+        self._refuse_far_too_long(prompt)
+        if isinstance(prompt, Escaped):
+            return self._control.encode(prompt)
         # A template writes its own BOS, if the model wants one.
         special = as_plain_text or not self.templated
         return list(self._tokenizer.encode(prompt, add_special_tokens=special, verbose=False))
 
     def encode_after(self, prompt: str, answer: str) -> list[int]:
         """The answer's ids as they are after the prompt, unless a token would span the two."""
-        start, whole = self.encode(prompt), self.encode(prompt + answer)
+        joined = prompt + answer
+        if self.templated:
+            answer = self._control.escape(answer)
+            joined = self._control.shown(getattr(prompt, "escaped", prompt) + answer)
+        start, whole = self.encode(prompt), self.encode(joined)
         if whole[: len(start)] == start:
             return whole[len(start) :]
+        if self.templated:
+            return self.encode(self._control.shown(answer))
         return list(self._tokenizer.encode(answer, add_special_tokens=False, verbose=False))
+
+    def _refuse_far_too_long(self, text: str) -> None:
+        """A tokenizer takes over 100 bytes for each character."""
+        if self._context is not None and len(text) > _PIECE:
+            pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+            counts = accumulate(len(self._tokenizer.encode(each, verbose=False)) for each in pieces)
+            if any(count > 2 * self._context for count in counts):
+                raise InputError(
+                    f"The text {quote(text[:40])}, of {len(text):,} characters, would pass the "
+                    f"model's context limit of {self._context} tokens. Shorten it."
+                )
 
     def end_of_turn(self, stop_ids: Sequence[int]) -> list[int]:
         """The token that ends a reply, if any: the template's, the tokenizer's, or a config's."""

@@ -17,10 +17,13 @@ from typing import Any
 
 import typer
 
+from jaxloop.commands.help_pages import command_with
 from jaxloop.errors import InputError
+from jaxloop.utils.files import cache_folder
 
 _RUNTIME = {  # a sign in the text of one of JAX's errors -> what it means here
-    "RESOURCE_EXHAUSTED": "A device is out of memory. Try a smaller --batch-size.",
+    "RESOURCE_EXHAUSTED": "A device is out of memory. Try a smaller --batch-size. On a GPU, "
+    "XLA_CLIENT_MEM_FRACTION=0.95 lets JAX use more than 75% of it.",
     "Unable to initialize backend": "JAX cannot use the platform. Install jaxloop[cuda] or [tpu].",
     "Gloo": "Another process has stopped, or has fallen far behind.",
 }
@@ -64,7 +67,7 @@ def add_command(
     epilog: str,
     parsing: dict[str, Any],
 ) -> None:
-    """A parameter whose type is a dataclass becomes a flag for each of its fields."""
+    """A parameter whose type is a dataclass becomes a flag for each field, under its `heading`."""
     own = signature(command).parameters.values()
     groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
     flat = [
@@ -81,7 +84,10 @@ def add_command(
 
     with_groups.__signature__ = Signature(flat)  # type: ignore[attr-defined]
     with_groups.__annotations__ = {p.name: p.annotation for p in flat}
-    app.command(name, epilog=epilog, context_settings=parsing)(with_groups)
+    headings = {field.name: group.heading for group in groups.values() for field in fields(group)}
+    app.command(name, cls=command_with(headings), epilog=epilog, context_settings=parsing)(
+        with_groups
+    )
 
 
 def run_app(app: typer.Typer, name: str) -> None:
@@ -119,8 +125,7 @@ def report(error: Exception) -> int:
 
 
 def default_cache() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return f"{caches}/jaxloop/compiled"
+    return str(cache_folder() / "compiled")
 
 
 def _keep_compiled_programs() -> None:

@@ -1,5 +1,7 @@
 """A command on several hosts: how its processes meet, and how all of them end if one fails."""
 
+import io
+import ipaddress
 import logging
 import os
 import re
@@ -70,7 +72,7 @@ def _meeting(
     require_integer("--process-id, which counts from 0,", process_id, 0, num_processes - 1)
     listening = os.environ.get(_BIND_ADDRESS, coordinator)  # JAX's default is every interface
     if process_id == 0:
-        _require_free(listening)
+        listening = _checked_for_listening(listening)
     return {
         "coordinator_address": coordinator,
         "coordinator_bind_address": listening,
@@ -80,17 +82,41 @@ def _meeting(
     }
 
 
-def _require_free(address: str) -> None:
-    """Check that this address can be listened on, because JAX crashes if it cannot."""
+def _checked_for_listening(address: str) -> str:
+    """An address that the other processes can reach. JAX crashes if it cannot listen on it."""
     host, _, port = address.rpartition(":")
     try:
         family, *_, where = socket.getaddrinfo(host.strip("[]"), port)[0]
+        if _is_loopback_by_accident(host, str(where[0])):
+            logger.warning(
+                "On this host %s means %s, which no other host can reach, so process 0 listens on "
+                "every interface. To choose one, set %s=ADDRESS:%s.",
+                *(host, where[0], _BIND_ADDRESS, port),
+            )
+            address, family, where = f"0.0.0.0:{port}", socket.AF_INET, ("0.0.0.0", int(port))
         socket.create_server(where, family=family).close()
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"Process 0 cannot listen on {address} ({error}). Give this host's own address and a "
             f"free port, or set {_BIND_ADDRESS} if the others know it by another address."
         ) from error
+    return address
+
+
+def _is_loopback_by_accident(host: str, resolved: str) -> bool:
+    """Debian's hosts file maps a machine's own name to 127.0.1.1."""
+    is_meant = re.fullmatch(r"[\d.]+|\[.*|(.*[.-])?localhost\d?(\..*)?", host, re.IGNORECASE)
+    if is_meant or _BIND_ADDRESS in os.environ:
+        return False
+    return ipaddress.ip_address(resolved).is_loopback
+
+
+def _keep_stdout_for_results() -> None:
+    """Gloo prints to the process's own standard output, which from now on is standard error."""
+    if sys.stdout is sys.__stdout__ and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
+        os.dup2(2, 1)
 
 
 def _join(meeting: dict[str, Any]) -> None:
@@ -110,6 +136,7 @@ def _join(meeting: dict[str, Any]) -> None:
         raise InputError(f"JAX detected no cluster ({error}). Give {_STATED}.") from error
     finally:
         signal.signal(signal.SIGINT, handler)
+    _keep_stdout_for_results()
     hosts.require_same({"jax": jax.__version__})  # at once: CPUs allow 30 s for a first exchange
     logger.info(
         "This is process %d of %d, with %d of the %d devices. Process 0 reports the results",

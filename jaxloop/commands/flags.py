@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from typer import Option
 
@@ -132,6 +132,8 @@ BatchSize = Annotated[
 
 @dataclass(frozen=True)
 class ModelOptions:
+    heading: ClassVar = "The model"
+
     model: ModelFlag = None
     revision: Revision = None
     adapter: Adapter = None
@@ -149,6 +151,8 @@ class ModelOptions:
 class DeviceOptions:
     """The arguments of `load`."""
 
+    heading: ClassVar = "Devices"
+
     dtype: Dtype = None
     mesh: MeshFlag = None
     quantize: Quantize = None
@@ -157,18 +161,16 @@ class DeviceOptions:
 
 @dataclass(frozen=True)
 class HostOptions:
+    heading: ClassVar = "Several hosts"
+
     coordinator: Annotated[
         str | None,
-        Option(
-            metavar="HOST:PORT", help="For several hosts: process 0's address, and a free port."
-        ),
+        Option(metavar="HOST:PORT", help="Process 0's address, and a free port."),
     ] = None
-    num_processes: Annotated[
-        int | None, Option(metavar="N", help="For several hosts: how many run this command.")
-    ] = None
-    process_id: Annotated[
-        int | None, Option(metavar="I", help="For several hosts: this one's number, from 0.")
-    ] = None
+    num_processes: Annotated[int | None, Option(metavar="N", help="How many run this command.")] = (
+        None
+    )
+    process_id: Annotated[int | None, Option(metavar="I", help="This one's number, from 0.")] = None
     distributed: Annotated[
         bool,
         Option(

@@ -55,14 +55,17 @@ def command(
             schedules = distinct_schedules([None, *(loops or [DEFAULT_LOOP])], config.num_layers)
             config.check_routing(any(each.reuses_routing for each in schedules))
 
-            from jaxloop import generate, load, load_tokenizer
-            from jaxloop.checkpoint.loading import agree_on_model
+            from jaxloop import load, load_tokenizer
+            from jaxloop.checkpoint.identity import agree_on_model
             from jaxloop.checkpoint.tokenizer import Chat
+            from jaxloop.generation.generating import generate_each
+            from jaxloop.generation.overflow import refuse_if_plain
+            from jaxloop.generation.sampling import Sampler
             from jaxloop.runtime.hosts import is_first, require_same
             from jaxloop.runtime.placement import Placement
             from jaxloop.utils.terminal import print_side_by_side, progress_bar
 
-            chat = Chat(load_tokenizer(source), raw=raw)
+            chat = Chat(load_tokenizer(source), raw=raw, context=config.context_length)
             ids = chat.encode(chat.prompt(prompt))
             budget = token_budget(config, len(ids), max_new_tokens, ANSWER_TOKENS)
             require_same({"loops": list(map(str, schedules))})
@@ -72,19 +75,23 @@ def command(
         replies = {}
         with progress_bar("Generating", len(schedules)) as advance:
             for schedule in schedules:
-                (reply,) = generate(
+                (ended,) = generate_each(
                     loaded,
                     [ids],
                     schedule=schedule,
                     max_new_tokens=budget,
                     stop_ids=chat.stop_ids(config.stop_ids),
-                    temperature=temperature,
-                    top_k=top_k,
-                    top_p=top_p,
+                    until=None,
+                    sampler=Sampler.of(temperature, top_k, top_p),
                     seed=seed,
+                    batch_size=None,
                 )
-                cut = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
-                replies[f"{schedule}\n{len(schedule.path)} steps{cut}"] = chat.decode(reply)
+                reply = ended[0].ids
+                end = f"\ncut off at {budget} tokens" if len(reply) == budget else ""
+                if ended[0].overflowed:
+                    refuse_if_plain(loaded, schedule, ids + reply, "this prompt")
+                    end = f"\noverflowed after {len(reply)} tokens"
+                replies[f"{schedule}\n{len(schedule.path)} steps{end}"] = chat.decode(reply)
                 advance(1)
     if is_first():
         print_side_by_side(replies)

@@ -1,6 +1,7 @@
 """The `jaxloop` command."""
 
 import sys
+from collections import ChainMap
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -11,22 +12,28 @@ from typer import Exit, Option
 
 from jaxloop import __version__
 from jaxloop.commands.app import add_command, new_app, run_app
+from jaxloop.commands.help_pages import group_with
 
 # By name, because the library never imports the packages above it.
 _COMMANDS = {
-    "count": "eval.counting",
-    "eval": "eval.commands.evaluate",
-    "paper": "eval.commands.paper",
-    "report": "eval.commands.report",
-    "search": "eval.commands.search",
-    "sweep": "eval.commands.sweep",
-    "tune": "eval.commands.tune",
-    "trace": "eval.commands.trace",
-    "convert": "convert.command",
-    "export": "convert.export_command",
-    "lm-eval": "eval.commands.harness",
-    "generate": "jaxloop.commands.generate",
-    "plan": "jaxloop.commands.plan",
+    "Evaluate a loop": {
+        "eval": "eval.commands.evaluate",
+        "count": "eval.counting",
+        "lm-eval": "eval.commands.harness",
+        "paper": "eval.commands.paper",
+        "report": "eval.commands.report",
+    },
+    "Search for one": {
+        "search": "eval.commands.search",
+        "sweep": "eval.commands.sweep",
+        "tune": "eval.commands.tune",
+    },
+    "Look inside": {
+        "generate": "jaxloop.commands.generate",
+        "trace": "eval.commands.trace",
+        "plan": "jaxloop.commands.plan",
+    },
+    "Write a checkpoint": {"export": "convert.export_command", "convert": "convert.command"},
 }
 
 _HELP = """Make a language model deeper by running layers again, and measure what that does.
@@ -63,9 +70,10 @@ def _import_own(package: str) -> None:
 def main() -> None:
     _import_own("convert")
     _import_own("eval")
-    app = new_app(help=_HELP, no_args_is_help=True)
+    group = group_with({heading: list(own) for heading, own in _COMMANDS.items()})
+    app = new_app(cls=group, help=_HELP, no_args_is_help=True)
     app.callback()(_options)
-    for name, module_name in _COMMANDS.items():
+    for name, module_name in ChainMap(*_COMMANDS.values()).items():
         module = import_module(module_name)
         add_command(app, name, module.command, module.EPILOG, getattr(module, "PARSING", {}))
     run_app(app, "jaxloop")

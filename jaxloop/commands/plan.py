@@ -91,7 +91,8 @@ def command(
     platform, count, memory = _hardware(platform, device_memory)
     if mesh is None and memory is None and (devices or 1) > 1:
         raise InputError("The default mesh follows the memory. Give --device-memory, or --mesh.")
-    with backend.assuming(platform):
+    is_attached = device_memory is None and platform == backend.platform()
+    with backend.assuming(None if is_attached else platform):
         placement = Placement.unplaced(
             config, device_options.dtype, device_options.layout, device_options.quantize
         )
@@ -99,6 +100,8 @@ def command(
             placement = placement.fitted(devices or count, memory)
         else:
             placement = placement.on_abstract_mesh(*parse_mesh(mesh))
+        if is_attached:
+            backend.tell_of_doubts(placement.dtype)
         footprint, weights = Footprint(placement), placement.weight_bytes()
         cost, table = Cost(placement.abstract_model()), []
         for schedule in schedules:
@@ -125,6 +128,8 @@ def command(
         print(
             f"JAX takes 75% of a GPU's memory, unless you set another share: {_GPU_SHARE[0]}=0.95"
         )
+    if platform == "gpu" and not is_attached and placement.dtype.name == "bfloat16":
+        print("This is for Ampere or later. An older GPU widens bfloat16, and needs more.")
     for schedule in schedules[1:]:
         print(f"\nPath of {schedule}:\n{' '.join(map(str, schedule.path))}")
 

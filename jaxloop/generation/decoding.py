@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxloop.generation.sampling import Sampler
+from jaxloop.generation.scheduler import OVERFLOW
 from jaxloop.generation.weights import Weights
 from jaxloop.model.forward import context_for, embed, head, head_at
 from jaxloop.model.kv_cache import KVCache
@@ -43,12 +44,17 @@ class Decoded(NamedTuple):
     extra_passes: jax.Array  # the same shape: those that @halt used to get each token
 
 
+def _chosen(sampler: Sampler, logits: jax.Array, seeds: Any, numbers: Any) -> jax.Array:
+    tokens = sampler.choose(logits, seeds, numbers)
+    return jnp.where(jnp.isfinite(logits).all(axis=-1), tokens, OVERFLOW)
+
+
 @jax.jit
 def choose(
     weights: Weights, hidden: jax.Array, at: jax.Array, seeds: Any, numbers: Any, sampler: Sampler
 ) -> jax.Array:
     """The tokens that follow some positions of a chunk, [replicas, positions]."""
-    return sampler.choose(head_at(weights.model(), hidden, at), seeds, numbers)
+    return _chosen(sampler, head_at(weights.model(), hidden, at), seeds, numbers)
 
 
 @jax.jit(static_argnames="mesh", donate_argnames="pages")
@@ -95,11 +101,11 @@ def decode(
         )
         first = Carry.start(config, embed(model, last), params.table, cache)
         carry, _ = run_steps(context, params.table, first, bounds=bounds)
-        new = params.sampler.choose(head(model, carry.hidden), rows.seeds, rows.numbers + step)
+        new = _chosen(params.sampler, head(model, carry.hidden), rows.seeds, rows.numbers + step)
         if carry.extra_passes is not None:
             extra_passes = extra_passes.at[..., step].set(carry.extra_passes)
         decoded = Decoded(carry.cache, tokens.at[..., step].set(new), extra_passes)
-        return step + 1, new, stopped | jnp.isin(new, params.stop_ids), decoded
+        return step + 1, new, stopped | jnp.isin(new, params.stop_ids) | (new == OVERFLOW), decoded
 
     zeros = constrain(jnp.zeros_like(rows.pages[0].writes), model.mesh, ("batch", None, None))
     state = jnp.int32(0), rows.tokens, rows.stopped, Decoded(cache, zeros, zeros)

@@ -1,5 +1,6 @@
 """`generate`: checks the requests, and hands them to the scheduler."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import on_mesh
 from jaxloop.runtime.workload import Workload
 from jaxloop.schedule import Schedule
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -63,7 +66,7 @@ def generate(
     Returns:
         The replies in order and in the prompts' form: one text, a list of texts, or lists of ids.
         They leave out the prompt and the stop token, so a reply has `max_new_tokens` ids exactly
-        when its budget cut it off.
+        when its budget cut it off. If the model overflows, its reply ends there, with a warning.
 
     Example:
         >>> reply = jaxloop.generate(model, "Name a colour.", chat=True, schedule="layer:0:1x2")
@@ -86,8 +89,13 @@ def generate(
         batch_size=batch_size,
         stopwatch=stopwatch,
     )
-    found = {index: each.ids for ended in generated for index, each in ended.items()}
-    replies = [text.decode(found[at]) if text else found[at] for at in range(len(found))]
+    found = [each for _, each in sorted(pair for ended in generated for pair in ended.items())]
+    if overflowed := sum(each.overflowed for each in found):
+        logger.warning(
+            "Under %s, %d of %d replies end where the model overflowed.",
+            *(schedule or "none", overflowed, len(found)),
+        )
+    replies = [text.decode(each.ids) if text else each.ids for each in found]
     return replies[0] if isinstance(prompts, str) else replies
 
 

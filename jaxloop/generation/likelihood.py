@@ -96,6 +96,7 @@ def read(
 
     def at_temperature(temperature: jax.Array) -> jax.Array:
         every = jax.nn.log_softmax(logits / temperature)
-        return jnp.take_along_axis(every, targets[..., None], axis=-1)[..., 0]
+        found = jnp.take_along_axis(every, targets[..., None], axis=-1)[..., 0]
+        return jnp.where(jnp.isfinite(logits).all(axis=-1), found, jnp.nan)
 
     return jax.lax.map(at_temperature, temperatures), logits.argmax(axis=-1) == targets

@@ -15,6 +15,7 @@ from jaxloop.generation.prefix_tree import Chunk, Packer, Segment, common_length
 from jaxloop.generation.requests import CLAIMED, Replica, Request
 from jaxloop.runtime.limits import PAGE, Limits
 
+OVERFLOW = -1  # what the device gives in place of a token, if its logits are not all finite
 SHORTEST_SHARED = PAGE // 2  # fewer tokens would waste more of their own page than they save
 _UNTIL_STEPS = 8  # the most decoding steps between two visits to the host, if there is an `until`
 
@@ -26,6 +27,11 @@ class Completion(NamedTuple):
     # For each token chosen, the passes after the first that @halt used on the tokens just read:
     # all the prompt's for the first token, and then one token's.
     extra_passes: Sequence[int] = ()
+    overflowed: bool = False  # whether that is what ended it
+
+    def cut(self, tokens: int) -> "Completion":
+        """Without what followed a stop string, where an overflow does no harm."""
+        return self if tokens == len(self.ids) else Completion(self.ids[:tokens], self.extra_passes)
 
 
 class Stopping(NamedTuple):
@@ -35,7 +41,7 @@ class Stopping(NamedTuple):
 
     def ends(self, reply: list[int]) -> bool:
         """`until` is asked at fixed lengths, so that a reply does not depend on its batch."""
-        if reply[-1] in self.stop_ids or len(reply) == self.budget:
+        if reply[-1] == OVERFLOW or reply[-1] in self.stop_ids or len(reply) == self.budget:
             return True
         interval = 4 if len(reply) < 256 else 16  # a call costs more as the reply grows
         return self.until is not None and len(reply) % interval == 1 and self.until(reply.copy())
@@ -271,5 +277,6 @@ class Scheduler:
         return False
 
     def _completion(self, request: Request) -> Completion:
-        stopped = request.reply[-1] in self._stopping.stop_ids
-        return Completion(request.reply[:-1] if stopped else request.reply, request.extra_passes)
+        *ids, last = request.reply
+        stopped = last == OVERFLOW or last in self._stopping.stop_ids
+        return Completion(ids if stopped else request.reply, request.extra_passes, last == OVERFLOW)

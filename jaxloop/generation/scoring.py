@@ -63,7 +63,7 @@ def score(
 
     Returns:
         A list of natural logs, each summed over a continuation's tokens, or one number for one
-        text. An empty continuation scores 0.
+        text. An empty continuation scores 0, and one on which the model overflows scores NaN.
 
     Example:
         >>> scores = jaxloop.score(model, ["The capital of France is"] * 2, [" Paris", " Rome"])

@@ -26,7 +26,7 @@ def chat_for(model: Model, prompts: list[Any], tokenizer: Any, *, chat: bool) ->
     tokenizer = tokenizer_of(model, tokenizer)
     if chat and not tokenizer.chat_template:
         raise InputError("chat=True needs a chat template, and this tokenizer has none.")
-    return Chat(tokenizer, raw=not chat)
+    return Chat(tokenizer, raw=not chat, context=model.config.context_length)
 
 
 def require_texts(name: str, rows: list[Any]) -> None:

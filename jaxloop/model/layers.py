@@ -106,7 +106,9 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y, weight = x.astype(jnp.float32), self.weight[...]
-        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
+        square = jnp.mean(y * y, axis=-1, keepdims=True)
+        # An infinite square would give zeros, which look like any other state.
+        y *= jnp.where(square < jnp.inf, jax.lax.rsqrt(square + self.eps), jnp.nan)
         return (y * (1 + weight.astype(y.dtype) if self.add_one else weight)).astype(weight.dtype)
 
 

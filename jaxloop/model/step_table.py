@@ -70,6 +70,7 @@ def _columns(
     def column(steps: Sequence[Step], name: str) -> np.ndarray:
         padded = (*steps, *[Step(0)] * (rows - len(steps)))
         values = np.array([getattr(step, name) for step in padded])
-        return values.astype({"i": np.int32, "f": np.float32, "b": bool}[values.dtype.kind])
+        with np.errstate(over="ignore"):  # a scale past float32 overflows the model, which says so
+            return values.astype({"i": np.int32, "f": np.float32, "b": bool}[values.dtype.kind])
 
     return [{name: column(steps, name) for name in used} for steps in schedules]

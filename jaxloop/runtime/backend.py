@@ -1,5 +1,6 @@
 """Every choice that depends on the hardware, except the mesh. None changes a float32 token."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,6 +15,9 @@ from jax.typing import DTypeLike
 from jaxloop.runtime.limits import geometric, round_up
 from jaxloop.utils.options import DTYPES, LAYOUTS, require_choice
 
+logger = logging.getLogger(__name__)
+
+UNKNOWN = 2**60  # the memory of an accelerator that reports none, which refuses nothing
 _assumed: ContextVar[str | None] = ContextVar("platform", default=None)
 
 
@@ -36,17 +40,48 @@ def on_cpu() -> bool:
 
 
 def device_memory() -> int | None:
-    """What JAX may allocate on an accelerator. A CPU reports nothing."""
-    stats = jax.local_devices()[0].memory_stats()
-    return int(stats["bytes_limit"]) if stats else None
+    """What JAX may allocate on an accelerator, if it says. A CPU reports nothing."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or None
 
 
 def free_memory(device: jax.Device, sharers: int) -> int:
     """A device's free bytes. CPU devices, `sharers` of them, divide the host's memory."""
-    stats = device.memory_stats()
-    if not stats:
-        return psutil.virtual_memory().available // sharers
-    return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    stats = device.memory_stats() or {}
+    if stats.get("bytes_limit"):
+        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    return psutil.virtual_memory().available // sharers if device.platform == "cpu" else UNKNOWN
+
+
+def memory_remedy() -> str:
+    """The last sentence of a refusal for memory."""
+    more = " XLA_CLIENT_MEM_FRACTION=0.95 lets JAX use more than its usual 75% of a GPU."
+    return more if platform() == "gpu" else ""
+
+
+def tell_of_doubts(dtype: np.dtype) -> None:
+    """Say so if the memory plan cannot be trusted on the attached device."""
+    if jax.local_devices()[0].platform != "cpu" and device_memory() is None:
+        logger.warning(
+            "The device reports no memory figures, as under XLA_PYTHON_CLIENT_ALLOCATOR=platform, "
+            "so nothing is checked to fit. If it runs out, give a smaller --batch-size."
+        )
+    if dtype == jnp.bfloat16 and _is_before_ampere():
+        logger.warning(
+            "This GPU is older than Ampere, so it widens bfloat16 to float32 as it computes. The "
+            "memory plan allows for that only roughly. If it runs out, give a smaller --batch-size."
+        )
+
+
+def _is_before_ampere() -> bool:
+    """Of the attached device, if the choices are being made for it."""
+    if _assumed.get() is not None:
+        return False
+    device = jax.local_devices()[0]
+    return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) < 8
+
+
+def _widens_bfloat16() -> bool:
+    return on_cpu() or _is_before_ampere()
 
 
 def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -62,17 +97,17 @@ def compute_dtype(dtype: DTypeLike | None) -> np.dtype:
 def cache_dtype(dtype: DTypeLike, *, differentiable: bool = False) -> DTypeLike:
     """How the KV cache of a model in `dtype` is stored.
 
-    On a CPU, XLA would convert a whole bfloat16 cache at each update. So there it holds the raw
+    Where XLA widens bfloat16, it would convert a whole cache at each update. So that holds the raw
     bits or, where a gradient may pass through it, float32.
     """
-    if on_cpu() and dtype == jnp.bfloat16:
+    if dtype == jnp.bfloat16 and _widens_bfloat16():
         return np.float32 if differentiable else np.uint16
     return dtype
 
 
 def converts(dtype: DTypeLike) -> bool:
     """Whether XLA widens weights of this dtype in order to use them."""
-    return bool(dtype == jnp.int8 or (on_cpu() and dtype == jnp.bfloat16))
+    return bool(dtype == jnp.int8 or (dtype == jnp.bfloat16 and _widens_bfloat16()))
 
 
 def can_view(array: object) -> bool:
@@ -84,7 +119,8 @@ def can_view(array: object) -> bool:
 
 def working_bytes(dtype: np.dtype) -> int:
     """The bytes of a temporary number. Before JAX 0.11, a CPU widens bfloat16 to float32."""
-    return 4 if on_cpu() and jax.__version_info__ < (0, 11) else dtype.itemsize
+    widens = jax.__version_info__ < (0, 11) if on_cpu() else _is_before_ampere()
+    return 4 if widens else dtype.itemsize
 
 
 def choose_layout(layout: str | None, *, has_experts: bool) -> str:

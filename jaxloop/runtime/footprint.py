@@ -164,6 +164,7 @@ class Footprint:
                 f"The gradient of one sequence of {longest:,} tokens needs "
                 f"{need(longest) / 1e9:.2f} GB a device, and {free / 1e9:.2f} GB is free. "
                 "Shorter prompts, fewer steps or a larger model axis need less."
+                + backend.memory_remedy()
             )
         most = longest + _TRAINED_CHUNKS * backend.chunk_sizes()[-1]
         return max(longest, _largest(most, need, _SHARE * free))
@@ -242,16 +243,19 @@ class Footprint:
         return logits + (widened * table if widened > size else 0)
 
     def _copied_layer(self) -> int:
-        """XLA copies a slice of stacked weights, and a CPU widens int8. A TPU reads in place."""
+        """XLA copies a slice of stacked weights, and may widen them. A TPU reads in place."""
         placement = self.placement
-        widens = placement.quantize is not None and backend.on_cpu()
+        size = (
+            placement.dtype.itemsize if backend.on_cpu() else backend.working_bytes(placement.dtype)
+        )
+        widens = (placement.quantize and backend.on_cpu()) or size > placement.dtype.itemsize
         if backend.platform() == "tpu" or not (placement.layout == "stacked" or widens):
             return 0
         copied = [p for p in placement.parameters if p.stacked]
         if placement.layout == "separate":
             copied = [p for p in copied if ".experts." not in p.name]
         held = (placement.held(p.tensor_shape, p.axes) for p in copied)
-        return placement.dtype.itemsize * sum(held)
+        return size * sum(held)
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
         def longest(field: str, **rest: Any) -> int:
@@ -273,7 +277,7 @@ class Footprint:
             f"One sequence of {workload.prompt:,} tokens{reply}, over {workload.steps:,} steps, "
             f"needs {self._least_bytes(workload) / 1e9:.2f} GB a device, and the weights leave "
             f"{max(free, 0) / 1e9:.2f} GB free. {remedy}. "
-            "Fewer steps or a larger model axis need less."
+            f"Fewer steps or a larger model axis need less.{backend.memory_remedy()}"
         )
 
     def _free_bytes(self) -> int:

@@ -74,13 +74,15 @@ class Placement:
             mesh = mesh_text(unplaced.fitted(jax.device_count(), memory).mesh)
         devices = device_mesh(mesh, config)
         placed = replace(unplaced, mesh=devices)
-        memory = memory or psutil.virtual_memory().total // len(devices.local_devices)
-        if placed.weight_bytes() > memory:
+        backend.tell_of_doubts(placed.dtype)
+        if jax.local_devices()[0].platform == "cpu":
+            memory = memory or psutil.virtual_memory().total // len(devices.local_devices)
+        if memory is not None and placed.weight_bytes() > memory:
             raise InputError(
                 f"In {placed.precision} on {mesh_text(devices)}, the weights need "
                 f"{placed.weight_bytes() / 1e9:.1f} GB a device, and each {backend.platform()} "
                 f"device has {memory / 1e9:.1f} GB. `jaxloop plan` shows what they need with "
-                "another --mesh, --dtype or --quantize."
+                f"another --mesh, --dtype or --quantize.{backend.memory_remedy()}"
             )
         return placed
 

@@ -24,6 +24,7 @@ from jaxloop.utils.files import local_path, read_versioned, write_json
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of a schedule file
+_KEYS = ("format_version", "num_layers", "schedule", "scales", "confirmed")
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,6 +105,10 @@ class Schedule:
     @property
     def halting_units(self) -> int:
         return sum(len(span.units) for span in self._form.spans if span.options.halt)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.steps == Schedule(self.num_layers, Form()).steps
 
     @property
     def reuses_routing(self) -> bool:
@@ -240,8 +245,12 @@ def recorded_schedule(text: str, num_layers: int) -> Schedule:
 
 def _read(path: Path) -> Schedule:
     content = read_versioned(path, FORMAT_VERSION)
-    if "schedule" not in content:
+    if not {"schedule", "num_layers"} & content.keys():
         raise InputError("it is not a schedule file; search, sweep and tune write schedule.json")
+    for key in (key for key in content if key not in _KEYS):
+        raise InputError(f"its key {quote(key)} is unknown; the keys are {', '.join(_KEYS)}")
+    if "schedule" not in content:
+        raise InputError("it lacks the key 'schedule'")
     layers = require_integer("num_layers", content.get("num_layers"), most=MAX_STEPS)
     schedule = Schedule(layers, notation.parse(content["schedule"], layers))
     if content.get("scales") is not None:

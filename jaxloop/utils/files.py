@@ -25,6 +25,11 @@ def local_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on `~typo`)
 
 
+def cache_folder() -> Path:
+    """For what only saves time, and is safe to delete."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or local_path("~/.cache"), "jaxloop")
+
+
 def require_room(folder: Path, size: int, remedy: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
@@ -59,12 +64,20 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """One of our own JSON files, which must be in the format `version` or an earlier one."""
     content = read_json(path)
-    if content.get("format_version") not in range(1, version + 1):
+    if "format_version" not in content:
+        raise InputError(f'{path} lacks the key "format_version", which is {version} today.')
+    if content["format_version"] not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {content.get('format_version')!r}, and this jaxloop reads "
+            f"{path} has format version {content['format_version']!r}, and this jaxloop reads "
             f"up to version {version}. Upgrade jaxloop if a newer one wrote it."
         )
     return content
+
+
+def write_failure(path: Path, error: Exception) -> OSError:
+    kind, cause = type(error) if isinstance(error, OSError) else OSError, str(error)
+    cause = getattr(error, "strerror", None) or cause.partition("\n")[0].partition(" [")[0]
+    return kind(f"Cannot write to {path}: {cause}. Mend that, and run the same command again.")
 
 
 def write_through(path: Path, content: bytes, mode: str) -> None:
@@ -75,9 +88,7 @@ def write_through(path: Path, content: bytes, mode: str) -> None:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        raise type(error)(
-            f"Cannot write to {path}: {error.strerror}. Mend that, and run the same command again."
-        ) from error
+        raise write_failure(path, error) from error
 
 
 def write_whole(path: Path, content: bytes) -> None:

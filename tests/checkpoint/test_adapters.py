@@ -107,3 +107,9 @@ def test_another_base_or_a_tied_table_is_refused(saved, tmp_path):
         jaxloop.load(saved("qwen-28-4"), adapter=tmp_path)
     with pytest.raises(InputError, match="the base ties"):
         jaxloop.load(saved("llama3"), adapter=tmp_path)
+
+
+def test_an_adapters_chat_template_counts_without_a_tokenizer_of_its_own(saved, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(f'{{"base_model_name_or_path": "{saved()}"}}')
+    (tmp_path / "chat_template.jinja").write_text("its own")
+    assert jaxloop.load_tokenizer(tmp_path).chat_template == "its own"

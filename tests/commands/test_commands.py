@@ -25,6 +25,12 @@ def test_each_command_has_a_help_page_with_an_example(cli, command):
     assert "Example" in result.out
 
 
+def test_help_pages_have_headings(cli):
+    assert re.search(r"Search for one:\n  search .*\n  sweep .*\n  tune ", cli("--help").out)
+    headings = re.findall(r"^(\w[\w ]+):$", cli("eval", "--help").out, re.M)
+    assert headings[:2] + headings[-2:] == ["The model", "The task", "Devices", "Several hosts"]
+
+
 def test_the_version(cli):
     assert cli("--version").out == f"jaxloop {jaxloop.__version__}\n"
 

@@ -24,6 +24,7 @@ from tests.checkpoints import (
     TEMPLATE,
     contents,
     edit_json,
+    edit_tensors,
     random_ids,
     save_random,
 )
@@ -132,3 +133,28 @@ def test_memory_does_not_follow_the_depth(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 1 < peak / (3 * 8192 * 64 * 4) < 3  # layers
+
+
+@pytest.mark.parametrize(("retrained", "written"), [(False, 13 - 5), (True, 13)])
+def test_an_export_carries_on_unless_its_source_has_changed(
+    folder, tmp_path, monkeypatch, retrained, written
+):
+    out, write_shard, paths = tmp_path / "out", exporter.write_shard, []
+
+    def killed_at_the_sixth(path, content):
+        paths.append(path)
+        if len(paths) == 6:
+            (out / ".tmpAb3xYz").write_bytes(b"what safetensors had begun")
+            raise KeyboardInterrupt
+        write_shard(path, content)
+
+    monkeypatch.setattr(exporter, "write_shard", killed_at_the_sixth)
+    with pytest.raises(KeyboardInterrupt):
+        to_safetensors(folder, out, LOOP)
+    if retrained:
+        edit_tensors(folder, lambda each: each["model.embed_tokens.weight"][7].mul_(2))
+    to_safetensors(folder, out, LOOP)
+    assert len(paths) - 6 == written
+    to_safetensors(folder, whole := tmp_path / "whole", LOOP)
+    ours, theirs = ({p.name: p.read_bytes() for p in each.iterdir()} for each in (out, whole))
+    assert ours == theirs

@@ -19,7 +19,7 @@ from jaxloop.checkpoint.orbax_store import OrbaxStore
 from jaxloop.utils.files import claimed
 from tests import reference
 from tests.checkpoints import STOP_IDS, TEMPLATE, contents, edit_json, random_ids, save_random
-from tests.processes import python
+from tests.processes import LIMITED, ended, python, started
 
 IDS = random_ids(2, 24)
 
@@ -70,7 +70,7 @@ def test_a_tied_config_over_two_different_tables_stays_untied(source, dest):
     chex.assert_trees_all_equal(jaxloop.load(dest), jaxloop.load(source))
 
 
-def test_an_interrupted_conversion_never_looks_complete_and_can_be_redone(
+def test_an_interrupted_conversion_never_looks_complete_and_is_carried_on(
     source, dest, monkeypatch
 ):
     save_part = converter.save_part
@@ -87,6 +87,16 @@ def test_an_interrupted_conversion_never_looks_complete_and_can_be_redone(
     for reader in (jaxloop.load, jaxloop.load_tokenizer):
         with pytest.raises(InputError, match="incomplete"):
             reader(dest)
+    finished = contents(dest / "weights/layer-000")
+    to_orbax(source, dest)
+    assert contents(dest / "weights/layer-000") == finished
+    chex.assert_trees_all_equal(jaxloop.load(dest), jaxloop.load(source))
+
+
+def test_a_failed_write_is_named_without_a_traceback(source, dest):
+    with started("-c", LIMITED, "convert", source, dest, 30_000) as process:
+        code, _, err = ended(process)
+    assert (code, f"Error: Cannot write to {dest}/weights/" in err) == (1, True), err
     to_orbax(source, dest)
     chex.assert_trees_all_equal(jaxloop.load(dest), jaxloop.load(source))
 

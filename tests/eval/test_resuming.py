@@ -10,16 +10,9 @@ import pytest
 from eval.runs.folder import RunFolder
 from eval.runs.rows import Record
 from tests.checkpoints import contents, save_random
-from tests.processes import ended, started, wait_for_lines
+from tests.processes import LIMITED, ended, started, wait_for_lines
 
 FLAGS = "--max-new-tokens 4 --cot-tokens 4 --prompt {input} --mesh data=1".split()
-# Past this limit the kernel writes a part and then fails, as it does on a full disk.
-LIMITED = """
-import resource, sys
-from jaxloop.commands.main import main
-resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv.pop()),) * 2)
-main()
-"""
 
 
 @pytest.fixture(scope="module")

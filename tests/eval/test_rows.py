@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -120,8 +121,31 @@ def test_numeric_matching_names_the_row_of_a_decimal_comma(tmp_path):
         read(tmp_path / "a.csv", "prompt;answer\na;007\nb;1,5\n", match="numeric")
 
 
-@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_BYTES", "MAX_LINES", "MAX_CHARACTERS"])
 def test_the_limits(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(rows, limit, 3)
     with pytest.raises(InputError, match="over the limit"):
         read(tmp_path / "a.csv", table())
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.csv", "prompt,answer\n", "1+1,2\n", ""),
+        ("a.jsonl", "", '{"prompt": "1+1", "answer": "2"}\n', ""),
+        ("a.json", "[", '{"prompt": "1+1", "answer": "2"},', "{}]"),
+    ],
+)
+def test_too_many_rows_are_refused_before_they_are_all_held(
+    tmp_path, monkeypatch, name, start, row, end
+):
+    monkeypatch.setattr(rows, "MAX_ROWS", 100)
+    monkeypatch.setattr(rows, "MAX_FIELDS", 1000)
+    monkeypatch.setattr(rows, "MAX_BYTES", 5_000_000)
+    (tmp_path / name).write_text(start + row * (4_000_000 // len(row)) + end)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="over the limit"):
+        Data(tmp_path / name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * 4_000_000

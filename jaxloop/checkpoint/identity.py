@@ -1,0 +1,62 @@
+"""Which weights a checkpoint holds, so that no run mixes the results of two."""
+
+import hashlib
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxloop.checkpoint import fused, manifest
+from jaxloop.checkpoint.adapter import Adapter
+from jaxloop.checkpoint.file_hashes import digest_of
+from jaxloop.checkpoint.hf_config import family_of, read_config
+from jaxloop.checkpoint.safetensors_store import SafetensorsStore, shard_paths
+from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.store import Contents
+from jaxloop.runtime import hosts
+from jaxloop.runtime.placement import Placement
+from jaxloop.runtime.sharding import mesh_text
+
+WEIGHTS = "weights"
+
+
+def weight_digests(source: Source) -> dict[str, str]:
+    """A hash of every byte of the weights, under a name that says which hashes compare with it."""
+    if not manifest.is_converted(source.folder):
+        return {WEIGHTS: digest_of(shard_paths(source))}
+    stored = manifest.read(source.folder)
+    if stored.digest is not None:
+        return {WEIGHTS: stored.digest}
+    return {"converted weights": digest_of([source.folder / name for name in stored.sizes])}
+
+
+def agree_on_model(source: Source, placement: Placement) -> manifest.Identity:
+    """Which weights these are. Refused unless every process has the same, and places them alike."""
+    identity = identify(source)
+    chosen = {"dtype": placement.dtype.name, "quantize": placement.quantize}
+    chosen |= {"mesh": mesh_text(placement.mesh), "layout": placement.layout}
+    hosts.require_same(
+        {"a checkpoint of fingerprint": identity.fingerprint} | placement.config.as_json() | chosen
+    )
+    if jax.process_count() > 1:
+        digests = weight_digests(source)
+        common = set.intersection(*map(set, hosts.gather(digests)))
+        hosts.require_same({f"{name} of digest": digests[name] for name in common})
+    return identity
+
+
+def identify(source: Source, dtype: DTypeLike | None = None) -> manifest.Identity:
+    """From a sample of its weights, rounded to `dtype`, and all of any adapter."""
+    if manifest.is_converted(source.folder):
+        base = manifest.read(source.folder).source
+    else:
+        store, config = SafetensorsStore(source), read_config(source)
+        # Only a whole model has an identity.
+        Contents(fused.split(store, family_of(source), config), config, source.name)
+        base = store.identity(dtype)
+    if source.adapter is None:
+        return base
+    both = f"{base.fingerprint}{Adapter(source.adapter).digest}{dtype == jnp.bfloat16}"
+    digest = hashlib.sha256(both.encode()).hexdigest()[:16]
+    return replace(base, name=source.with_adapters_name(base.name), fingerprint=digest)

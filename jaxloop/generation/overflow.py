@@ -1,0 +1,51 @@
+"""What a run does when a model's numbers stop being finite.
+
+A loop may overflow, and that is a result. If the plain model does, nothing can be compared with it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloop.checkpoint.store import tensor_name
+from jaxloop.errors import InputError
+from jaxloop.model.decoder import Model
+from jaxloop.model.parameters import arrays_of
+from jaxloop.runtime.hosts import to_host
+from jaxloop.runtime.sharding import on_mesh
+from jaxloop.schedule import Schedule
+
+
+def refuse_if_plain(model: Model, schedule: Schedule, ids: Sequence[int], subject: str) -> None:
+    """Call it once `schedule` has overflowed on these tokens, which `subject` names."""
+    if schedule.is_plain:
+        raise InputError(f"The plain model overflows on {subject}: {_cause(model, ids)}")
+
+
+def _cause(model: Model, ids: Sequence[int]) -> str:
+    with on_mesh(model.mesh):
+        finite = to_host(_are_finite(arrays_of(model), model.layout == "stacked"))
+    for name, by_layer in finite.items():
+        for layer in np.flatnonzero(~by_layer).tolist():
+            tensor = tensor_name(name, layer) if by_layer.ndim else f"model.{name}"
+            tensor = tensor.replace("model.lm_head", "lm_head")
+            return f"its tensor {tensor} holds a NaN or an infinity. Fetch or save it again."
+
+    states = model.hidden_states(np.array([ids]))
+    with on_mesh(model.mesh):
+        finite = to_host(jnp.isfinite(jnp.square(states).sum(axis=-1)).all(axis=(1, 2)))
+    places = ["its embedding", *(f"layer {at}" for at in range(model.config.num_layers))]
+    place = next((each for each, ok in zip(places, finite, strict=True) if not ok), "its head")
+    return f"its weights are finite, but the output of {place} is not. Check the checkpoint."
+
+
+@jax.jit(static_argnames="stacked")
+def _are_finite(arrays: dict[str, jax.Array], stacked: bool) -> dict[str, Any]:
+    """For each array or, if it is a stack, for each of its layers."""
+    return {
+        name: jnp.isfinite(x).all(axis=range(stacked and name.startswith("layers."), x.ndim))
+        for name, x in arrays.items()
+    }
