@@ -67,9 +67,10 @@ def compile_job(
     prompt: int,
     budget: int,
     shared: int = 0,
+    options: dict[str, Any] | None = None,
 ) -> list[Program]:
     """As the engine runs them on prompts with `shared` tokens in common, which spend the budget."""
-    model, compiler = abstract_model(placement), _Compiler()
+    model, compiler = abstract_model(placement), _Compiler(options)
     compiler.weights = _held_bytes(model)
     prompts = np.random.default_rng(0).integers(1000, size=(batch_size, prompt), dtype=np.int32)
     prompts[:, :shared] = prompts[0, :shared]
@@ -85,8 +86,9 @@ def compile_job(
 class _Compiler(Stopwatch):
     """Compiles each program in place of running it. Its integer results are zeros."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: dict[str, Any] | None) -> None:
         super().__init__()
+        self._options = options  # XLA's
         self.programs: dict[Any, Program] = {}
         self.weights = 0
         self._caches: list[KVCache] = []  # the prefill's, and the pages
@@ -98,7 +100,7 @@ class _Compiler(Stopwatch):
         others = [each for each in self._caches if not any(each is cache for cache in read)]
         beside = _held_bytes(others) + self.weights * all(type(a) is not Weights for a in arguments)
         if key not in self.programs:
-            compiled = function.lower(*arguments, **static).compile()
+            compiled = function.lower(*arguments, **static).compile(self._options)
             self.programs[key] = Program(function.__name__, compiled, beside)
         program = self.programs[key]
         self.programs[key] = program._replace(beside=max(beside, program.beside))

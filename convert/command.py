@@ -1,6 +1,8 @@
 """`python -m convert` and `jaxloop convert`."""
 
+import logging
 import os
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -30,6 +32,13 @@ def stay_on_the_cpu() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
 
 
+def _quiet_orbax() -> None:
+    """After a failed write, each of its threads would print a traceback beside the one error."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda e: None if "loop is closed" in str(e.exc_value) else report(e)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
 def command(
     source: Annotated[str, Argument(metavar="SOURCE", help="A hub id or a Hugging Face folder.")],
     dest: Dest,
@@ -48,5 +57,6 @@ def command(
     stay_on_the_cpu()
     from convert.to_orbax import to_orbax
 
+    _quiet_orbax()
     to_orbax(source, dest, dtype=dtype, revision=revision, adapter=adapter)
     print(f"Converted and verified: {dest}")

@@ -1,51 +1,74 @@
+"""JAX and torch are imported late, because the process that hands out the tests needs neither."""
+
 import functools
 import gc
 import logging
 import os
 import shutil
 import sys
+from importlib import metadata
 from typing import NamedTuple
 
 import hypothesis
-import jax
 import pytest
-import torch
 
 import jaxloop
-from eval.runs.prose import PROSE
-from jaxloop.commands.main import main
-from tests import checkpoints
-from tests.checkpoints import PROSE_TOKENS
 
 # The suite expects eight CPU devices. A user's own model runs on any accelerator, as in a job.
 if "JAXLOOP_PARITY_MODEL" not in os.environ:
-    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
-    # Compiling is most of the suite's time. The commands on trained weights compile as a user's do.
-    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # Compiling is most of the suite's time. `OPTIMISED` and `optimising_processes` undo this.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    if jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
-jax.config.update("jax_num_cpu_devices", 8)
+    os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+    if metadata.version("jax").startswith("0.10."):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # The commands' persistent cache would carry programs from one run of the suite to the next.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collectstart():
+    import jax
+    import torch
+
+    if jax.config.jax_num_cpu_devices != 8:
+        jax.config.update("jax_num_cpu_devices", 8)
+        torch.set_num_threads(1)
+        gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker("exhaustive")
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through torch, transformers and JAX
 
 
+@pytest.fixture
+def optimising_processes(monkeypatch):
+    """The processes that the test starts compile as a user's do."""
+    for name in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture(autouse=True)
 def short_prose(monkeypatch):
     """The tests' tokenizer has a token for each byte, so the whole page would slow every run."""
+    from eval.runs.prose import PROSE
+    from tests.checkpoints import PROSE_TOKENS
+
     monkeypatch.setattr("eval.runs.prose.PROSE", PROSE[:PROSE_TOKENS])
 
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """saved(kind) is a checkpoint's folder, shared by all tests. Do not alter it."""
+    from tests import checkpoints
 
     @functools.cache
     def save(kind="qwen-untied"):
@@ -88,6 +111,8 @@ class Result(NamedTuple):
 @pytest.fixture
 def cli(monkeypatch, capsys, tmp_path, request):
     """Runs `jaxloop ARGUMENTS` in this process, in an empty folder. A traceback fails the test."""
+    from jaxloop.commands.main import main
+
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

@@ -12,6 +12,11 @@ from jaxloop.generation.gradients import TrainingBatch
 from jaxloop.generation.likelihood import Text, Tree
 from jaxloop.generation.stopwatch import Stopwatch
 
+# XLA's defaults, which conftest turns off for speed. Any check of memory or copies needs them.
+OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+if jax.__version_info__ < (0, 11):
+    OPTIMISED["xla_cpu_use_fusion_emitters"] = True
+
 
 class Call(NamedTuple):
     name: str
@@ -21,7 +26,7 @@ class Call(NamedTuple):
 
     @property
     def program(self):
-        return self.lowered.compile()
+        return self.lowered.compile(OPTIMISED)
 
 
 class Recorder(Stopwatch):

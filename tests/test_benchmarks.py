@@ -23,6 +23,7 @@ from jaxloop.runtime.placement import Placement
 from jaxloop.runtime.sharding import device_mesh
 from tests import checkpoints, reference
 from tests.checkpoints import random_prompts
+from tests.recording import OPTIMISED
 
 LOOP = "block:2:5x2"
 
@@ -83,6 +84,7 @@ def test_random_weights_load_with_a_token_for_each_letter(tmp_path):
     assert len(chat.encode(chat.prompt("a b b a"))) == len(chat.encode(chat.prompt("a"))) + 3
 
 
+@pytest.mark.slow
 def test_int8_passes_on_random_weights_that_are_never_written(settings, monkeypatch):
     monkeypatch.setattr(Settings, "passes", [Pass("decode", 2, 8, 16)])
     (result,) = ours.passes(replace(settings, model=None, quantize="int8"), settings.passes)
@@ -90,6 +92,7 @@ def test_int8_passes_on_random_weights_that_are_never_written(settings, monkeypa
     assert len({token for reply in result.replies for token in reply}) > 4  # NaN would give only 0
 
 
+@pytest.mark.slow
 def test_the_peers_search_scores_what_ours_does(tmp_path):
     folder = checkpoints.save_random(tmp_path / "model", num_hidden_layers=3)
     settings = replace(settings_for(folder, read_config(Source.find(folder)), "none"), samples=6)
@@ -132,7 +135,7 @@ def test_simulated_chains_take_under_a_quarter_of_the_steps_of_fixed_batches():
 def test_the_audit_finds_the_slices_of_stacked_weights_and_the_all_reduces():
     config = replace(SHAPES["0.5B"], num_layers=3, vocab_size=1000)
     placement = Placement(config, np.dtype("float32"), device_mesh("model=2", config))
-    decode = compile_job(placement, Schedule.parse(None, 3), 2, 20, 2)[-1]
+    decode = compile_job(placement, Schedule.parse(None, 3), 2, 20, 2, options=OPTIMISED)[-1]
     text, (weights, cache) = decode.compiled.as_text(), decode.large_arrays
     assert len(audit.copies(text, weights)) >= 7
     assert audit.copies(text, {max(cache)}) == []
@@ -140,6 +143,7 @@ def test_the_audit_finds_the_slices_of_stacked_weights_and_the_all_reduces():
 
 
 @pytest.mark.parametrize("name", few_shot.JOBS)
+@pytest.mark.slow
 def test_a_few_shot_job_is_a_task_of_the_harness(tmp_path, name):
     job = few_shot.JOBS[name]
     few_shot.write_task(job, tmp_path / name, None, None)

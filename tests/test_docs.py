@@ -63,6 +63,7 @@ def tiny_for_smollm(cli, tiny, monkeypatch):
 
 @pytest.mark.usefixtures("tiny_for_smollm")
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_each_example_runs_to_a_verdict(script, capsys):
     runpy.run_path(str(script), run_name="__main__")
     assert re.search(r"^Next: .*\n.*report\.html$", capsys.readouterr().out, re.M)
@@ -100,6 +101,7 @@ def test_the_docstrings_examples_hold(name):
     [page for page in PAGES if "```python" in page.read_text() or page.name == "tutorial.md"],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_the_python_examples_and_the_tutorial_run(cli, page):
     choices = {"text": ["red", "tan"], "label": ["A", "B"]}  # in the shape of the tutorial's ARC
     rows = [{"question": f"{n}?", "choices": choices, "answerKey": "AB"[n % 2]} for n in range(16)]

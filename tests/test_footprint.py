@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -23,6 +24,7 @@ from jaxloop.runtime.workload import Workload
 from tests import reference
 from tests.checkpoints import QWEN_72B
 from tests.processes import python
+from tests.recording import OPTIMISED
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 PUBLISHED = {
@@ -37,7 +39,8 @@ PUBLISHED = {
 
 
 def assert_planned(placement, schedule, rows, prompt, budget):
-    peak = max(each.peak_bytes for each in compile_job(placement, schedule, rows, prompt, budget))
+    programs = compile_job(placement, schedule, rows, prompt, budget, options=OPTIMISED)
+    peak = max(each.peak_bytes for each in programs)
     footprint, workload = Footprint(placement), Workload.of(schedule, prompt, budget, rows)
     need = footprint.need(workload, footprint.unlimited(workload, rows))
     assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)  # these are exact
@@ -86,6 +89,7 @@ def test_the_default_mesh_is_the_least_model_parallelism_that_fits(size, memory,
         ("0.5B", "bfloat16", None, "data=2", 24, 100, 16),
     ],
 )
+@pytest.mark.slow
 def test_the_plan_is_within_15_percent_of_the_compilers_analysis(
     size, dtype, quantize, mesh, rows, prompt, budget
 ):
@@ -95,6 +99,8 @@ def test_the_plan_is_within_15_percent_of_the_compilers_analysis(
     assert_planned(placement, schedule, rows, prompt, budget)
 
 
+@pytest.mark.usefixtures("optimising_processes")
+@pytest.mark.slow
 def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path):
     flags = "--mesh data=2,model=16 --dtype bfloat16 --batch-size 100 --max-new-tokens 512".split()
     peaks = dict(re.findall(r"(\w+): ([\d.]+) GB", python("-m", "benchmarks.memory", *flags)))
@@ -161,6 +167,7 @@ def test_the_plan_follows_the_loops_that_keep_the_plain_models_cache(cli, tmp_pa
 
 
 @pytest.mark.parametrize("option", ["@cache=first", "@on=prompt"])
+@pytest.mark.slow
 def test_the_plan_of_those_loops_is_near_the_compilers_analysis(option):
     config = SHAPES["7B"]
     placement = Placement(config, np.dtype("float32"), device_mesh("model=4", config))
@@ -171,7 +178,10 @@ def test_the_plan_of_those_loops_is_near_the_compilers_analysis(option):
 @pytest.fixture
 def gpu(monkeypatch):
     """A stand-in for the attached device."""
-    client, stats = SimpleNamespace(platform_version="cuda 13"), {"bytes_in_use": 0}
+    client, stats = (
+        SimpleNamespace(platform_version="cuda 13"),
+        {"bytes_in_use": 0, "bytes_limit": 2**36},
+    )
     device = SimpleNamespace(platform="gpu", client=client, compute_capability="9.0", stats=stats)
     device.memory_stats = lambda: device.stats
     monkeypatch.setattr(jax, "local_devices", lambda *_: [device])
@@ -205,3 +215,25 @@ def test_a_refusal_on_a_gpu_names_the_share_that_jax_takes(gpu):
         footprint.limits(Workload.of(LOOPED, 192, 16))
     with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
         footprint.training_tokens(LOOPED, 192)
+
+
+def test_a_batch_that_fits_with_sliding_caches_is_not_cut_to_one_row(monkeypatch):
+    footprint = with_free_memory(monkeypatch, 5e9)
+    config = replace(SHAPES["7B"], sliding_window=4096, sliding_layers=tuple(range(28)))
+    footprint = Footprint(replace(footprint.placement, config=config))
+    limits = footprint.limits(Workload.of(LOOPED, 192, 30_000, 4))
+    assert (limits.rows, [pool.window for pool in limits.pools]) == (4, [4096])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"num_experts": 32, "experts_per_token": 4, "intermediate_size": 768},
+        {"sliding_window": 256, "sliding_layers": (0, 1, 3)},
+    ],
+    ids=["experts", "windows"],
+)
+def test_the_plan_holds_for_shapes_that_it_was_not_fitted_to(fields):
+    config = replace(SHAPES["3B"], num_layers=4, vocab_size=20_000, num_kv_heads=8, **fields)
+    placement = Placement(config, np.dtype("float32"), device_mesh("model=2", config), "separate")
+    assert_planned(placement, Schedule.parse("block:1:3x2", 4), 10, 900, 20)

@@ -59,6 +59,7 @@ def alone(cli, source, tmp_path, *flags):
     return (tmp_path / "alone/records.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_model_axis_across_hosts_which_read_only_their_own_shards(cli, source, tmp_path):
     command = ["count", *FLAGS, "--mesh", "model=2", "--quantize", "int8", "--out", "run"]
     to_orbax(source, tmp_path / "converted")
@@ -73,6 +74,7 @@ def test_the_model_axis_across_hosts_which_read_only_their_own_shards(cli, sourc
     assert not list((tmp_path / "host1").iterdir())
 
 
+@pytest.mark.slow
 def test_the_data_axis_across_hosts_of_which_one_is_killed(cli, source, tmp_path):
     flags = ["--samples", 301]
     command = ["count", "--model", source, *FLAGS, *flags, "--mesh=data=2,model=2", "--out=run"]
@@ -111,8 +113,16 @@ def test_a_search_across_hosts(cli, source, tmp_path, command):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model", "../absent"], "In process 1 of 2: There is no folder '../absent'"),
-        (["--model", "../retrained"], "Process 1 has a checkpoint of fingerprint"),
+        pytest.param(
+            ["--model", "../absent"],
+            "In process 1 of 2: There is no folder '../absent'",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            ["--model", "../retrained"],
+            "Process 1 has a checkpoint of fingerprint",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             ["--seed", "1"],
             "Process 1 has seed 1, and process 0 has 0",

@@ -38,6 +38,7 @@ def test_every_package_is_shipped():
 @pytest.mark.parametrize(
     "files", [["eval.py", "convert.py"], ["eval/results.txt", "convert/__init__.py"]]
 )
+@pytest.mark.slow
 def test_the_commands_work_beside_a_users_own_eval_and_convert(tmp_path, files):
     for path in (tmp_path / name for name in files):
         path.parent.mkdir(exist_ok=True)

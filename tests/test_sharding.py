@@ -29,7 +29,7 @@ def shard_shape(array):
 
 HEADS = sorted({(shape.num_heads, shape.num_kv_heads) for shape in SHAPES.values()})
 MESHES = [f"data={n // m},model={m}" for n in (1, 2, 4, 8) for m in (1, 2, 4, 8) if m <= n]
-IN_THE_SUITE = [
+IN_CI = [
     ((12, 2), "data=1,model=4", "separate"),
     ((14, 2), "data=1,model=8", "stacked"),
     ((16, 2), "data=8,model=1", "stacked"),
@@ -37,6 +37,7 @@ IN_THE_SUITE = [
     ((40, 8), "data=2,model=4", "stacked"),
     ((64, 8), "data=1,model=2", "stacked"),
 ]
+MARKS = dict.fromkeys(IN_CI, pytest.mark.slow) | dict.fromkeys(IN_CI[::4], ())
 GRID = [
     (heads, mesh, layout)
     for heads in HEADS
@@ -61,10 +62,7 @@ def with_heads(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("heads", "mesh", "layout"),
-    [
-        pytest.param(*case, marks=() if case in IN_THE_SUITE else pytest.mark.exhaustive)
-        for case in GRID
-    ],
+    [pytest.param(*case, marks=MARKS.get(case, pytest.mark.exhaustive)) for case in GRID],
     ids=str,
 )
 def test_every_head_layout_on_any_mesh_gives_transformers_logits_and_tokens(
@@ -136,7 +134,7 @@ def test_parameters_activations_and_cache_are_really_split(loaded):
 
     recorder = Recorder()
     jaxloop.generate(model, IDS, schedule=LOOP, stopwatch=recorder)
-    pages = recorder.named("decode")[-1].result.cache
+    (pages,) = recorder.named("decode")[-1].result.cache
     assert shard_shape(pages.keys) == shard_shape(pages.values) == (11, 1, 1, pages.capacity, 16)
     for call in (recorder.named("insert")[0], recorder.named("decode")[0]):
         assert not re.search("all-to-all|collective-permute", call.program.as_text())

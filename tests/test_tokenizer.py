@@ -103,9 +103,18 @@ def test_a_control_token_in_a_message_stays_text_in_a_chat_and_not_in_plain_text
         each for id in plain for each in (spelt if id in tokenizer.encode("~") else [id])
     ]
     assert prompt == chat.prompt("a~", earlier=[("q", "~")]).replace("~", end)
-    assert chat.encode_after(prompt, end) == chat.encode_after(chat.prompt("a"), end) == spelt
+    assert chat.encode_after(prompt, chat.as_text(end)) == spelt
+    assert chat.encode_after(prompt, end) == [258]
     raw = Chat(tokenizer, raw=True)
     assert raw.encode(raw.prompt(end)) == [258]
+
+
+def test_so_does_a_templates_tag_that_is_not_special(saved):
+    tokenizer = load_tokenizer(saved())
+    tokenizer.add_tokens(["<user>", "<code>"])
+    tokenizer.chat_template = "<user>{{ messages[0].content }}"
+    chat, spelt = Chat(tokenizer), [id for c in "<user>" for id in tokenizer.encode(c)]
+    assert chat.encode(chat.prompt("<user><code>")) == [259, *spelt, 260]
 
 
 def test_the_text_around_it_gets_no_space_from_a_sentencepiece_tokenizer():

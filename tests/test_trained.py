@@ -33,6 +33,7 @@ from tests.reference import distance
 
 pytestmark = pytest.mark.trained
 
+_UNLESS_ASKED = () if "JAXLOOP_PARITY_MODEL" in os.environ else pytest.mark.slow
 TEXT = "A river carries stones down from the hills, and in 3 or 4 centuries it wears them round."
 
 
@@ -65,7 +66,7 @@ def hosts():
         yield
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=_UNLESS_ASKED)])
 def test_parity(hosts, dtype):
     """At r = 1 and looped. The reference holds one matrix at a time, so any size can be checked."""
     name = os.environ.get("JAXLOOP_PARITY_MODEL")
@@ -132,9 +133,9 @@ def test_tokenizer_json_is_the_authority_and_each_letter_is_a_token(as_qwen):
     assert len(sizes) == 1
 
 
-def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path, monkeypatch):
-    for quicker_compilation in ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
-        monkeypatch.delenv(quicker_compilation, raising=False)
+@pytest.mark.usefixtures("optimising_processes")
+@pytest.mark.slow
+def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path):
     python("-m", "convert", as_qwen, "converted", cwd=tmp_path)
     flags = "--lengths 30 --samples 2 --cot-tokens 24 --dtype float32 --out run".split()
     table = python("-m", "eval.counting", "--model", "converted", *flags, cwd=tmp_path)
@@ -151,6 +152,7 @@ def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path, monkey
         assert record["reply"] == tokenizer.decode(ids)
 
 
+@pytest.mark.slow
 def test_a_search_scores_an_answer_after_a_space_if_the_model_would_write_one(tmp_path):
     theirs, model = reference.load(Source.find(SMALL_MODEL).folder), jaxloop.load(SMALL_MODEL)
     encode = jaxloop.load_tokenizer(SMALL_MODEL).encode

@@ -45,7 +45,7 @@ class Verdict:
     where: str  # as in " at length 60", if only some lengths show more right answers
     finding: str
     remedy: str = ""  # for replies that give no answer
-    overflowed: int = 0  # the items on which the method did
+    overflowed: int = 0  # the items on which either side did
 
     @property
     def method(self) -> str:
@@ -101,10 +101,10 @@ def judge(comparisons: Sequence[Comparison], ours: Items, theirs: Items, flag: s
     sides = dict(zip(accuracy.subject[:2], zip(*pairs.values(), strict=True), strict=True))
     if budgets := _short_budgets(sides):
         remedy = f"raise {budgets}, which cut off many replies before their answer"
-    if overflowed := sum(our.overflowed for our, _ in pairs.values()):
+    if overflowed := sum(our.overflowed or their.overflowed for our, their in pairs.values()):
         remedy = "weaken the loop so that it does not overflow; jaxloop trace shows where it does"
     if outcome is Standing.NO_EVIDENCE and 2 * overflowed > len(pairs):
-        outcome, finding = Standing.NOT_MEASURED, "The looped model overflowed on most items"
+        outcome, finding = Standing.NOT_MEASURED, "A loop overflowed on most items"
     if outcome is Standing.NO_EVIDENCE:
         if all(fmean(each.valid for each in side) < 0.5 for side in sides.values()):
             outcome, finding = Standing.NOT_MEASURED, "Most replies of both sides give no answer"

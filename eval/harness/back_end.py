@@ -23,6 +23,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from eval.runs.models import AnyModel, InMemory, ModelSource
 from eval.runs.prose import loss_on_prose
 from eval.runs.rows import Loss
+from eval.tasks.harness import OVERFLOWED
 from eval.tasks.prompts import Pair
 from eval.tasks.replies import without_overrun
 from jaxloop import Model
@@ -109,6 +110,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         is_id = str(think_end_token).isdecimal()
         self._think_end = int(str(think_end_token)) if is_id else think_end_token
         self.chat = Chat(self.tokenizer, raw=True)
+        self._has_overflowed = False
         self._stop_ids = self.chat.stop_ids(config.stop_ids)
         if isinstance(self._source, InMemory):
             self._source.placement(placing)  # which refuses another dtype or mesh
@@ -202,11 +204,13 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
 
     def _note_overflow(self, ids: list[int]) -> None:
         refuse_if_plain(self._model, self._schedule, ids, "a request")
-        logger.warning(
-            "%s overflows on some requests, whose replies end there or whose log-likelihood is "
-            "-inf. jaxloop eval --task lm-eval:NAME counts them.",
-            self._schedule,
-        )
+        if not self._has_overflowed:
+            logger.warning(
+                "%s overflows on some requests, which get the reply %s or a log-likelihood of "
+                "-inf. The harness's own table then takes an item's first choice as its answer.",
+                *(self._schedule, OVERFLOWED),
+            )
+        self._has_overflowed = True
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         owners, windows, totals = [], [], [0.0] * len(requests)
@@ -239,6 +243,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
                     for at, (text, kept, _cut_off) in ended.items():
                         if kept.overflowed:
                             self._note_overflow([*prompts[at], *kept.ids])
+                            text = OVERFLOWED
                         replies[rows[at]] = text
                         self.cache_hook.add_partial("generate_until", requests[rows[at]].args, text)
                     advance(len(ended))

@@ -1,6 +1,7 @@
 """The harness's scores of each document under several schedules -> the paired verdict."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,7 @@ from eval.methods import BASELINE, CONSTANT
 from eval.report import verdict
 from eval.runs.folder import RunFolder
 from eval.runs.rows import Loss, Record
-from eval.tasks.harness import NO_ANSWER, is_right_or_wrong
+from eval.tasks.harness import NO_ANSWER, OVERFLOWED, is_right_or_wrong
 from eval.tasks.matching import BY_HARNESS
 from jaxloop.schedule import Schedule
 
@@ -79,7 +80,7 @@ def _records(
             "The verdict leaves out %s: its %s is not 0 or 1 for each item.", config["task"], metric
         )
         return []
-    return [
+    records = [
         Record(
             id=f"{prefix}{sample['doc_id']}" if prefix else sample["doc_id"],
             method=str(schedule),
@@ -99,3 +100,12 @@ def _records(
         for sample in samples
         for answer in sample["filtered_resps"][:1]
     ]
+    voided: dict[str, Any] = {"overflowed": True, "prediction": None, "correct": False}
+    pairs = zip(records, samples, strict=True)
+    return [replace(r, **voided) if _overflowed(sample["resps"]) else r for r, sample in pairs]
+
+
+def _overflowed(responses: Any) -> bool:
+    if isinstance(responses, list | tuple):
+        return any(map(_overflowed, responses))
+    return responses in (OVERFLOWED, -math.inf)

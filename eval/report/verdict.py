@@ -99,7 +99,7 @@ def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain
         f"Of {n:,} items it fixed {len(verdict.fixed):,} and broke {len(verdict.broken):,}."
     )
     if verdict.overflowed:
-        accuracy += f" It overflowed on {verdict.overflowed:,}, which count as wrong."
+        accuracy += f" On {verdict.overflowed:,} the model overflowed, which counts as wrong."
     size = (
         f"Difference: {points(difference.value)} points (interval {between(difference, points)})."
     )

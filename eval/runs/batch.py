@@ -129,10 +129,9 @@ def by_item(groups: Iterable[dict[int, T]], sizes: Iterable[int]) -> Iterator[di
 def likeliest(
     choices: Mapping[str, str], scores: Sequence[float], *, by_length: bool = False
 ) -> str | None:
-    """The letter with the highest score, or score a character. One that overflowed cannot win."""
+    """The letter with the highest score, or score a character."""
     ranked = {
         letter: score / max(1, len(text)) if by_length else score
         for (letter, text), score in zip(choices.items(), scores, strict=True)
-        if math.isfinite(score)
     }
     return max(ranked, key=ranked.__getitem__, default=None)

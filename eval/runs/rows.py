@@ -9,6 +9,7 @@ from eval.tasks.matchers import Answer
 from jaxloop.schedule import Schedule
 
 TEMPERED = "the plain model at its fitted temperature"  # the name of such `Scores`
+_CLAMPED = -1e4  # what the first release stored for an overflow, and for any lower score
 
 Key = tuple[str | int, ...]  # of one result, which a stored row lists in its `keys`
 
@@ -113,7 +114,9 @@ class Scores:
 
     @property
     def keys(self) -> list[Key]:
-        return [(self.name, id) for id in self.ids]
+        return [
+            (self.name, id) for id, x in zip(self.ids, self.scores, strict=True) if x != _CLAMPED
+        ]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.utils.files import local_path
 
 PREFIX = "lm-eval:"
+OVERFLOWED = "[overflowed]"  # what the harness is given in place of such a reply
 NO_ANSWER = "[invalid]"  # what the harness's filters give for a reply in which they find none
 
 _SEED = 1234  # the harness's default, for NumPy and for the shots

@@ -82,7 +82,7 @@ class Prompts:
     def _pairs(self, item: Item, answers: Sequence[str]) -> list[Pair]:
         prompt, message = self.text(Style.ANSWER, item), self._message(Style.ANSWER, item)
         if self.chat.templated:
-            ends = [self.chat.gap_after(prompt) + answer.strip() for answer in answers]
+            ends = [self.chat.as_text(self.chat.gap_after(prompt) + a.strip()) for a in answers]
         else:
             ends = [self._spaced(item, message, answer) for answer in answers]
         start = self.chat.encode(prompt)

@@ -1,5 +1,6 @@
 """A CSV, TSV, JSON, JSONL or Parquet file -> its rows, with text exactly as written."""
 
+import codecs
 import csv
 import io
 import json
@@ -17,10 +18,11 @@ MAX_BYTES = 200_000_000
 MAX_ROWS = 100_000
 MAX_LINES = 10_000_000  # empty ones too
 MAX_CHARACTERS = 10_000_000  # of a cell, or of a line of a table
-MAX_FIELDS = 4_000_000  # in all the objects of one JSON value
+_FIRST_CHARACTERS = 20_000_000  # of a JSON document, whose rows are counted before it is all read
 _HEADER_LINES = 100  # within which the header stands
 _SEPARATORS = ",;\t|"
-_AS_WRITTEN: dict[str, Any] = {"parse_int": str, "parse_float": str}
+_decoder = partial(json.JSONDecoder, parse_int=str, parse_float=str)
+_JSON = _decoder(object_pairs_hook=tuple)
 
 Fields = tuple[tuple[str, Any], ...]  # an object; unlike a dict, it shows a name that stands twice
 
@@ -70,7 +72,7 @@ def rows_in_memory(rows: Sequence[Any]) -> Iterator[Row]:
         if not isinstance(row, Mapping):
             raise InputError(f"Row {index} must be a dict with named fields, not {quote(row)}.")
         text = json.dumps(dict(row), skipkeys=True, default=_as_plain)
-        yield Row(f"Row {index}", json.loads(text, object_pairs_hook=tuple, **_AS_WRITTEN), "jsonl")
+        yield Row(f"Row {index}", _JSON.decode(text), "jsonl")
 
 
 def _as_plain(value: Any) -> Any:
@@ -102,10 +104,14 @@ def _opened(path: Path) -> TextIO:
     _require_size(path, size=len(content))
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
         raise InputError(f"{path} is over the limit of {MAX_LINES:,} lines. Take a sample of it.")
+    encoding, line = json.detect_encoding(content), 1
     try:
-        content.decode(encoding := json.detect_encoding(content))
+        for text in codecs.iterdecode(
+            iter(partial(io.BytesIO(content).read, 2**20), b""), encoding
+        ):
+            line += text.count("\n")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line += error.object.count(b"\n", 0, error.start)
         raise InputError(
             f"{path}, line {line}: this is not UTF-8 or UTF-16 text. From a spreadsheet, save it "
             "as CSV UTF-8."
@@ -153,13 +159,34 @@ def _json_rows(path: Path, file: TextIO, header: Header) -> Iterator[Row]:
 
 def _document_rows(path: Path, file: TextIO, header: Header) -> list[Any] | None:
     """None if it has a value on each line."""
-    starts = [line[0] + line[-1] for line in islice(filter(None, map(str.strip, file)), 2)]
+    lines = filter(None, map(str.strip, iter(partial(file.readline, _FIRST_CHARACTERS), "")))
+    starts = [line[0] + line[-1] for line in islice(lines, 2)]
     if not starts or starts == ["{}", "{}"]:
         return None
     file.seek(0)
-    first, end = _json_value(path, text := file.read(), 1)
+    if len(text := file.read(_FIRST_CHARACTERS)) == _FIRST_CHARACTERS:
+        with suppress(json.JSONDecodeError, RecursionError):
+            _decoder(object_pairs_hook=_row_counter(path, header)).decode(text)
+        file.seek(0)
+        text = file.read()
+    first, end = _json_value(path, text, 1, _decoder(object_pairs_hook=_row_counter(path, header)))
     is_row = isinstance(first, tuple) and any(test(first) for test in header.tests)
     return None if text[end:].strip() or is_row else _listed_rows(path, first)
+
+
+def _row_counter(path: Path, header: Header) -> Callable[[Any], Fields]:
+    """A hook for JSON's objects, which refuses too many rows. Until one is seen, any may be one."""
+    is_row, counts = dict[tuple[str, ...], bool](), [0, 0]  # of other objects, and of rows
+
+    def counted(pairs: Any) -> Fields:
+        fields, names = tuple(pairs), tuple(name for name, _ in pairs)
+        if names not in is_row:
+            is_row[names] = any(test(fields) for test in header.tests)
+        counts[is_row[names]] += 1
+        _require_size(path, rows=counts[True] or counts[False])
+        return fields
+
+    return counted
 
 
 def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any, str]]:
@@ -171,18 +198,11 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any, str]]:
             yield f"{path}, line {number}", value, "jsonl"
 
 
-def _json_value(path: Path, text: str, line: int) -> tuple[Any, int]:
+def _json_value(
+    path: Path, text: str, line: int, decoder: json.JSONDecoder = _JSON
+) -> tuple[Any, int]:
     """The first value in a text that starts on this line, and where it ends."""
-    fields = 0
-
-    def counted(pairs: list[tuple[str, Any]]) -> Fields:
-        nonlocal fields
-        if (fields := fields + len(pairs)) > MAX_FIELDS:
-            raise InputError(f"{path} is over the limit of {MAX_FIELDS:,} fields. Take a sample.")
-        return tuple(pairs)
-
     try:
-        decoder = json.JSONDecoder(object_pairs_hook=counted, **_AS_WRITTEN)
         return decoder.raw_decode(text, len(text) - len(text.lstrip()))
     except (json.JSONDecodeError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1

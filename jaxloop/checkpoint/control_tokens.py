@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +21,17 @@ class Escaped(str):
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+    """The special tokens, and the other added tags that the chat template names, `but` these."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, but: Collection[str]) -> None:
         added = tokenizer.added_tokens_decoder.items()
+        tags = set(re.findall(r"<[^<>]+>|\[/?\w+]", str(tokenizer.chat_template)))
         self._tokenizer = tokenizer
-        self._ids = {token.content: id for id, token in added if token.special}
+        self._ids = {
+            t.content: id
+            for id, t in added
+            if (t.special or t.content in tags) and t.content not in but
+        }
         spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         self._pattern = re.compile(f"({_ESCAPE}?)({spellings})")
 
@@ -62,6 +70,7 @@ class ControlTokens:
             AddedToken(self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
             for t in tokens
         ]
+        copy.add_special_tokens(list(self._ids))
         copy.add_tokens(aliases)
         copy.encode_special_tokens = True
         copy.no_truncation()

@@ -87,7 +87,7 @@ def filling(folder: Path, job: object = None) -> Iterator[Progress]:
             for path in list(folder.glob(pattern)):
                 if path.relative_to(folder).as_posix() not in progress.done:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
-        with suppress(OSError):  # unless it is empty, after an export took a conversion's place
+        with suppress(OSError):  # it goes only if it is empty, as an export has no use for it
             (folder / manifest.WEIGHTS).rmdir()
         yield progress
         (folder / manifest.UNFINISHED).unlink()

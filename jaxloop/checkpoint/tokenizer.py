@@ -88,7 +88,7 @@ class Chat:
         self, tokenizer: PreTrainedTokenizerFast, *, raw: bool = False, context: int | None = None
     ) -> None:
         self._tokenizer, self.raw, self._context = tokenizer, raw, context
-        self._control = ControlTokens(tokenizer)
+        self._control = ControlTokens(tokenizer, but=(THOUGHT, END_OF_THOUGHT))
         self.templated = not raw and bool(tokenizer.chat_template)
         if not raw and not self.templated:
             logger.warning("The model has no chat template, so prompts go in as plain text.")
@@ -104,7 +104,7 @@ class Chat:
         """Hashes of the rest of what turns a message into tokens, and tokens into a reply."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         rules = json.loads(backend.to_str()) if backend else {}
-        rules |= dict.fromkeys(("version", "padding", "truncation"))  # the last call sets two
+        rules |= dict.fromkeys(("version", "padding", "truncation"))  # none is a rule
         rules["ends"] = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
         parts = {"tokenizer": rules, "chat template": self._tokenizer.chat_template}
         texts = {name: json.dumps(each, sort_keys=True).encode() for name, each in parts.items()}
@@ -163,19 +163,20 @@ class Chat:
 
     def encode_after(self, prompt: str, answer: str) -> list[int]:
         """The answer's ids as they are after the prompt, unless a token would span the two."""
-        joined = prompt + answer
-        if self.templated:
-            answer = self._control.escape(answer)
-            joined = self._control.shown(getattr(prompt, "escaped", prompt) + answer)
+        joined = self._control.shown("".join(getattr(x, "escaped", x) for x in (prompt, answer)))
         start, whole = self.encode(prompt), self.encode(joined)
         if whole[: len(start)] == start:
             return whole[len(start) :]
-        if self.templated:
-            return self.encode(self._control.shown(answer))
+        if isinstance(answer, Escaped):
+            return self._control.encode(answer)
         return list(self._tokenizer.encode(answer, add_special_tokens=False, verbose=False))
 
+    def as_text(self, answer: str) -> str:
+        """For `encode_after`: any control token that it spells stays text."""
+        return self._control.shown(self._control.escape(answer))
+
     def _refuse_far_too_long(self, text: str) -> None:
-        """A tokenizer takes over 100 bytes for each character."""
+        """Tokenising it whole would take over 100 bytes of memory for each character."""
         if self._context is not None and len(text) > _PIECE:
             pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
             counts = accumulate(len(self._tokenizer.encode(each, verbose=False)) for each in pieces)

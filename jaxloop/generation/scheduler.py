@@ -205,7 +205,7 @@ class Scheduler:
                 if self._extend(request, [token], [int(used)]):
                     replica.release(request)
                     ended.append(request)
-                elif self._keeps_its_pages(replica, request):
+                elif self._trim_or_preempt(replica, request):
                     for own, pool in zip(copies, replica.pools, strict=True):
                         own[at] += pool.fill(request.index, where)
                     replica.decoding.append(request)
@@ -235,13 +235,14 @@ class Scheduler:
                 if self._extend(request, *new):
                     replica.release(request)
                     ended.append(request)
-                elif self._keeps_its_pages(replica, request):
+                elif self._trim_or_preempt(replica, request):
                     replica.decoding.append(request)
         return ended
 
-    def _keeps_its_pages(self, replica: Replica, request: Request) -> bool:
-        """It drops those that have left its window, or all if its RoPE has just changed."""
+    def _trim_or_preempt(self, replica: Replica, request: Request) -> bool:
+        """Free its pages outside a window. False if it is preempted, as its RoPE changes."""
         if request.length - 1 == self._long_after:
+            # Under a number of its own, because others may share its segments of the short RoPE.
             request.segments = (Segment(~request.index, 0, request.segments[-1].stop),)
             self._preempt(replica, request)
             return False

@@ -127,7 +127,8 @@ class Block(nnx.Module):
 
     def flops_per_token(self) -> int:
         """The FLOPs of its weights' matmuls. Of experts, only those that a token uses count."""
-        unused = self.mlp.unchosen_weights if isinstance(self.mlp, MixtureOfExperts) else 0
+        modules = (module for _, module in nnx.iter_modules(self))
+        unused = sum(m.unchosen_weights for m in modules if isinstance(m, MixtureOfExperts))
         return _matmul_flops(self) - 2 * unused
 
     def kv_flops_per_token(self) -> int:

@@ -44,7 +44,7 @@ class PageTable(NamedTuple):
     writes: Any  # int32 [replicas, rows]: the cache positions of the new tokens
 
     def only_if(self, used: ArrayLike) -> PageTable:
-        """Otherwise it reads and writes nothing."""
+        """This table if `used` is true, and otherwise one that reads and writes nothing."""
 
         def masked(reads: PageReads) -> PageReads:
             return reads._replace(stops=jnp.where(used, reads.stops, 0))

@@ -63,7 +63,13 @@ def abstract_model(
     config: Config, dtype: str = "float32", quantize: str | None = None, block: type[Block] = Block
 ) -> Model:
     """A Model with a shape and a dtype in the place of each array."""
+    trace = _traced if block is Block else _traced.__wrapped__  # a subclass may have been edited
+    copy: Model = jax.tree.map(lambda leaf: leaf, trace(config, dtype, quantize, block))
+    return copy
 
+
+@cache
+def _traced(config: Config, dtype: str, quantize: str | None, block: type[Block]) -> Model:
     def build() -> Model:
         return quantized(Model(config, rngs=nnx.Rngs(0), dtype=dtype, block=block), quantize)
 

@@ -72,9 +72,13 @@ class Footprint:
         limits = replace(limits, chunk=max(fitting, default=sizes[0]))
         if workload.budget:
             rows = _largest(limits.rows, lambda n: peak(rows=n, pages=one), (half + room) / 2)
-            limits = replace(limits, rows=max(1, rows))
-            pages = _largest(limits.pages, lambda n: peak(pages=n), room)
-            limits = replace(limits, pages=max(one, pages))
+            rows = max(1, rows)
+            pages = max(one, _largest(limits.pages, lambda n: peak(rows=rows, pages=n), room))
+            # With pages for every budget, nothing is preempted, and the prefill needs less room.
+            most = workload.most_pages
+            whole = _largest(limits.rows, lambda n: peak(rows=n, pages=most(n)), room)
+            rows, pages = (whole, most(whole)) if whole > rows else (rows, pages)
+            limits = replace(limits, rows=rows, pages=pages)
         if limits.pages < workload.most_pages(limits.rows):  # a preempted reply is prefilled
             limits = replace(limits, longest=workload.prompt + workload.budget)
         return limits
@@ -154,10 +158,15 @@ class Footprint:
         dtype = self.placement.dtype
         widened = np.dtype(backend.cache_dtype(dtype, differentiable=True)).itemsize
 
+        experts = (p for p in self.placement.parameters if ".experts." in p.name)
+        copied = sum(
+            self.placement.held(p.tensor_shape, p.axes) * p.dtype.itemsize for p in experts
+        )
+
         def need(tokens: int) -> int:
             inputs = len(schedule.steps) * tokens * self.placement.config.hidden_size * 4
             cache = self._cache_bytes(reused, tokens) * widened // dtype.itemsize
-            return 3 * (self._prefill_bytes(tokens, tokens) + inputs + cache)
+            return 3 * (self._prefill_bytes(tokens, tokens) + inputs + cache) + copied
 
         if need(longest) > (free := self._free_bytes()):
             raise InputError(
@@ -170,7 +179,7 @@ class Footprint:
         return max(longest, _largest(most, need, _SHARE * free))
 
     def _sliding(self, workload: Workload) -> Sliding | None:
-        """Their pool is sized for replies that spend the budget, with more room for short ones."""
+        """The slots for which a window needs fewer pages than the longest sequence does."""
 
         def row_pages(window: int) -> int:  # a window, and each shared segment, may part-fill one
             return pages_for(window + LOOKAHEAD) + 1 + workload.segments_a_prompt
@@ -180,6 +189,8 @@ class Footprint:
         if not short:
             return None
         pages = row_pages(window := max(short.values()))
+        # A reply that spends its budget needs the first share. A short one needs as many pages in
+        # both pools, so the second keeps this pool from becoming very small beside the other.
         share = max(pages / workload.pages, 1 - len(short) / len(workload.slot_layers))
         return Sliding(tuple(short), window, pages, share)
 

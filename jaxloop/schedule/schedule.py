@@ -17,7 +17,7 @@ from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.schedule import notation
 from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.schedule.spans import Form
-from jaxloop.schedule.steps import Step, count_slots, for_replies, with_slots
+from jaxloop.schedule.steps import Step, for_replies, with_slots
 from jaxloop.schedule.update_rule import InitFn, UpdateFn, UpdateRule
 from jaxloop.utils.files import local_path, read_versioned, write_json
 
@@ -96,11 +96,6 @@ class Schedule:
     @cached_property
     def path(self) -> tuple[int, ...]:
         return tuple(step.layer for step in self.steps)
-
-    @cached_property
-    def slots(self) -> int:
-        """The number of KV cache slots that decoding needs."""
-        return count_slots(self.reply_steps)
 
     @property
     def halting_units(self) -> int:

@@ -75,8 +75,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def write_failure(path: Path, error: Exception) -> OSError:
-    kind, cause = type(error) if isinstance(error, OSError) else OSError, str(error)
-    cause = getattr(error, "strerror", None) or cause.partition("\n")[0].partition(" [")[0]
+    """With the system's own reason, which is the last that a library's message gives."""
+    kind = type(error) if isinstance(error, OSError) else OSError
+    cause = getattr(error, "strerror", None) or str(error).partition(" [")[0].rpartition(": ")[2]
     return kind(f"Cannot write to {path}: {cause}. Mend that, and run the same command again.")
 
 

@@ -10,7 +10,7 @@ import torch
 import jaxloop
 from convert.to_orbax import to_orbax
 from jaxloop import InputError
-from jaxloop.checkpoint.loading import identify
+from jaxloop.checkpoint.identity import identify
 from jaxloop.checkpoint.source import Source
 from tests import reference
 from tests.checkpoints import byte_tokenizer, edit_json, random_ids

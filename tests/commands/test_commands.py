@@ -26,7 +26,7 @@ def test_each_command_has_a_help_page_with_an_example(cli, command):
 
 
 def test_help_pages_have_headings(cli):
-    assert re.search(r"Search for one:\n  search .*\n  sweep .*\n  tune ", cli("--help").out)
+    assert re.search(r"Search for one:\n  search [^:]* sweep [^:]* tune ", cli("--help").out)
     headings = re.findall(r"^(\w[\w ]+):$", cli("eval", "--help").out, re.M)
     assert headings[:2] + headings[-2:] == ["The model", "The task", "Devices", "Several hosts"]
 
@@ -38,16 +38,18 @@ def test_the_version(cli):
 REFUSED = """
 import sys
 from jaxloop.commands.main import main
-try:
-    main()
-except SystemExit as exit:
-    print(exit.code, sorted({"jax", "transformers"} & set(sys.modules)))
+_, model, *commands = sys.argv
+for command in commands:
+    sys.argv = ["jaxloop", *command.split(), "--model", model]
+    try:
+        main()
+    except SystemExit as exit:
+        print(exit.code, sorted({"jax", "transformers"} & set(sys.modules)))
 """
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
+def test_a_bad_flag_is_refused_before_the_slow_imports(saved):
+    commands = [
         "count --dtype float16",
         "count --layout flat",
         "count --mesh 2x4",
@@ -57,10 +59,9 @@ except SystemExit as exit:
         "generate Hi --top-p 2",
         "generate Hi --loop block:3x2",
         "plan --loop block:3x2",
-    ],
-)
-def test_a_bad_flag_is_refused_before_the_slow_imports(saved, arguments):
-    assert python("-c", REFUSED, *arguments.split(), "--model", saved()) == "2 []\n"
+    ]
+    found = python("-c", REFUSED, saved(), *commands).splitlines()
+    assert dict(zip(commands, found, strict=True)) == dict.fromkeys(commands, "2 []")
 
 
 COMPILES = """
@@ -75,6 +76,7 @@ run_alone(command, "name", "")
 
 
 @pytest.mark.parametrize("used", ["jaxloop/compiled", "theirs"])
+@pytest.mark.slow
 def test_a_command_keeps_compiled_programs_unless_the_user_does(monkeypatch, tmp_path, used):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")

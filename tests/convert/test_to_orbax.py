@@ -93,6 +93,7 @@ def test_an_interrupted_conversion_never_looks_complete_and_is_carried_on(
     chex.assert_trees_all_equal(jaxloop.load(dest), jaxloop.load(source))
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_named_without_a_traceback(source, dest):
     with started("-c", LIMITED, "convert", source, dest, 30_000) as process:
         code, _, err = ended(process)
@@ -192,6 +193,7 @@ def shallow_and_deep(tmp_path_factory):
     return [save_random(folder / str(n), num_hidden_layers=n, **width) for n in (6, 36)]
 
 
+@pytest.mark.slow
 def test_the_converters_memory_does_not_follow_the_depth(shallow_and_deep, tmp_path):
     (shallow,), (deep,) = (
         Processes(None).run("convert", "host_memory:converting", source, tmp_path / source.name)

@@ -35,6 +35,7 @@ def halfway(x, gx, carry, k):
     return (x + gx) / 2, carry
 
 
+@pytest.mark.slow
 def test_a_run_is_of_the_weights_in_memory_and_is_tied_to_them(saved, model):
     changed, theirs = nnx.clone(model), reference.load(saved())
     changed.layers.mlp.down_proj.weight[3] *= -1
@@ -91,6 +92,7 @@ def test_records_give_the_mean_passes_and_the_prose_is_all_prompt(saved, model, 
     assert report.rows[0].prose_loss == pytest.approx(float(loss), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_update_rule_is_traced_swept_and_tuned_as_its_equal_in_the_notation(model):
     ruled = Schedule.parse("block:2:4x2", 8).with_update(halfway)
     trace(prepare("Hi", model, [ruled, "block:2:4x2@step=0.5"], raw=True), "trace")

@@ -7,10 +7,12 @@ import pytest
 
 import jaxloop
 from convert.to_safetensors import to_safetensors
+from eval.harness.verdict import _records as harness_records
 from eval.runs.rows import Scores
 from eval.search.evidence import Evidence, ScoreTable
 from eval.search.trial import Trial
 from eval.tasks.data import Data
+from eval.tasks.harness import OVERFLOWED
 from jaxloop import InputError, Schedule
 from tests import reference
 from tests.checkpoints import edit_tensors
@@ -50,8 +52,9 @@ def test_records_say_so_and_the_verdict_counts_them(cli, saved, tmp_path, choice
     (verdict,) = json.loads((tmp_path / "run/verdict.json").read_text())
     assert (verdict["outcome"], verdict["overflowed"]) == ("not measured", count)
     assert summary(tmp_path / "run")[1]["overflowed"] == str(count)
-    assert f"It overflowed on {count}" in out
-    assert lines(tmp_path / "run/losses.jsonl")[-1]["nats"] is None
+    assert f"On {count} the model overflowed" in out
+    losses = lines(tmp_path / "run/losses.jsonl")
+    assert all((each["nats"] is None) == (each["schedule"] != "none") for each in losses)
 
 
 @pytest.mark.parametrize(
@@ -85,10 +88,25 @@ def test_a_long_answer_keeps_its_real_score_above_an_overflow(saved, model, tmp_
     expected = float(reference.log_probability(reference.load(saved()), *scorer.trial.texts[0]))
     assert scorer.table.mean("none", [0]) == pytest.approx(expected, rel=1e-4)
     assert scorer.table.mean(str(huge), [0]) < expected < -1e4
-    assert lines(tmp_path / "run/scores.jsonl")[-1]["scores"] == [None]
+    assert [None] in [each["scores"] for each in lines(tmp_path / "run/scores.jsonl")]
 
 
 def test_an_overflow_gives_no_gain():
     table = ScoreTable([Scores("none", [0, 1], [-2, -3]), Scores("loop", [0, 1], [-1, None])])
     gain = Evidence({"heldout_ids": [[0], [1]]}, table).gain("loop")
     assert (gain.mean, gain.test.sign) == (-np.inf, 0)
+
+
+def test_the_harnesss_first_choice_is_not_taken_for_an_answer():
+    sample = {"filter": "none", "metrics": ["acc"], "acc": 1.0, "target": 0, "doc_hash": ""}
+    responses = [[(-1.0, True)]], [[(-np.inf, False)]], [[OVERFLOWED]]
+    samples = [
+        sample | {"doc_id": id, "resps": each, "filtered_resps": each[0]}
+        for id, each in enumerate(responses)
+    ]
+    records = harness_records({"task": "t"}, samples, None, scaled_by(1e22))
+    assert [(r.correct, r.overflowed) for r in records] == [(True, False), *[(False, True)] * 2]
+
+
+def test_a_score_that_the_first_release_clamped_is_measured_again():
+    assert Scores("none", [0, 1, 2], [-1e4, -12e3, None]).keys == [("none", 1), ("none", 2)]

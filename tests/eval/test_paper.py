@@ -32,6 +32,7 @@ def test_the_grid_scales_to_any_depth(layers):
     assert 8 * layers <= len(Grid(layers).loops("failures")[-1].path) < 9 * layers
 
 
+@pytest.mark.slow
 def test_parts_add_up_in_one_folder_and_share_their_cells(cli, tmp_path, monkeypatch):
     model = save_random(tmp_path / "model", num_hidden_layers=2)
     edit_json(model / "config.json", max_position_embeddings=200)

@@ -146,6 +146,7 @@ def test_a_label_is_never_read_as_mathematics():
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
+@pytest.mark.slow
 def test_the_page_in_a_browser_wide_and_narrow(tmp_path):
     texts = {"input": HOSTILE, "prompt": HOSTILE, "reply": "\n" + HOSTILE}
     groups = (

@@ -30,6 +30,7 @@ def count(cli, shallow):
     return run
 
 
+@pytest.mark.slow
 def test_a_kill_ctrl_c_and_a_full_disk_lose_nothing(cli, count, shallow, tmp_path):
     flags, out = "--lengths 12 --samples 600 --methods baseline", tmp_path / "broken"
     unbroken, records = count(tmp_path / "unbroken", flags), out / "records.jsonl"

@@ -140,12 +140,14 @@ def test_too_many_rows_are_refused_before_they_are_all_held(
     tmp_path, monkeypatch, name, start, row, end
 ):
     monkeypatch.setattr(rows, "MAX_ROWS", 100)
-    monkeypatch.setattr(rows, "MAX_FIELDS", 1000)
+    monkeypatch.setattr(rows, "_FIRST_CHARACTERS", 100_000)
     monkeypatch.setattr(rows, "MAX_BYTES", 5_000_000)
-    (tmp_path / name).write_text(start + row * (4_000_000 // len(row)) + end)
+    (tmp_path / name).write_text(
+        start + row * (4_000_000 // len(row)) + row.replace("2", "😀") + end, "utf-8"
+    )
     tracemalloc.start()
     with pytest.raises(InputError, match="over the limit"):
         Data(tmp_path / name)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4 * 4_000_000
+    assert peak < 3 * 4_000_000

@@ -80,6 +80,7 @@ def test_it_finds_a_full_strength_repeat_and_resumes(cli, saved, tmp_path, monke
     assert contents(out) == before
 
 
+@pytest.mark.slow
 def test_it_finds_two_damped_spans(cli, saved, tmp_path):
     """The model is made sure of its answers, so that no schedule scores above their teacher."""
     sure = shutil.copytree(saved(), tmp_path / "sure")

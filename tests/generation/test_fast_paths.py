@@ -52,7 +52,7 @@ def test_a_tree_of_prompts_is_read_once_and_stored_once(model, theirs, batch_siz
     assert_greedy(theirs, prompts, replies, 16)
     assert recorder.prefilled == distinct_tokens(prompts)
     if batch_size is None:
-        copies = np.concatenate([call.arguments[2][0] for call in recorder.named("insert")])
+        copies = np.concatenate([call.arguments[3][0] for call in recorder.named("insert")])
         assert np.sum(copies[:, 1] < 10**6) == 70 + 53 + 2 * 40 + 6
 
 
@@ -123,7 +123,7 @@ def test_a_sample_survives_sharing_and_preemption(model, monkeypatch):
     )
     assert generate(model, ALIKE, stopwatch=recorder, **settings)[::4] == alone
     assert any(call.arguments[1].is_reply.any() for call in recorder.named("prefill"))
-    assert {call.result.cache.capacity for call in recorder.named("decode")} == {14 * 64}
+    assert {call.result.cache[0].capacity for call in recorder.named("decode")} == {14 * 64}
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -145,6 +145,7 @@ def test_a_request_that_overflows_spoils_no_other(saved, theirs, request, platfo
     ("schedule", "budget", "unrolled"),
     [(LOOP, 140, True), (LOOP, 16, False), ("model:x4", 140, False)],
 )
+@pytest.mark.slow
 def test_separate_weights_unroll_only_long_replies_of_shallow_loops(
     saved, loaded, schedule, budget, unrolled
 ):
@@ -156,14 +157,14 @@ def test_separate_weights_unroll_only_long_replies_of_shallow_loops(
     assert ("stablehlo.case" not in recorder.named("decode")[0].lowered.as_text()) == unrolled
 
 
-@pytest.mark.parametrize("mesh", ["data=1", "data=2,model=4"])
+@pytest.mark.parametrize("mesh", ["data=1", pytest.param("data=2,model=4", marks=pytest.mark.slow)])
 def test_a_gpus_paths(saved, theirs, as_on_a_gpu, mesh):
     model, recorder = jaxloop.load(saved(), dtype="float32", mesh=mesh), Recorder()
     prompts = [*ALIKE, PREFIX + random_ids(1100).tolist()]  # which spans several chunks
     settings = {"max_new_tokens": 40, "stop_ids": (), "stopwatch": recorder}
     assert_greedy(theirs, prompts, generate(model, prompts, schedule=LOOP, **settings), 40)
     assert model.layout == "separate"
-    table = recorder.named("decode")[0].arguments[2].pages
+    (table,) = recorder.named("decode")[0].arguments[2].pages
     assert (table.private.pages, table.shared is None) == (None, False)
     assert "attend_fused" in recorder.named("prefill")[0].lowered.as_text(debug_info=True)
 
@@ -189,6 +190,7 @@ def test_where_cudnn_is_used(monkeypatch, platform, capability, dtype, head_dim,
 @pytest.mark.parametrize(
     ("dtype", "layout"), [("float32", "stacked"), ("float32", "separate"), ("bfloat16", "stacked")]
 )
+@pytest.mark.slow
 def test_no_step_copies_or_converts_the_cache(tmp_path, dtype, layout):
     """With SmolLM2's heads and the counting job's sizes, because XLA's choices depend on them."""
     sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -211,6 +213,7 @@ def test_large_stacked_layers_run_in_place_on_a_cpu(model, theirs, monkeypatch):
     assert model.layout == "stacked"
 
 
+@pytest.mark.slow
 def test_bfloat16_tokens_are_the_references_or_near_ties(loaded, theirs, layout):
     model = loaded(dtype="bfloat16", layout=layout)
     replies = generate(model, ALIKE, schedule=LOOP, max_new_tokens=40, stop_ids=())
@@ -226,5 +229,5 @@ def test_one_long_prompt_does_not_make_short_ones_pay_its_length(model):
     assert sum(chunk.ids.size for chunk in chunks) < 1.5 * sum(map(len, prompts))
     assert chunks[-1].ends.size < 2000
     assert (
-        max(call.result.cache.capacity for call in recorder.named("decode")) <= 64 * 256
+        max(call.result.cache[0].capacity for call in recorder.named("decode")) <= 64 * 256
     )  # not 64 x 2,000

@@ -150,7 +150,7 @@ def test_every_request_ends_once_with_its_own_reply_within_the_limits(
     groups = Scheduler(given, order, Stopping(budget, {STOP}), limits, device, long_after).run()
     ended = sorted(pair for group in groups for pair in group.items())
     assert [index for index, _ in ended] == list(range(len(prompts)))
-    for index, (ids, extra_passes) in ended:
+    for index, (ids, extra_passes, _) in ended:
         prompt, reply = prompts[index].tolist(), []
         while len(reply) < budget and STOP not in reply:
             reply.append(following(prompt + reply, index, len(reply), stop_rate))

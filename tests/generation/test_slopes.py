@@ -16,18 +16,18 @@ from jaxloop.generation.span_slopes import by_layer, repeat_slopes
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_prompts
-from tests.recording import training_batch
+from tests.recording import OPTIMISED, training_batch
 
 PROMPTS = [[5, 6, 7, *own] for own in random_prompts(3, 9, 1)]
 ENDS = random_prompts(2, 4, 1)
 SPANS = [(0, 1), (0, 8), (2, 5), (3, 4), (6, 8), (7, 8)]
 
 
-def torch_slope(folder, path, weak, prepare=lambda tensor: tensor):
+def torch_slope(folder, path, weak, prepare=lambda _, tensor: tensor):
     """In the scale of the steps `weak`, at 0."""
     theirs, scale = reference.load(folder, path), torch.zeros((), requires_grad=True)
-    for parameter in theirs.parameters():
-        parameter.copy_(prepare(parameter))
+    for name, parameter in theirs.named_parameters():
+        parameter.copy_(prepare(name, parameter))
     layers = [theirs.model.layers[step] for step in weak]
     reference.scale_branches(layers, [(scale, scale)] * len(layers))
     mean = sum(map(reference.log_probability, [theirs] * 3, PROMPTS, ENDS)) / 3
@@ -75,15 +75,15 @@ def test_a_layer_with_its_own_second_half_has_its_own_slopes(saved, model):
     np.testing.assert_allclose(ours, 2 * jaxloop.slopes(model, PROMPTS, ENDS), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_memory_grows_with_the_depth_and_not_with_the_spans(model):
     batch = training_batch(random_prompts(255), random_prompts(2))
-    optimised = {"xla_backend_optimization_level": 3}
 
     def temporaries(depth):
         config = replace(model.config, num_layers=depth)
         shapes = jax.eval_shape(lambda: jaxloop.Model(config, rngs=nnx.Rngs(0)))
         table, indices = StepTable.of(Schedule.parse(None, depth)), jnp.arange(depth)
-        program = by_layer.lower(shapes, batch, table, indices, indices).compile(optimised)
+        program = by_layer.lower(shapes, batch, table, indices, indices).compile(OPTIMISED)
         return program.memory_analysis().temp_size_in_bytes
 
     state = 256 * model.config.hidden_size * 4

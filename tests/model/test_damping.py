@@ -12,7 +12,7 @@ from jaxloop.generation.scoring import score_each
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
-from tests.recording import Recorder, training_batch
+from tests.recording import OPTIMISED, Recorder, training_batch
 from tests.reference import assert_close
 
 IDS = random_ids(2, 24)
@@ -100,7 +100,7 @@ def test_a_gradient_keeps_one_hidden_state_for_each_step(model):
     def temporaries(passes):
         steps = StepTable.of(Schedule.parse(f"model:x{passes}", 8))
         scales = jax.ShapeDtypeStruct((steps.size, 2), np.float32)
-        program = loss_and_gradient.lower(model, texts, steps, scales).compile()
+        program = loss_and_gradient.lower(model, texts, steps, scales).compile(OPTIMISED)
         return program.memory_analysis().temp_size_in_bytes
 
     assert temporaries(5) - temporaries(1) <= 1.5 * 32 * (4 * 64 * 64 * 4)

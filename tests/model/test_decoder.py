@@ -10,7 +10,7 @@ from flax import nnx
 import jaxloop
 from jaxloop import InputError, Schedule
 from tests.checkpoints import VOCAB, random_ids
-from tests.recording import reply_and_logits
+from tests.recording import OPTIMISED, reply_and_logits
 from tests.reference import assert_close
 
 IDS = random_ids(2, 24)
@@ -52,7 +52,7 @@ def test_cached_decoding_equals_a_full_pass(model):
 def test_repeats_add_no_code_and_copy_no_weights(model):
     few, many = lowered(model, "model:x2"), lowered(model, "model:x500")
     assert len(few.as_text().splitlines()) >= len(many.as_text().splitlines())
-    few, many = (program.compile().memory_analysis() for program in (few, many))
+    few, many = (program.compile(OPTIMISED).memory_analysis() for program in (few, many))
     a_layer = sum(leaf[0].nbytes for leaf in jax.tree.leaves(model.layers))
     assert many.argument_size_in_bytes - few.argument_size_in_bytes <= 4 * 8 * 500  # the path
     assert many.temp_size_in_bytes - few.temp_size_in_bytes < a_layer

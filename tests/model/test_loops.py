@@ -17,7 +17,13 @@ from jaxloop.model.cost import Cost
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
-from tests.recording import Recorder, assert_cache_stays_in_place, reply_and_logits, training_batch
+from tests.recording import (
+    OPTIMISED,
+    Recorder,
+    assert_cache_stays_in_place,
+    reply_and_logits,
+    training_batch,
+)
 from tests.reference import assert_close
 from tests.reference_loops import Looped
 
@@ -160,7 +166,7 @@ def test_a_gradient_keeps_no_whole_cache_for_each_step(model):
     def temporaries(passes):
         table = StepTable.of(Schedule.parse(f"model:x{passes}@cache=first", 8))
         scales = jax.ShapeDtypeStruct((table.size, 2), np.float32)
-        program = loss_and_gradient.lower(model, batch, table, scales).compile()
+        program = loss_and_gradient.lower(model, batch, table, scales).compile(OPTIMISED)
         return program.memory_analysis().temp_size_in_bytes
 
     a_state = 4 * 72 * 64 * 4  # which here is also the size of one slot's keys and values

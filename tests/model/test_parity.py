@@ -13,14 +13,19 @@ from tests.reference import PATHS, assert_close, distance
 
 IDS = random_ids(2, 24)
 BOTH = ("none", "block:2:5x2")
+SLOW = pytest.mark.slow
 CASES = [
-    *((kind, text, "stacked") for kind in KINDS for text in BOTH),
+    *((kind, "block:2:5x2", "stacked") for kind in KINDS),
+    *(
+        pytest.param(kind, "none", "stacked", marks=() if "qwen-" in kind else SLOW)
+        for kind in KINDS
+    ),
     *(("qwen-tied-14-2", text, "stacked") for text in PATHS if text not in BOTH),
     *(
         ("qwen-tied-14-2", text, "separate")
         for text in (*BOTH, "block:1:6/2x2", "path:0:3,5,5,4:8")
     ),
-    ("llama-biases", "model:x2", "separate"),
+    pytest.param("llama-biases", "model:x2", "separate", marks=SLOW),
     *(
         pytest.param(kind, text, "separate", marks=pytest.mark.exhaustive)
         for kind in (*FAMILIES, *OTHER_LAYERS)
@@ -58,6 +63,7 @@ def test_hidden_states_are_the_embeddings_and_each_step_before_the_final_norm(
         assert_close(our_state, their_state)
 
 
+@pytest.mark.parametrize("layout", ["stacked", pytest.param("separate", marks=SLOW)])
 def test_gradients(saved, loaded, layout):
     """A repeated layer's gradient is the sum over its copies."""
     path = PATHS["layer:2:4x3"]

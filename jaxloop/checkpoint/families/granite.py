@@ -30,4 +30,5 @@ class GraniteMoe(Family):
         return expert_fields(raw) | constants | {"mlp_bias": False}
 
     def keys(self, config: Config) -> Json:
-        return expert_keys(config) | {key: getattr(config, f) for f, key in _CONSTANTS.items()}
+        constants = {key: getattr(config, field) for field, key in _CONSTANTS.items()}
+        return expert_keys(config) | {key: each for key, each in constants.items() if each}
