@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import json
 import re
 import runpy
 import shlex
@@ -67,6 +68,18 @@ def tiny_for_smollm(cli, tiny, monkeypatch):
 def test_each_example_runs_to_a_verdict(script, capsys):
     runpy.run_path(str(script), run_name="__main__")
     assert re.search(r"^Next: .*\n.*report\.html$", capsys.readouterr().out, re.M)
+
+
+@pytest.mark.usefixtures("tiny_for_smollm")
+def test_the_notebook_runs_to_a_verdict(capsys):
+    notebook, scope = ROOT / "examples/quickstart.ipynb", {}
+    cells = json.loads(notebook.read_text())["cells"]
+    install, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert (notebook.parent / install.split()[-1] / "pyproject.toml").exists()
+    for cell in code:
+        exec(cell, scope)
+    assert re.search("^Accuracy: .* Of 60 items", capsys.readouterr().out, re.M)
+    assert "<iframe" in eval(code[-1], scope)._repr_html_()
 
 
 @pytest.mark.parametrize("name", PUBLIC)

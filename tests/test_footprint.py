@@ -233,6 +233,7 @@ def test_a_batch_that_fits_with_sliding_caches_is_not_cut_to_one_row(monkeypatch
     ],
     ids=["experts", "windows"],
 )
+@pytest.mark.slow
 def test_the_plan_holds_for_shapes_that_it_was_not_fitted_to(fields):
     config = replace(SHAPES["3B"], num_layers=4, vocab_size=20_000, num_kv_heads=8, **fields)
     placement = Placement(config, np.dtype("float32"), device_mesh("model=2", config), "separate")

@@ -94,6 +94,7 @@ def test_one_of_eight_devices_holds_under_two_fifths_of_the_layers_with_14_heads
     ("layout", "quantize", "layers_in_the_code"),
     [("stacked", None, 1), ("stacked", "int8", 1), ("separate", None, 4)],
 )
+@pytest.mark.slow
 def test_a_decoding_step_gathers_no_weights_and_has_two_all_reduces_a_layer(
     with_heads, layout, quantize, layers_in_the_code
 ):
@@ -113,6 +114,7 @@ def test_a_decoding_step_gathers_no_weights_and_has_two_all_reduces_a_layer(
     assert all(size <= 2 * 8 for kind, size in sizes if (kind, size) != hidden_state)
 
 
+@pytest.mark.slow
 def test_a_growing_cache_sampling_and_scores_do_not_depend_on_the_mesh(loaded):
     settings = {"max_new_tokens": 140, "temperature": 1.0, "top_k": 20, "stop_ids": ()}
     prompts = random_prompts(2, 9, 16)

@@ -119,6 +119,7 @@ def test_a_question_asked_many_times_counts_once(tmp_path):
     assert [row.accuracy_low for row in results.rows[1:2]] == [pytest.approx(0.025 ** (1 / 7))]
 
 
+@pytest.mark.slow
 def test_a_partial_run_is_rebuilt_with_no_jax_and_its_records_are_left_alone(tmp_path):
     stored = results_of(tmp_path, OFF[5], OFF[0]).folder.path / "records.jsonl"
     torn = b"".join(stored.read_bytes().splitlines(keepends=True)[:64]) + b'{"id": "9-'

@@ -218,6 +218,7 @@ def test_the_candidates():
             texts(**space)
 
 
+@pytest.mark.slow
 def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_path):
     (data, ids), out = taught, tmp_path / "run"
     command = ["tune", "--model", saved(), "--data", data, *FLAGS, "--loop", f"{PLANTED}@scale=0"]

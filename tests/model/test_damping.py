@@ -94,6 +94,7 @@ def test_learned_scales_and_their_gradient_through_a_shared_prefix(saved, model)
     )
 
 
+@pytest.mark.slow
 def test_a_gradient_keeps_one_hidden_state_for_each_step(model):
     texts = training_batch(random_ids(4, 64), random_ids(4, 1))
 

@@ -26,7 +26,7 @@ LOOP = "path:0:3,5,5,4:8"  # which moves sliding layers to where full ones were
         pytest.param("mistral-linear", "data=2,model=2", "stacked", None, marks=pytest.mark.slow),
         pytest.param("gemma2", "model=2", "stacked", None, marks=pytest.mark.slow),
         pytest.param("olmo2", "model=2", "stacked", "int8", marks=pytest.mark.slow),
-        ("qwen3-moe", "data=2,model=4", "stacked", "int8"),
+        pytest.param("qwen3-moe", "data=2,model=4", "stacked", "int8", marks=pytest.mark.slow),
         *(
             pytest.param(kind, "data=2,model=2", "separate", "int8", marks=pytest.mark.exhaustive)
             for kind in OTHER_LAYERS

@@ -66,6 +66,7 @@ def test_a_row_of_zeros_stays_zero_from_either_format(folder, tmp_path):
         ("bfloat16", "stacked", None),
     ],
 )
+@pytest.mark.slow
 def test_decoding_keeps_no_wider_copy_of_the_weights(loaded, dtype, layout, quantize):
     model, recorder = loaded(dtype=dtype, layout=layout, quantize=quantize), Recorder()
     jaxloop.generate(model, [[1]], max_new_tokens=33, stopwatch=recorder)

@@ -102,7 +102,7 @@ def test_the_thresholds_here_halt_some_tokens_and_not_others(looped, text):
     ("text", "mesh", "layout"),
     [
         (MIXED, "data=2,model=2", "stacked"),
-        (RULED, "data=1", "separate"),
+        pytest.param(RULED, "data=1", "separate", marks=pytest.mark.slow),
         pytest.param(MIXED, "data=2,model=2", "separate", marks=WIDE),
         pytest.param(RULED, "data=2,model=4", "stacked", marks=WIDE),
     ],
@@ -207,6 +207,7 @@ def test_a_reply_on_prompt_runs_the_plain_models_own_program(model):
     assert decoding("block:2:5x9@step=0.5@on=prompt") == decoding(None)
 
 
+@pytest.mark.slow
 def test_reused_keys_need_the_plain_models_cache_and_no_copy_of_it(tmp_path):
     """With SmolLM2's heads, because XLA's choices depend on the sizes."""
     sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
