@@ -98,7 +98,7 @@ def copy_files(source: Source, folder: Path, names: Iterable[str]) -> list[str]:
     names, own = list(names), source.of_tokenizer
     try:
         for each in {source, own}:
-            each.fetch(name for name in names if name in OTHER_TOKENIZER_FILES)
+            each.fetch(set(names).intersection(OTHER_TOKENIZER_FILES, each.files()))
     except InputError as problem:
         logger.warning("Any tokenizer.model or vocab.json is left out. %s", problem)
 

@@ -123,10 +123,10 @@ class Source:
         weights = {INDEX, SINGLE_FILE, manifest.MANIFEST}
         if any((self.folder / name).exists() for name in weights):
             return False
-        files = self._files()
+        files = self.files()
         return ADAPTER_CONFIG in files and weights.isdisjoint(files)
 
-    def _files(self) -> list[str]:
+    def files(self) -> list[str]:
         if self.commit:
             with suppress(Exception):  # offline, the cached files are all we know of
                 return hub.HfApi().list_repo_files(self.name, revision=self.commit)
@@ -167,7 +167,7 @@ class Source:
 
     def lacks(self, file: str) -> InputError:
         """The error for a missing file. Raises a better one if the source is in another format."""
-        _refuse_other_formats(self.name, self._files())
+        _refuse_other_formats(self.name, self.files())
         return InputError(f"{self.name} has no {file}. Is it a whole Hugging Face checkpoint?")
 
 

@@ -5,6 +5,7 @@ expert's weights. `jax.lax.ragged_dot` is not used: on a CPU it multiplies by ev
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -92,24 +93,21 @@ def _mixed(experts: MLP, x: jax.Array, routing: Routing) -> jax.Array:
     filled = -(-ranks[-1] // tiles.size)
     ends = jnp.cumsum(filled)
     places = jnp.where(is_chosen, (ends - filled) * tiles.size + ranks - 1, 0).sum(axis=1)
-    rows = jnp.zeros(tiles.number * tiles.size, jnp.int32)
+    rows = jnp.full(tiles.number * tiles.size, -1, jnp.int32)
     rows = rows.at[places].set(jnp.arange(len(chosen)) // per_token, unique_indices=True)
-    owners = (jnp.arange(tiles.number)[:, None] >= ends).sum(axis=1)  # `count` for an empty tile
+    owners = (jnp.arange(tiles.number)[:, None] >= ends[:-1]).sum(axis=1)
+
+    def first_rows(size: int, owner: jax.Array, rows: jax.Array) -> jax.Array:
+        expert: MLP = jax.tree.map(lambda stacked: stacked[owner], experts)
+        outputs = expert(tokens[rows[:size]]) if size else jnp.zeros((0, x.shape[-1]))
+        return jnp.pad(outputs, [(0, tiles.size - size), (0, 0)])
 
     @jax.checkpoint  # or a gradient would keep a copy of the weights for each tile
     def run_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
-        owner, rows = tile
-
-        def run() -> jax.Array:
-            expert: MLP = jax.tree.map(lambda stacked: stacked[owner], experts)
-            return expert(tokens[rows])
-
-        if not backend.skips():
-            return run()
-        skipped: jax.Array = jax.lax.cond(
-            owner < count, run, lambda: jnp.zeros((tiles.size, x.shape[-1]))
-        )
-        return skipped
+        least = (jnp.sum(tile[1] >= 0) > jnp.array(tiles.sizes)).sum()
+        branches = [partial(first_rows, size) for size in tiles.sizes]
+        outputs: jax.Array = jax.lax.switch(least, branches, *tile)
+        return outputs
 
     by_tile = owners, rows.reshape(tiles.number, tiles.size)
     outputs = jax.lax.map(

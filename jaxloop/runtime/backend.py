@@ -169,6 +169,12 @@ class Tiles(NamedTuple):
     number: int  # enough for any routing
     at_once: int  # in one batched matmul, which copies their experts' weights
 
+    @property
+    def sizes(self) -> list[int]:
+        """A tile computes the least of these numbers of rows that holds its tokens."""
+        parts = [size for size in (self.size // 4, self.size // 2) if size >= 32]
+        return [0, *parts, self.size] if skips() else [self.size]
+
 
 def expert_tiles(tokens: int, per_token: int, experts: int, expert_bytes: int) -> Tiles:
     """A tile holds about an expert's mean load. Larger ones would gain little speed."""

@@ -26,11 +26,12 @@ IDS = random_ids(2, 24)
 KEPT, UNITS = "block:2:5x3@route=first", {(2, 5): {"passes": 3, "route": "first"}}
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_no_token_is_dropped_however_uneven_the_routing(loaded, platform):
+@pytest.mark.parametrize(("platform", "copies"), [("cpu", 1), ("cpu", 5), ("gpu", 1)])
+def test_no_token_is_dropped_however_uneven_the_routing(loaded, platform, copies):
+    """With five copies of each routing, a CPU's tiles come in several sizes."""
     mixture = MixtureOfExperts(loaded("qwen3-moe").config, dtype="float32", rngs=nnx.Rngs(0))
     random = np.random.default_rng(0)
-    x, weights = random.normal(size=(2, 1, 65, 64)).astype(np.float32)
+    x, weights = random.normal(size=(2, 1, 65 * copies, 64)).astype(np.float32)
     gate, up, down = (
         np.array(getattr(mixture.experts, f"{name}_proj").weight[...])
         for name in ("gate", "up", "down")
@@ -45,7 +46,7 @@ def test_no_token_is_dropped_however_uneven_the_routing(loaded, platform):
 
     most_tiles = np.repeat(range(12), [18] * 3 + [17] * 8 + [5]).reshape(3, 65).T
     all_alike, drawn = np.tile([11, 0, 5], (65, 1)), random.random((65, 12)).argsort()[:, :3]
-    for experts in (most_tiles, all_alike, drawn):
+    for experts in (np.tile(each, (copies, 1)) for each in (most_tiles, all_alike, drawn)):
         with backend.assuming(platform):
             ours = routed(mixture, experts[None])
         chosen = np.take_along_axis(every, experts[..., None], axis=1)
