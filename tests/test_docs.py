@@ -142,7 +142,7 @@ def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub("```.*?```|`[^`]+`", "", page.read_text(), flags=re.S)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)"#]*)#?([^)"]*)', prose):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
