@@ -95,6 +95,7 @@ def test_a_public_docstring_has_arguments_and_an_example(name):
         for n in PUBLIC
     ],
 )
+@pytest.mark.slow
 def test_the_docstrings_examples_hold(name):
     public = resolve_name(name)
     scope = vars(inspect.getmodule(public)) | {

@@ -150,6 +150,7 @@ def test_parameters_activations_and_cache_are_really_split(loaded):
     ("names", "axis_type"),
     [(("data", "model"), AxisType.Explicit), (("model", "data"), AxisType.Auto)],
 )
+@pytest.mark.slow
 def test_a_users_own_mesh_and_inputs(saved, model, names, axis_type):
     mesh = Mesh(np.reshape(jax.devices()[:8], (2, 4)), names, (axis_type,) * 2)
     ours = jaxloop.load(saved(), dtype="float32", mesh=mesh)

@@ -66,7 +66,7 @@ def tasks(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("chat", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_scores_and_replies_equal_the_hf_back_ends(cli, tasks, tmp_path, chat):
     import lm_eval
 

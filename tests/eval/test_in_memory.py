@@ -64,7 +64,7 @@ def test_a_source_and_a_named_task_give_the_commands_run(cli, saved):
     assert f"{report.page.parent} already holds 4 of the 4 records" in again.err
 
 
-@pytest.mark.parametrize("choices", [None, ["x", "yzw"]])
+@pytest.mark.parametrize("choices", [pytest.param(None, marks=pytest.mark.slow), ["x", "yzw"]])
 def test_records_give_the_mean_passes_and_the_prose_is_all_prompt(saved, model, choices):
     from eval.runs.prose import PROSE
 

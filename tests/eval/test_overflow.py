@@ -78,6 +78,7 @@ def test_an_export_refuses_a_scale_that_overflows(saved, tmp_path):
         to_safetensors(saved(), tmp_path / "out", scaled_by(1e39))
 
 
+@pytest.mark.slow
 def test_a_long_answer_keeps_its_real_score_above_an_overflow(saved, model, tmp_path):
     answer, huge = "".join(f"{n:x} " for n in range(500)).strip(), scaled_by(1e22)
     trial = Trial.prepare(

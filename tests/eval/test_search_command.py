@@ -37,6 +37,7 @@ def findings(out):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_it_finds_a_full_strength_repeat_and_resumes(cli, saved, tmp_path, monkeypatch):
     teacher, out = reference.load(saved(), reference.PATHS["block:2:5x2"]), tmp_path / "run"
     data, ids = taught_by(teacher, saved(), tmp_path, 60)

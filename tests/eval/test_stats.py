@@ -73,6 +73,7 @@ def simulated(rng, draw, gain=0.0):
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.slow
 def test_a_whole_report_makes_any_false_claim_at_most_at_the_stated_rate(name):
     rng = np.random.default_rng(0)
     assert np.mean([bool(simulated(rng, DRAWS[name])) for _ in range(100)]) <= stats.ALPHA

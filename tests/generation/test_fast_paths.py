@@ -87,7 +87,7 @@ def test_under_on_prompt_a_reply_is_not_shared_with_a_prompt_of_the_same_tokens(
     [
         ("data=1", "stacked"),
         pytest.param("data=2", "stacked", marks=pytest.mark.exhaustive),
-        ("data=2", "separate"),
+        pytest.param("data=2", "separate", marks=pytest.mark.slow),
     ],
 )
 def test_a_finished_row_goes_to_the_next_request(loaded, theirs, mesh, layout):
@@ -103,6 +103,7 @@ def test_a_finished_row_goes_to_the_next_request(loaded, theirs, mesh, layout):
     assert sum(call.arguments[-1] for call in recorder.named("decode")) < 2 * 40
 
 
+@pytest.mark.slow
 def test_a_shared_prefix_that_part_fills_a_page_costs_no_row_its_place(model, theirs):
     """The four replies need four pages each, and the prompt a seventeenth."""
     prompts, recorder = [PREFIX[:40]] * 4, Recorder()
@@ -113,6 +114,7 @@ def test_a_shared_prefix_that_part_fills_a_page_costs_no_row_its_place(model, th
     assert recorder.prefilled == 40
 
 
+@pytest.mark.slow
 def test_a_sample_survives_sharing_and_preemption(model, monkeypatch):
     settings = {"max_new_tokens": 200, "stop_ids": (), "temperature": 1.0}
     settings["schedule"] = LOOP + "@halt=0.5@on=prompt"
@@ -126,7 +128,7 @@ def test_a_sample_survives_sharing_and_preemption(model, monkeypatch):
     assert {call.result.cache[0].capacity for call in recorder.named("decode")} == {14 * 64}
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_a_request_that_overflows_spoils_no_other(saved, theirs, request, platform):
     if platform == "gpu":
         request.getfixturevalue("as_on_a_gpu")

@@ -40,7 +40,7 @@ class Changed(Block):
     ("mesh", "layout"),
     [
         pytest.param("data=2,model=2", "stacked", marks=pytest.mark.exhaustive),
-        ("data=2", "separate"),
+        pytest.param("data=2", "separate", marks=pytest.mark.slow),
     ],
 )
 def test_overrides_run_in_every_path(saved, caplog, mesh, layout):

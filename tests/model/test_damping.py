@@ -42,7 +42,11 @@ def test_a_scale_of_0_or_an_anchor_of_1_gives_the_plain_model(saved, model, opti
 
 
 @pytest.mark.parametrize(
-    ("mesh", "layout", "budget"), [("data=2,model=2", "stacked", 8), ("data=1", "separate", 33)]
+    ("mesh", "layout", "budget"),
+    [
+        ("data=2,model=2", "stacked", 8),
+        pytest.param("data=1", "separate", 33, marks=pytest.mark.slow),
+    ],
 )
 def test_cached_decoding_on_a_mesh_and_unrolled(saved, loaded, mesh, layout, budget):
     prompts, theirs = random_prompts(3, 20), reference.damped(saved(), UNITS[ALL_THREE])
@@ -54,7 +58,8 @@ def test_cached_decoding_on_a_mesh_and_unrolled(saved, loaded, mesh, layout, bud
 
 
 @pytest.mark.parametrize(
-    ("mesh", "layout"), [("data=2,model=2", "stacked"), ("data=1", "separate")]
+    ("mesh", "layout"),
+    [("data=2,model=2", "stacked"), pytest.param("data=1", "separate", marks=pytest.mark.slow)],
 )
 def test_many_schedules_fork_from_the_plain_model_in_one_program(saved, loaded, mesh, layout):
     theirs = {text: reference.damped(saved(), units) for text, units in UNITS.items()}

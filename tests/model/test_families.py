@@ -60,6 +60,7 @@ def test_padding_anywhere_takes_no_room_in_a_window(saved, loaded):
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "phi3", "mixtral", "granite"])
+@pytest.mark.slow
 def test_transformers_reads_what_is_converted_and_then_saved(saved, tmp_path, kind):
     to_orbax(saved(kind), tmp_path / "converted")
     jaxloop.save(jaxloop.load(tmp_path / "converted", mesh="data=1"), tmp_path / "again")
@@ -93,6 +94,7 @@ def test_longrope_changes_all_of_a_sequence_that_passes_the_original_context(sav
 @pytest.mark.parametrize(
     ("kind", "pools"), [("gemma3", {3: 16, 7: 4}), ("mistral-linear", {10: 4})]
 )
+@pytest.mark.slow
 def test_a_sliding_layers_cache_holds_only_its_window(saved, loaded, kind, pools):
     """`pools` has the pages of each, by its slots. The other slots need 11 for this prompt."""
     schedule, recorder, prompts = "block:1:3x2", Recorder(), random_prompts(630)

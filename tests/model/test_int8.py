@@ -23,7 +23,10 @@ def rounded(folder, path=None):
 
 @pytest.mark.parametrize(
     ("kind", "mesh", "layout"),
-    [("qwen-tied-14-2", "data=1", "separate"), ("llama-biases", "data=2,model=4", "stacked")],
+    [
+        ("qwen-tied-14-2", "data=1", "separate"),
+        pytest.param("llama-biases", "data=2,model=4", "stacked", marks=pytest.mark.slow),
+    ],
 )
 def test_logits_and_tokens_are_those_of_the_rounded_weights(saved, loaded, kind, mesh, layout):
     ours, theirs = loaded(kind, "float32", mesh, layout, "int8"), rounded(saved(kind), PATHS[LOOP])

@@ -17,13 +17,14 @@ SLOW = pytest.mark.slow
 CASES = [
     *((kind, "block:2:5x2", "stacked") for kind in KINDS),
     *(
-        pytest.param(kind, "none", "stacked", marks=() if "qwen-" in kind else SLOW)
+        pytest.param(kind, "none", "stacked", marks=() if kind == "qwen-untied" else SLOW)
         for kind in KINDS
     ),
     *(("qwen-tied-14-2", text, "stacked") for text in PATHS if text not in BOTH),
+    ("qwen-tied-14-2", "path:0:3,5,5,4:8", "separate"),
     *(
-        ("qwen-tied-14-2", text, "separate")
-        for text in (*BOTH, "block:1:6/2x2", "path:0:3,5,5,4:8")
+        pytest.param("qwen-tied-14-2", text, "separate", marks=SLOW)
+        for text in (*BOTH, "block:1:6/2x2")
     ),
     pytest.param("llama-biases", "model:x2", "separate", marks=SLOW),
     *(
