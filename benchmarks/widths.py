@@ -1,6 +1,8 @@
 """`python -m benchmarks.widths`: decoding at each width of weights, and with drafts, on a CPU."""
 
 import json
+import os
+import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from jaxloop.utils.terminal import print_figures
 Prompts = list[list[int]]
 Replies = Callable[[Prompts, int], tuple[Prompts, float, float]]  # with prefill's and decoding's s
 
+_BENCH = "llama-batched-bench"
 _CHAIN_TOKENS = 128
 _RANDOM = np.random.default_rng(0).integers(1000, size=(16, 512))
 
@@ -27,6 +30,9 @@ def command(
     model: Annotated[str, Argument(metavar="SOURCE", help="A checkpoint in bfloat16.")],
     chains: Annotated[Path, Option(metavar="FILE", help="Questions, in GSM8K's JSON Lines.")],
     questions: Annotated[int, Option(metavar="N", min=1, help="How many of them.")] = 4,
+    gguf: Annotated[
+        list[Path] | None, Option(metavar="FILE", help=f"The model for {_BENCH}. Repeat it.")
+    ] = None,
     only_chains: Annotated[bool, Option("--only-chains", help="Time only the drafts.")] = False,
 ) -> None:
     """Time the plain model beside transformers. Only the rows that say so have drafts."""
@@ -46,6 +52,8 @@ def command(
             rows.append([f"jaxloop, {name}", *_passes(partial(_ours, load(), draft=0))])
         for dtype in ("float32", "bfloat16"):
             rows.append([f"transformers, {dtype}", *_passes(_theirs(model, dtype))])
+        for path in gguf or ():
+            rows.append([f"llama.cpp, {path.stem}", *_passes(partial(_llama_cpp, path))])
         print_figures(["side", "1 row, a token", "16 rows, a token", "prefill of 512"], [rows])
 
     ours = partial(_ours, load_compact(source), batch_size=1)
@@ -63,6 +71,15 @@ def command(
         is_same = undrafted.setdefault(name.split(",")[0], found) == found
         tokens = sum(len(reply) - 1 for reply in found)
         rows.append([name, _ms(seconds / tokens), str(tokens), "yes" if is_same else "NO"])
+    if not only_chains:
+        chains_found = zip(prompts, undrafted["chains"], strict=True)
+        theirs = _theirs(model, "bfloat16")
+        runs = [(theirs([prompt], len(reply)), reply) for prompt, reply in chains_found]
+        tokens = sum(len(reply) - 1 for _, reply in runs)
+        seconds = sum(run[2] for run, _ in runs)
+        is_same = all(run[0] == [reply] for run, reply in runs)
+        name = "chains, transformers in bfloat16"
+        rows.append([name, _ms(seconds / tokens), str(tokens), "yes" if is_same else "no"])
     print_figures(["16 bits, 1 row", "a token", "tokens", "as with no drafts"], [rows])
 
 
@@ -101,6 +118,15 @@ def _theirs(name: str, dtype: str) -> Replies:
         return torch.cat(chosen, 1).tolist(), times[1] - times[0], times[-1] - times[1]
 
     return replies
+
+
+def _llama_cpp(gguf: Path, prompts: Prompts, budget: int) -> tuple[Prompts, float, float]:
+    """Its own benchmark, on random tokens of these sizes. It gives no replies."""
+    sizes = {"-npl": len(prompts), "-npp": len(prompts[0]), "-ntg": budget - 1}
+    flags = {"-m": gguf, "-c": 1024, "-t": os.cpu_count(), "--output-format": "jsonl", **sizes}
+    words = [str(word) for flag in flags.items() for word in flag]
+    times = json.loads(subprocess.run([_BENCH, *words], capture_output=True, check=True).stdout)
+    return [], times["t_pp"], times["t_tg"]
 
 
 def _ms(seconds: float) -> str:

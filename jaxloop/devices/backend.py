@@ -17,8 +17,8 @@ from jaxloop.utils.sizes import geometric, round_up
 
 _assumed: ContextVar[str | None] = ContextVar("platform", default=None)
 _C_DTYPES = "float32", "bfloat16", "int8", "float8_e4m3fn", "int4"
-# Within `with c_matmul(True)`, a program may use the C kernel, which has no gradient and no shards.
-c_matmul = jax.make_user_context(False)
+# Within `with c_kernels(True)`, a program may use the C kernels that have no gradient or shards.
+c_kernels = jax.make_user_context(False)
 
 
 def platform() -> str:
@@ -237,7 +237,7 @@ def multiplies_in_c(x: jax.Array, weight: jax.Array, group: int) -> bool:
     XLA widens a narrow matrix into memory before it multiplies by it. It is as fast for a few rows
     of float32, and faster for many of bfloat16 on a processor with instructions for that.
     """
-    if not c_matmul.value or weight.ndim != 2 or group % 16 or weight.dtype.name not in _C_DTYPES:
+    if not c_kernels.value or weight.ndim != 2 or group % 16 or weight.dtype.name not in _C_DTYPES:
         return False
     has_few_rows = x.size <= 16 * x.shape[-1]
     if weight.dtype == jnp.float32:
@@ -245,6 +245,11 @@ def multiplies_in_c(x: jax.Array, weight: jax.Array, group: int) -> bool:
     if x.dtype == weight.dtype == jnp.bfloat16:
         return has_few_rows or not cpu.has_bfloat16_instructions()
     return True
+
+
+def attends_in_c(head_dim: int) -> bool:
+    """Whether the C kernel takes a prefill's attention."""
+    return bool(c_kernels.value) and head_dim % 4 == 0
 
 
 def decoding_kernel(
@@ -283,7 +288,7 @@ def attention_kernel(
 def kernels_in_use(head_dim: int) -> list[str]:
     """The names of the kernels that a bfloat16 model would use."""
     names = {
-        "paged attention and matmuls in C": has_c_kernels(),
+        "attention and matmuls in C": has_c_kernels(),
         "cuDNN's fused attention": attention_kernel(jnp.bfloat16, head_dim) == "cudnn",
         "Pallas paged attention, splash attention and grouped matmul": uses_pallas(jnp.bfloat16),
     }

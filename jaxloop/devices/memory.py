@@ -1,6 +1,8 @@
 """How much memory a device has, and how much of it is free."""
 
+import ctypes
 import logging
+import platform
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +34,15 @@ def free_memory(device: jax.Device, sharers: int) -> int:
     if device.platform != "cpu":
         return UNKNOWN
     return min(cap.free for cap in memory_caps()) // sharers
+
+
+def release_freed_memory() -> None:
+    """Give the system what glibc has kept of freed arrays, such as a finished job's KV cache.
+
+    It keeps them for the thread that made them, which seldom makes the next job's.
+    """
+    if backend.on_cpu() and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def memory_remedy() -> str:

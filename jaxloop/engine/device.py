@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxloop.devices import backend
+from jaxloop.devices.memory import release_freed_memory
 from jaxloop.devices.sharding import on_mesh, replicated
 from jaxloop.engine import decoding, likelihood, prefill, sequences, token_scores
 from jaxloop.engine.block_tables import block_tables
@@ -122,13 +123,13 @@ class Device:
 
     def routes(self, paths: Sequence[Sequence[Step]], like: Schedule, size: int = 1) -> list[Route]:
         """`Router.routes`. A prefill takes stages of one step."""
-        with on_mesh(self._mesh), backend.c_matmul(self._in_c):
+        with on_mesh(self._mesh), backend.c_kernels(self._in_c):
             return self._router.routes(paths, like, size, self._placed)
 
     @contextmanager
     def running(self, work: str) -> Iterator[None]:
         """Run one step of an engine on the mesh, and time it until the devices have finished."""
-        with on_mesh(self._mesh), backend.c_matmul(self._in_c), self._stopwatch.timing(work):
+        with on_mesh(self._mesh), backend.c_kernels(self._in_c), self._stopwatch.timing(work):
             yield
             self._wait()
 
@@ -310,6 +311,8 @@ class Device:
     def _resize(self, capacities: list[int]) -> None:
         """Allocate any slot that does not exist yet, and grow any that has too few pages."""
         limits, mesh, hybrid = self._limits, self._mesh, self._config.hybrid
+        if limits.has_wide_cache and not self._pages:
+            release_freed_memory()
         for slot in range(len(self._states), limits.state_slots):
             sizes = limits.replicas, limits.states.pages
             self._states[slot] = self._run(

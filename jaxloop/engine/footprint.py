@@ -25,6 +25,7 @@ from jaxloop.utils.sizes import geometric
 
 FORKED_CHUNKS = 16  # the chunks whose states a sweep keeps, for its schedules to fork from
 _SHARE = 0.8  # a job takes at most this much of the memory that one sequence leaves
+_WIDE_CACHE = 2**17  # bytes a token, at which zeroing a few thousand takes as long as compiling
 _TRAINED_CHUNKS = 4  # the most chunks' worth of tokens in a pass with a gradient
 
 
@@ -205,6 +206,7 @@ class Footprint:
             state_slots=workload.state_slots,
             steps=backend.decoding_steps(),
             can_skip_masked_blocks=backend.can_skip_masked_blocks(),
+            has_wide_cache=self._cache_bytes(placement.config.num_layers, 1) > _WIDE_CACHE,
             is_prefix_lm=placement.config.is_prefix_lm,
             is_brief=workload.is_short and not backend.on_cpu(),
         )
@@ -213,6 +215,10 @@ class Footprint:
         first_pages = rows * row_pages
         if not workload.is_open:  # the longest prompt is sure to come
             first_pages = limits.pages_for(workload.prompt) + max(first_pages, limits.written_pages)
+        if limits.has_wide_cache and workload.tokens:  # a small job never fills that many
+            reply_pages = limits.pages_for(min(workload.budget, LOOKAHEAD)) + 1
+            all_pages = limits.pages_for(workload.tokens) + workload.sequences * reply_pages
+            first_pages = min(first_pages, all_pages)
         pools = pools_for(workload, limits, pages, placement)
         return self._drafting(workload, replace(limits, pools=pools, first_pages=first_pages))
 

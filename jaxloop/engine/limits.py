@@ -47,6 +47,8 @@ class Limits:
     can_skip_masked_blocks: bool = False
     # Whether all replies are too short to repay an accelerator's compiling for closer sizes.
     is_brief: bool = False
+    # Whether a token's keys and values are so large that spare pages cost more than compiling.
+    has_wide_cache: bool = False
     is_prefix_lm: bool = False  # whether a prompt attends both ways, and so needs one chunk
     draft: int = 0  # the most tokens that a step may guess for one reply
     free_rows: int = 1  # the rows that a decoding step computes in the time that it reads weights
@@ -99,8 +101,11 @@ class Limits:
     def coarse(self, pages: int) -> int:
         """Round a pool's pages up to a power of two, with at least 256 tokens for each row.
 
-        Jobs with short and with long prompts can then share their programs.
+        Jobs with short and with long prompts can then share their programs. A wide cache has
+        closer sizes.
         """
+        if self.has_wide_cache:
+            return in_half_octaves(max(pages, self.pages_for(256)))
         return geometric(max(pages, self.rows * self.pages_for(256)), self.pages_for(1024), 2)
 
     def pool_size(self, needed: int, current: int, most: int) -> int:

@@ -10,6 +10,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from jaxloop.utils.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_KERNELS = "paged_attention", "matmul"  # each has a C file of its name
+_KERNELS = "paged_attention", "tree_attention", "matmul"  # each has a C file of its name
 _NO_WINDOW = 2**30
 
 
@@ -38,12 +39,31 @@ def paged_attention(
 
     The C file gives the shapes of the other arguments.
     """
+    arguments = queries.astype(jnp.float32), keys, values, tables, position_ids
+    return _attention("paged_attention", arguments, window, softcap)
+
+
+def tree_attention(
+    queries: jax.Array,
+    kv: Sequence[jax.Array],
+    cached_kv: Sequence[jax.Array],
+    mask: Sequence[jax.Array],
+    window: jax.Array | None,
+    softcap: jax.Array | None,
+) -> jax.Array:
+    """A prefill's attention, in the queries' shape and dtype. The C file gives the shapes."""
+    floats = [array.astype(jnp.float32) for array in (queries, *kv, *cached_kv)]
+    integers = [array.astype(jnp.int32) for array in mask]
+    return _attention("tree_attention", floats + integers, window, softcap).astype(queries.dtype)
+
+
+def _attention(
+    kernel: str, arguments: Sequence[Any], window: jax.Array | None, softcap: jax.Array | None
+) -> jax.Array:
+    result = jax.ShapeDtypeStruct(arguments[0].shape, jnp.float32)
     window = jnp.int32(_NO_WINDOW if window is None else window)
     cap = jnp.float32(0) if softcap is None else softcap
-    call = jax.ffi.ffi_call(
-        "jaxloop_paged_attention", jax.ShapeDtypeStruct(queries.shape, jnp.float32)
-    )
-    return call(queries.astype(jnp.float32), keys, values, tables, position_ids, window, cap)
+    return jax.ffi.ffi_call(f"jaxloop_{kernel}", result)(*arguments, window, cap)
 
 
 def matmul(x: jax.Array, weight: jax.Array, *grouped: jax.Array) -> jax.Array:

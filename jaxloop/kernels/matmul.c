@@ -12,35 +12,19 @@
 #include <immintrin.h>
 #endif
 
-#include "handler.h"
+#include "vectors.h"
 
-#ifdef __AVX512F__
-#define LANES 16
-#define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+#if LANES == 16
 #define ZIPPED(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
                   n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
-#define VECTORS 4  // with 32 registers, so many sums fit for each of `ROWS`
 #else
-#define LANES 8
-#define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7}
 #define ZIPPED(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
-#define VECTORS 2
 #endif
 #define ROWS 6
 #define OUTPUTS (VECTORS * LANES)  // of one task
 #define DEPTH 512                  // the inputs of a tile
 #define FEW_ROWS 8                 // up to so many, it is faster to make no tile
 
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else  // GCC has that only from version 12
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Ints){__VA_ARGS__})
-#endif
-#define UNROLLED _Pragma("GCC unroll 16")
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int16_t Ints16 __attribute__((vector_size(2 * LANES), aligned(2)));
 typedef int8_t Ints8 __attribute__((vector_size(LANES), aligned(1)));
 
@@ -82,10 +66,6 @@ INLINE Affine affine(const Job *job, Kind kind, int64_t output, int64_t group) {
 }
 
 INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-
-INLINE Ints where(Ints mask, Ints if_true, Ints if_false) {
-  return (if_true & mask) | (if_false & ~mask);
-}
 
 // `LANES` weights, widened to float32.
 INLINE Floats load(const uint8_t *stored, Kind kind, Affine group) {

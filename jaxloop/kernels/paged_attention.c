@@ -12,18 +12,11 @@
 
 #include <math.h>
 
-#include "handler.h"
-
 #define LANES 8
-#define AHEAD 16  // tokens to prefetch by, since the processor cannot foresee the next page
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else  // GCC has that only from version 12
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Ints){__VA_ARGS__})
-#endif
+#include "vectors.h"
 
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4)));
+#define AHEAD 16  // tokens to prefetch by, since the processor cannot foresee the next page
+
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2)));
 
 typedef struct {
@@ -56,17 +49,6 @@ INLINE Floats lane_sums(const Floats x[LANES]) {
   Floats low = pair_sums(pair_sums(x[0], x[1]), pair_sums(x[2], x[3]));
   Floats high = pair_sums(pair_sums(x[4], x[5]), pair_sums(x[6], x[7]));
   return SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
-}
-
-// exp(x) for x <= 0, as 2^n times a Taylor series. It is 0 below -87, and keeps a NaN.
-INLINE Floats exponential(Floats x) {
-  const float rounder = 0x1.8p23f;
-  Floats n = (x * 1.44269504f + rounder) - rounder;
-  Floats r = (x - n * 0.693145752f) - n * 1.42860677e-6f;  // ln 2, in two parts
-  Floats series = 1 + r * (1.0f / 7);
-  for (int term = 6; term > 0; term--) series = 1 + r * (1.0f / term) * series;
-  Floats power = (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
-  return (Floats)((Ints)(series * power) & ~(x < -87.0f));
 }
 
 // Turns scores into the softmax's numerators, and returns their sum.

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxloop.devices import backend
 from jaxloop.devices.sharding import BY_HEAD, BY_ROW, on_each_device
+from jaxloop.kernels import cpu
 from jaxloop.model.kv_cache import KV
 from jaxloop.model.layers import contract, softcapped
 
@@ -178,6 +179,14 @@ def attend(
     by_block = jnp.moveaxis(grouped, 3, 0), jnp.arange(0, time, q_size), mask.blocks
     output = jnp.moveaxis(jax.lax.map(lambda inputs: over_keys(*inputs), by_block), 0, 3)
     return output.reshape(batch, heads, -1, head_dim)[:, :, :time].astype(queries.dtype)
+
+
+def attend_in_c(
+    qkv: QKV, cached: KV, mask: TreeMask, window: jax.Array | None, softcap: jax.Array | None
+) -> jax.Array:
+    """`attend` by the CPU's kernel, which needs no copy of the `cached` keys beside the new."""
+    by_key = mask.starts, mask.ends, mask.position_ids
+    return cpu.tree_attention(qkv.queries, qkv.kv, cached, by_key, window, softcap)
 
 
 def attention_weights(

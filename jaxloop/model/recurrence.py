@@ -27,6 +27,7 @@ from jaxloop.model.attention_kernels import (
     TreeMask,
     attend,
     attend_fused,
+    attend_in_c,
     attention_weights,
 )
 from jaxloop.model.between_passes import Contrast, Early, Update, loops_of
@@ -313,6 +314,8 @@ def _attention(context: Context, qkv: QKV, cache: Any) -> tuple[jax.Array, Any]:
     kv, new_kv = qkv.kv, None
     if cache is not None:
         new_kv = _by_head(kv, mesh)
+        if backend.attends_in_c(qkv.queries.shape[-1]):
+            return attend_in_c(qkv, cache, mask, positions.window, positions.softcap), new_kv
         kv = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2, parts[0].dtype), kv, cache)
 
     def over(queries: jax.Array, kv: KV, mask: TreeMask) -> jax.Array:

@@ -76,6 +76,30 @@ def test_the_matmul_is_numpys_at_every_edge_of_a_tile(kind):
 
 
 @needs_a_compiler
+@pytest.mark.parametrize("seed", range(6))
+def test_a_prefills_attention_is_numpys_under_any_mask(seed):
+    rng = np.random.default_rng(seed)
+    time, cached, dim = [(1, 0, 4), (70, 150, 20), (130, 16, 64)][seed % 3]
+    window, cap = (None, None) if seed < 3 else (40, 2.0)
+    queries = rng.standard_normal((2, 4, time, dim), np.float32)
+    keys, values = rng.standard_normal((2, 2, 2, time + cached, dim), np.float32)
+    starts, lengths, positions = rng.integers(time + 1, size=(3, 2, time + cached))
+    ends = np.where(rng.random(starts.shape) < 0.3, 0, starts + lengths)
+    keys[:, :, -1] = np.nan  # which must reach just the queries that see it
+
+    indices = np.arange(time)[:, None]
+    seen = (starts[:, None] <= indices) & (indices < ends[:, None])
+    seen &= positions[:, :time, None] - positions[:, None] < (window or np.inf)
+    scores = queries.astype(float) @ keys.repeat(2, axis=1).swapaxes(2, 3) / dim**0.5
+    weights = np.where(seen[:, None], np.exp(cap * np.tanh(scores / cap) if cap else scores), 0)
+    expected = weights @ values.repeat(2, axis=1) / np.maximum(weights.sum(-1)[..., None], 1e-30)
+
+    new, old = ([x[:, :, part] for x in (keys, values)] for part in np.s_[:time, time:])
+    output = cpu.tree_attention(queries, new, old, (starts, ends, positions), window, cap)
+    np.testing.assert_allclose(output, expected, atol=3e-6)
+
+
+@needs_a_compiler
 def test_fp8s_smallest_numbers_and_its_nan_are_kept():
     stored = np.zeros((256, 16), np.uint8)
     stored[:, 3] = np.arange(256)
@@ -96,6 +120,8 @@ def test_the_engine_multiplies_in_c_and_gives_xlas_tokens(saved, monkeypatch, qu
         replies[kernels] = jaxloop.generate(model, prompts, stop_ids=(), stopwatch=recorder)
         text = recorder.named("decode")[0].lowered.as_text()
         assert ("jaxloop_matmul" in text) == (kernels == "on")
+        text = recorder.named("prefill")[0].lowered.as_text()
+        assert ("jaxloop_tree_attention" in text) == (kernels == "on")
     assert replies["on"] == replies["off"]
 
 
@@ -104,10 +130,11 @@ def test_the_engine_multiplies_in_c_and_gives_xlas_tokens(saved, monkeypatch, qu
     "command",
     ["gcc-11", "clang", "cc -mno-avx512f", "cc -mno-avx"],  # the last is portable C
 )
-def test_the_matmul_of_other_compilers_and_processors(command, tmp_path, monkeypatch):
+def test_the_kernels_of_other_compilers_and_processors(command, tmp_path, monkeypatch):
     if not shutil.which(command.split()[0]) or platform.machine() != "x86_64":
         pytest.skip(f"There is no {command}.")
     monkeypatch.setenv("CC", command)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = "from tests.kernels.test_cpu import *; assert cpu.is_available(); "
+    code += "[test_a_prefills_attention_is_numpys_under_any_mask(seed) for seed in range(6)]; "
     python("-c", code + "[test_the_matmul_is_numpys_at_every_edge_of_a_tile(k) for k in KINDS]")
