@@ -122,7 +122,7 @@ def _theirs(name: str, dtype: str) -> Replies:
 
 def _llama_cpp(gguf: Path, prompts: Prompts, budget: int) -> tuple[Prompts, float, float]:
     """Its own benchmark, on random tokens of these sizes. It gives no replies."""
-    sizes = {"-npl": len(prompts), "-npp": len(prompts[0]), "-ntg": budget - 1}
+    sizes = {"-npl": len(prompts), "-npp": len(prompts[0]), "-ntg": max(1, budget - 1)}
     flags = {"-m": gguf, "-c": 1024, "-t": os.cpu_count(), "--output-format": "jsonl", **sizes}
     words = [str(word) for flag in flags.items() for word in flag]
     times = json.loads(subprocess.run([_BENCH, *words], capture_output=True, check=True).stdout)
