@@ -43,7 +43,7 @@ def command(
 
     A time is that of a second run. The long prompt and the export run once, with all they compile.
     """
-    sides = {
+    sides: dict[str, Callable[[], Chores]] = {
         "jaxloop, 16 bits": lambda: _ours(load_compact(Source.find(model))),
         "jaxloop, bfloat16": lambda: _ours(jaxloop.load(model, dtype="bfloat16")),
         "transformers, float32": partial(_theirs, model, "float32"),

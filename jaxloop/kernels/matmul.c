@@ -71,6 +71,14 @@ INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats load(const uint8_t *stored, Kind kind, Affine group) {
   if (kind == FLOAT32) return *(const Floats *)stored;
   const Ints lanes = LANE_NUMBERS, zeros = {0};
+#ifdef __AVX512VBMI__
+  if (kind == INT4) {  // each lane takes its own four bits, and looks up what they stand for
+    const Floats levels = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    const __m512i bits = _mm512_set1_epi64(*(const int64_t *)stored);
+    const __m512i indices = _mm512_multishift_epi64_epi8((__m512i)(4 * lanes), bits);
+    return _mm512_permutexvar_ps(indices, levels * group.scale + group.offset);
+  }
+#endif
   if (kind == INT4) {  // each lane moves its own four bits to the top, and back with their sign
     const int32_t *words = (const int32_t *)stored;
     const Ints word = where(lanes < 8, zeros + words[0], zeros + words[LANES / 8 - 1]);
@@ -101,10 +109,13 @@ INLINE void dots(const Job *job, Kind kind, int64_t row, int rows, int64_t outpu
   for (int64_t group = 0; group < job->groups; group++) {
     Affine of[4];
     UNROLLED for (int o = 0; o < outputs; o++) of[o] = affine(job, kind, LEAST(output + o, job->outputs - 1), group);
+    if (kind == INT4) {  // once a group is often enough
+      UNROLLED for (int o = 0; o < outputs; o++) __builtin_prefetch(weights[o] + group * size / 2 + ahead, 0, 2);
+    }
     for (uint64_t input = group * size; input < (uint64_t)(group + 1) * size; input += LANES) {
       UNROLLED for (int o = 0; o < outputs; o++) {
         const uint8_t *stored = weights[o] + input * BITS[kind] / 8;
-        __builtin_prefetch(stored + ahead, 0, 2);
+        if (kind != INT4) __builtin_prefetch(stored + ahead, 0, 2);
         const Floats wide = load(stored, kind, of[o]);
         UNROLLED for (int r = 0; r < rows; r++) sums[r][o] += wide * *(const Floats *)(x[r] + input);
       }

@@ -128,7 +128,13 @@ def test_the_engine_multiplies_in_c_and_gives_xlas_tokens(saved, monkeypatch, qu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
-    ["gcc-11", "clang", "cc -mno-avx512f", "cc -mno-avx"],  # the last is portable C
+    [
+        "gcc-11",
+        "clang",
+        "cc -mno-avx512vbmi",
+        "cc -mno-avx512f",
+        "cc -mno-avx",
+    ],  # the last is portable C
 )
 def test_the_kernels_of_other_compilers_and_processors(command, tmp_path, monkeypatch):
     if not shutil.which(command.split()[0]) or platform.machine() != "x86_64":
