@@ -25,6 +25,7 @@ def ours(settings: Settings, folder: Path) -> Iterator[Result]:
     """Time jaxloop's two sweeps, with compilation and the run folder's writes but not loading."""
     import jax
 
+    from eval.search.scorer import opened
     from eval.search.sweep import search
     from eval.search.trial import Trial
 
@@ -33,7 +34,7 @@ def ours(settings: Settings, folder: Path) -> Iterator[Result]:
     (folder / "pairs.json").write_text(json.dumps([trial.search, *trial.pairs(trial.search)]))
     candidates = _default_schedules(settings)
     for side, exact in (("jaxloop", False), ("jaxloop, exact", True)):
-        with trial.opened("sweep", folder / side, None, settings.placing) as scorer:
+        with opened(trial, "sweep", folder / side, None, settings.placing) as scorer:
             jax.block_until_ready(scorer.run.runner.model)
             jax.clear_caches()
             started = perf_counter()

@@ -26,10 +26,10 @@ from jaxloop.engine.requests import Request, Sampler, Text
 from jaxloop.engine.sampling import Draws
 from jaxloop.engine.scheduler import Decode
 from jaxloop.engine.workload import Workload
-from jaxloop.generation.gradients import TrainingBatch, Tree, loss_and_gradient
 from jaxloop.model.experts import MixtureOfExperts
-from jaxloop.model.step_table import StepTable
 from jaxloop.schedule.stack import DEFAULT_LOOP
+from jaxloop.training.batches import TrainingBatch, Tree
+from jaxloop.training.gradients import Backprop, loss_and_gradient
 from jaxloop.utils.options import require_choice
 
 EPILOG = """Example:
@@ -121,14 +121,15 @@ def gradients(mesh: Mesh) -> Rows:
     """
     config = replace(SHAPES["7B"], num_layers=4, intermediate_size=128, vocab_size=1024)
     model = without_weights(placed(config, mesh))
-    table = StepTable.of(Schedule.parse(None, 4))
+    backprop = Backprop.of(Schedule.parse(None, 4), of_scales=True)
+    scales = {"scales": np.ones((4, 2), "f4")}
     for count in (32, 64, 128):
         ids = np.random.default_rng(0).integers(1024, size=(count, 129), dtype=np.int32)
         texts = {
             index: Text.of(row[:-1], row[-1:], as_reply=False) for index, row in enumerate(ids)
         }
-        (batch,) = TrainingBatch.in_few_shapes([Tree(texts, 1)])
-        program: Any = loss_and_gradient.lower(model, batch, table, np.ones((4, 2), "f4")).compile()
+        batch = TrainingBatch.of(Tree(texts, 1), (128 * count, count), 128)
+        program: Any = loss_and_gradient.lower(model, batch, backprop, scales).compile()
         memory = program.memory_analysis().temp_size_in_bytes
         tokens = batch.chunk.ids.size
         kernel = "cuDNN" if audit.fused_attention_calls(program.as_text()) else "not fused"

@@ -37,7 +37,7 @@ def recipe(
     is_renamed = not converted and SafetensorsStore(checkpoint).is_renamed
     adapter = schedule.weights or checkpoint.adapter or (converted and converted.adapter)
     obstacles = {
-        "merges an adapter": adapter,
+        "merges an adapter or learned weights": adapter,
         "scales norms that add one to their weights": config.norms_add_one and schedule.scaled,
         "leaves out a vision tower": isinstance(family_of(checkpoint), WithVision),
         "has linear attention or a loop of its own": config.variant is not None,

@@ -2,8 +2,7 @@
 
 import logging
 import os
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -40,7 +39,7 @@ from jaxloop.devices.backend import compute_dtype
 from jaxloop.errors import InputError
 from jaxloop.model.parameters import parameter_count
 from jaxloop.schedule import Schedule
-from jaxloop.schedule.learned import MAP, LearnedWeights
+from jaxloop.schedule.learned import INJECT, MAP, PASS_LORA
 from jaxloop.schedule.steps import Step
 from jaxloop.utils.files import local_path, write_json, write_whole
 from jaxloop.utils.terminal import byte_progress
@@ -57,6 +56,8 @@ class _Copy(NamedTuple):
     source: str
     scale: float = 1.0
     adds_one: bool = False  # whether the model multiplies by one plus this tensor
+    step: Step | None = None  # of a layer's tensor
+    parameter: str = ""  # its name within that layer
 
 
 def to_safetensors(
@@ -92,10 +93,11 @@ def to_safetensors(
     checkpoint = Source.find(source, revision, adapter)
     config = read_unquantised_config(checkpoint, "exported")
     parsed = Schedule.parse(schedule, config)
-    if parsed.weights and parsed.weights.kind == MAP:
+    kinds = {weights.kind for weights in parsed.weights}
+    if kinds & {MAP, INJECT}:
         raise InputError(
-            f"{parsed.file or parsed} cannot be exported: its maps change the hidden state between "
-            "layers, which no layer of transformers does. A learned LoRA can be."
+            f"{parsed.file or parsed} cannot be exported: its maps or injection change the hidden "
+            "state between layers, which no layer of transformers does. Other weights can be."
         )
     if not parsed.exportable:
         raise InputError(
@@ -103,19 +105,19 @@ def to_safetensors(
             "learned scales. The others, update rules and hooks change or compare states between "
             "layers, which no layer of transformers does."
         )
-    if config.own_loop and parsed.scaled:
+    if config.own_loop and (parsed.scaled or PASS_LORA in kinds):
         raise InputError(
             f"{parsed} cannot be exported: this model's passes share their weights, so no scale "
-            "can be folded into them. A number of passes and a learned LoRA can be."
+            "or LoRA of one pass can be folded into them. A number of passes and a LoRA can be."
         )
     check_tokenizer(checkpoint)
     require_room_in(folder, parameter_count(config))  # before a download
     require_trained_on(checkpoint, [parsed])
     store = open_store(checkpoint, config)
     family = family_of(checkpoint)
-    store = _with_lora(store, parsed.weights) if parsed.weights else store
     contents = Contents(store, config, checkpoint.name)
     shards = _shards(store, contents, parsed)
+    store, shards = _with_learned(store, shards, parsed)
     copies = [copy for shard in shards for copy in shard]
     require_room_in(folder, sum(_most_bytes(store, copy, wanted) for copy in copies))
     if parsed.scaled and wanted is None and store.tensors[copies[0].source].dtype != np.float32:
@@ -165,25 +167,45 @@ def _most_bytes(store: Store, copy: _Copy, dtype: np.dtype | None) -> int:
     return stored_bytes(store, [copy.source], widest)
 
 
-def _with_lora(store: Store, lora: LearnedWeights) -> Store:
-    """The store with a learned LoRA merged in. Each changed matrix is in float32."""
-
-    def merged(name: str, module: str, row: int) -> np.ndarray:
-        update = lora.arrays[f"{module}.B"][row] @ lora.arrays[f"{module}.A"][row]
-        return np.asarray(store.read_whole(name).astype(np.float32) + update)
-
+def _with_learned(
+    store: Store, shards: list[list[_Copy]], schedule: Schedule
+) -> tuple[Store, list[list[_Copy]]]:
+    """The store with a float32 tensor for each copy that learned weights change, and the copies."""
     derived = {}
-    for module in {name.rpartition(".")[0] for name in lora.arrays}:
-        shape = lora.arrays[f"{module}.B"].shape[1], lora.arrays[f"{module}.A"].shape[2]
-        for row in lora.rows_with(f"{module}.A"):
-            name = tensor_name(f"layers.{module}.weight", lora.layers[row])
-            if name not in store.tensors or store.tensors[name].shape != shape:
-                raise InputError(
-                    f"The schedule's LoRA does not fit {name}. It is for another model."
-                )
-            stored = store.tensors[name].update(dtype=np.float32)
-            derived[name] = Derived(stored, partial(merged, name, module, row))
-    return DerivedStore(store, derived)
+
+    def changed(copy: _Copy) -> _Copy:
+        stored = store.tensors[copy.source]
+        whole, factors = _learned(schedule, copy)
+        shapes = [x.shape for x in whole] + [(len(up), down.shape[1]) for up, down in factors]
+        if not shapes:
+            return copy
+        if set(shapes) != {stored.shape}:
+            raise InputError(f"The schedule's weights do not fit {copy.source} of this model.")
+
+        def merged() -> np.ndarray:
+            base = whole[0] if whole else store.read_whole(copy.source).astype(np.float32)
+            return np.asarray(base + sum(up @ down for up, down in factors))
+
+        name = f"{copy.name}, trained"
+        derived[name] = Derived(stored.update(dtype=np.float32), merged)
+        return copy._replace(source=name)
+
+    shards = [list(map(changed, shard)) for shard in shards]
+    return DerivedStore(store, derived) if derived else store, shards
+
+
+def _learned(schedule: Schedule, copy: _Copy) -> tuple[list[Any], list[tuple[Any, Any]]]:
+    """Any tensor that was learned whole for a copy, and the factors B and A of each LoRA on it."""
+    whole, factors = [], []
+    module = copy.parameter.removesuffix("weight")
+    for weights in schedule.weights:
+        if row := copy.step and copy.step.row(weights.kind):
+            arrays = weights.arrays
+            if copy.parameter in arrays:
+                whole.append(arrays[copy.parameter][row - 1])
+            elif f"{module}A" in arrays:
+                factors.append((arrays[f"{module}B"][row - 1], arrays[f"{module}A"][row - 1]))
+    return whole, factors
 
 
 def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_Copy]]:
@@ -195,7 +217,10 @@ def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_
     config = contents.config
     steps = []
     # A model that loops by design keeps its layers, and its config repeats them.
-    copied = map(Step, range(config.num_layers)) if config.own_loop else schedule.steps
+    copied = schedule.steps
+    if config.own_loop:
+        by_layer = {step.layer: step for step in copied}
+        copied = tuple(by_layer[layer] for layer in range(config.num_layers))
     for position, step in enumerate(copied):
         scales = dict(zip(config.branch_ends, step.scales, strict=True))
         scales["out_proj"] = step.scales[0]  # of linear attention
@@ -203,9 +228,8 @@ def _shards(store: Store, contents: Contents, schedule: Schedule) -> list[list[_
         for name, parameter in contents.layers[step.layer].items():
             module = name.split(".")[-2]
             adds_one = config.norms_add_one and name.endswith("norm.weight")
-            shard.append(
-                _Copy(tensor_name(parameter, position), name, scales.get(module, 1), adds_one)
-            )
+            copy = _Copy(tensor_name(parameter, position), name, scales.get(module, 1), adds_one)
+            shard.append(copy._replace(step=step, parameter=parameter.removeprefix("layers.")))
         steps.append(shard)
     return [first, *steps, *last]
 

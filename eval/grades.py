@@ -30,6 +30,7 @@ _ANOTHER_TEXT = "(another text)"  # the prediction where the one continuation is
 class Grader:
     task: Task
     reply_prefix: str = ""
+    always_reasons: bool = False  # as after a training on worked solutions
 
     def graded(self, record: Record) -> Record:
         """The record with its prediction and grade, by the task as it is now."""
@@ -85,7 +86,7 @@ class Grader:
         )
 
     def _prediction(self, record: Record, chain: Chain) -> Answer | None:
-        reasoning = is_reasoning(record.method)
+        reasoning = self.always_reasons or is_reasoning(record.method)
         reply = str(chain["reply"])
         if callable(self.task.match):
             return reply.strip()
@@ -169,7 +170,8 @@ def regrade_without_task(folder: RunFolder) -> None:
         settings = run_folder.run()["settings"]
         if records := list(run_folder.read(Record)):
             task = _stored_task(run_folder, settings, records)
-            Grader(task, settings.get("reply_prefix", "")).regrade(run_folder)
+            prefix, reasons = settings.get("reply_prefix", ""), "train_on" in settings
+            Grader(task, prefix, reasons).regrade(run_folder)
 
 
 class _StoredFile(ReadAsFile):

@@ -126,7 +126,7 @@ class OnDisk(ModelSource):
 
     @property
     def fused(self) -> list[str]:
-        return [part for parts in family_of(self.source).fused.values() for part in parts]
+        return family_of(self.source).fused_parts
 
     def digests(self) -> dict[str, str]:
         from jaxloop.checkpoint.identity import weight_digests

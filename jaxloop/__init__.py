@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from jaxloop.checkpoint.tokenizer import load_tokenizer
     from jaxloop.generation.generating import generate, stream
     from jaxloop.generation.scoring import score
-    from jaxloop.generation.span_slopes import slopes
     from jaxloop.model.block import Block
     from jaxloop.model.decoder import Model
+    from jaxloop.training.span_slopes import slopes
+    from jaxloop.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "score",
     "slopes",
     "stream",
+    "train",
 ]
 
 # JAX and transformers take seconds to import, which a help page should not wait for.
@@ -44,8 +46,9 @@ _LAZY = {
     "load_tokenizer": "jaxloop.checkpoint.tokenizer",
     "save": "jaxloop.checkpoint.saving",
     "score": "jaxloop.generation.scoring",
-    "slopes": "jaxloop.generation.span_slopes",
+    "slopes": "jaxloop.training.span_slopes",
     "stream": "jaxloop.generation.generating",
+    "train": "jaxloop.training.train",
 }
 
 

@@ -15,7 +15,9 @@ from jaxloop.engine.device import signature
 from jaxloop.engine.requests import Text
 from jaxloop.engine.sampling import Draws
 from jaxloop.engine.stopwatch import Stopwatch
-from jaxloop.generation.gradients import TrainingBatch, Tree
+from jaxloop.training import gradients
+from jaxloop.training.batches import TrainingBatch, Tree
+from jaxloop.utils.sizes import bucket
 
 # XLA's defaults, which conftest turns off for speed. Any check of memory or copies needs them.
 OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
@@ -114,4 +116,12 @@ def reply_and_logits(model, prompt, schedule, budget):
 def training_batch(prompts, continuations, replicas=1):
     pairs = zip(map(np.int32, prompts), map(np.int32, continuations), strict=True)
     tree = Tree({row: Text.of(*pair, as_reply=True) for row, pair in enumerate(pairs)}, replicas)
-    return TrainingBatch.in_few_shapes([tree])[0]
+    return TrainingBatch.of(tree, (bucket(tree.size), bucket(tree.reads)), tree.size)
+
+
+@jax.jit
+def loss_and_gradient(model, batch, table, scales):
+    """With respect to the scales of a table's steps."""
+    learned = {"scales": scales}
+    loss, gradient = gradients.loss_and_gradient(model, batch, gradients.Backprop(table), learned)
+    return loss, gradient["scales"]

@@ -114,7 +114,7 @@ def test_the_72b_compiles_for_32_devices_as_the_plan_command_says(cli, tmp_path)
 
 
 def with_free_memory(monkeypatch, free):
-    monkeypatch.setattr(Footprint, "_free_bytes", lambda _: free)
+    monkeypatch.setattr(Footprint, "free_bytes", lambda _: free)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     return Footprint(Placement(SHAPES["7B"], BFLOAT16, layout="separate"))
 
@@ -215,7 +215,7 @@ def test_a_refusal_on_a_gpu_names_the_share_that_jax_takes(gpu):
     with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
         footprint.limits(Workload.of(LOOPED, 192, 16))
     with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
-        footprint.training_tokens(LOOPED, 192)
+        footprint.training_tokens(LOOPED, 192, footprint.free_bytes())
 
 
 def test_a_batch_that_fits_with_sliding_caches_is_not_cut_to_one_row(monkeypatch):

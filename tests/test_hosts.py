@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from unittest.mock import Mock
 
 import jax
 import pytest
+from safetensors.numpy import load_file, save
 
 from convert.to_orbax import to_orbax
 from jaxloop import InputError
@@ -93,13 +95,43 @@ def test_the_data_axis_across_hosts_of_which_one_is_killed(cli, source, tmp_path
     assert json.loads(records.with_name("run.json").read_text())["processes"] == 2
 
 
+TRAIN = """
+import os, sys, jax, jaxloop
+source, out, last_update, _, address, _, count, _, index = sys.argv[1:]
+jax.distributed.initialize(address, int(count), int(index))
+examples = [(f"{n} is", " odd" if n % 2 else " even") for n in range(20)]
+def on_update(update, metrics):
+    print("update", update, flush=True)
+    if update == int(last_update):
+        os.kill(os.getpid(), 9)
+model = jaxloop.load(source, mesh="model=2")
+options = {"learn": "layers,inject", "updates": 12, "out": out, "on_update": on_update}
+print("trained", jaxloop.train(model, "layer:1:2x2", examples, **options))
+"""
+
+
+@pytest.mark.slow
+def test_a_training_that_is_killed_on_two_hosts_resumes_to_the_same_bytes(source, tmp_path):
+    def outputs(*arguments):
+        with two_hosts(tmp_path, *[[source, *arguments]] * 2, program=TRAIN) as processes:
+            return [re.findall("(?:update|trained) .*", ended(host)[1]) for host in processes]
+
+    whole, _ = outputs("whole", 0)
+    assert outputs("broken", 5)[0] == whole[:5]
+    assert outputs("broken", 0) == [whole[4:]] * 2
+    for name in ("layers.safetensors", "inject.safetensors"):
+        first, second = (load_file(tmp_path / f"host0/{run}/{name}") for run in ("whole", "broken"))
+        assert save(first) == save(second)
+    assert not list((tmp_path / "host1").iterdir())
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "command",
     [
         "sweep --within 1:3",
         "tune --updates 3",
-        "tune --updates 3 --learn map",
+        "tune --updates 3 --learn map,layers",
         "search --spans 1 --budget 2000",
     ],
 )

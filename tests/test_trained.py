@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 import jaxloop
 from eval.methods import Style
 from eval.prose import PROSE
+from eval.search.scorer import opened
 from eval.search.trial import Trial
 from eval.tasks.counting import Counting
 from eval.tasks.data import Data
@@ -159,7 +160,7 @@ def test_a_search_scores_an_answer_after_a_space_if_the_model_would_write_one(tm
     for name, sign, gap in (("spaced", " =", " "), ("tight", "=", "")):
         sums = [(f"1 + 2{sign}{gap}3\n{n} + 1{sign}", str(n + 1)) for n in range(4)]
         trial = Trial.prepare(Data(write_rows(tmp_path / f"{name}.jsonl", sums)), model, raw=True)
-        with trial.opened("sweep", tmp_path / name, None, {}) as scorer:
+        with opened(trial, "sweep", tmp_path / name, None, {}) as scorer:
             scorer.fill([trial.plain], [0])
         expected = reference.log_probability(theirs, encode(sums[0][0]), encode(f"{gap}1"))
         assert scorer.table.mean("none", [0]) == pytest.approx(float(expected), abs=1e-3)

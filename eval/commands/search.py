@@ -1,11 +1,12 @@
 """`jaxloop search`."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from eval.commands.flags import ItemOptions, MaxExtra, Out, SplitOptions, TaskOptions
-from eval.commands.trials import run_trial
+from eval.commands.trials import run_trial, task_trial
 from eval.search.budget import DEFAULT_PASSES
 from jaxloop.commands import flags
 
@@ -51,10 +52,12 @@ def command(
 
     It writes search.json, schedule.json and control.json for --loop, and report.html.
     """
-    flag_groups = checkpoint, task_options, item_options, split_options, device_options, hosts
+    prepare = partial(task_trial, checkpoint, task_options, item_options, split_options)
     run_trial(
         "search",
-        *flag_groups,
+        prepare,
+        device_options,
+        hosts,
         out=out,
         batch_size=batch_size,
         spans=spans,

@@ -1,5 +1,6 @@
 """`jaxloop sweep`."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -11,7 +12,7 @@ from eval.commands.flags import (
     SplitOptions,
     TaskOptions,
 )
-from eval.commands.trials import run_trial
+from eval.commands.trials import run_trial, task_trial
 from eval.search.candidates import Space
 from jaxloop.commands import flags
 from jaxloop.commands.flags import integers, words
@@ -74,5 +75,14 @@ def command(
         max_span=max_span,
         max_extra=max_extra,
     )
-    flag_groups = checkpoint, task_options, item_options, split_options, device_options, hosts
-    run_trial("sweep", *flag_groups, space=space, out=out, exact=exact, batch_size=batch_size)
+    prepare = partial(task_trial, checkpoint, task_options, item_options, split_options)
+    run_trial(
+        "sweep",
+        prepare,
+        device_options,
+        hosts,
+        space=space,
+        out=out,
+        exact=exact,
+        batch_size=batch_size,
+    )

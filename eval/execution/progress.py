@@ -7,6 +7,7 @@ from time import monotonic
 
 from eval.methods import Cell, Style
 from jaxloop import Stopwatch
+from jaxloop.utils.units import duration
 
 logger = logging.getLogger(__name__)
 
@@ -112,16 +113,10 @@ class Progress:
         left = self.seconds_left()
         if left is not None:
             qualifier = "at most" if self._is_upper_bound() else "about"
-            text += f"; {qualifier} {_duration(left)} left in all"
+            text += f"; {qualifier} {duration(left)} left in all"
         if self._show is None:
             logger.info("%s", text)
             self._logged = monotonic()
         else:
             spent = sum(self._seconds.values())
             self._show(spent / (spent + left) if left else 0, text)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -16,7 +16,7 @@ from eval.files import answers, choices, columns, labels, slips, unknown
 from eval.files.answers import Written
 from eval.files.choices import Choices
 from eval.files.columns import Options, context_columns, named_in
-from eval.files.fields import all_text, has, is_within, required, scores_in, unpacked
+from eval.files.fields import all_text, find, has, is_within, required, scores_in, unpacked
 from eval.files.questions import Question, identities, question_in
 from eval.files.refusals import Flags, Unrecognised, as_arguments, remedy_lines
 from eval.files.rows import FileRow, plain_name, read_rows, rows_in_memory
@@ -27,6 +27,7 @@ from jaxloop.utils.files import local_path
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _WITH_CHOICES = (None, "choice", *BY_PROBABILITY)  # the matches that have a use for them
+_EXPLANATIONS = "solution", "rationale", "explanation", "reasoning"
 
 
 class Table(NamedTuple):
@@ -44,6 +45,7 @@ class Table(NamedTuple):
     choice_columns: list[str]
     labels: list[str]  # the names of its classes, if the answers are their numbers
     flags: str  # the command-line flags that would name the columns that were read
+    explanations: list[str]  # from any column of worked solutions, or else empty texts
 
 
 def name_of(data: Rows) -> str:
@@ -190,7 +192,13 @@ def _table(data: Rows, rows: list[FileRow], given: Options, reading: str | None)
         list(map(plain_name, choice_columns)) if listed_in else [],
         names,
         f"the layout of {options.layout}" if options.template else as_arguments(flags),
+        [_explanation(row, used) for row in rows],
     )
+
+
+def _explanation(row: FileRow, used: Sequence[str]) -> str:
+    cells = (find(row.fields, name) for name in _EXPLANATIONS if name not in map(plain_name, used))
+    return next((cell.strip() for cell in cells if isinstance(cell, str)), "")
 
 
 def _choices(

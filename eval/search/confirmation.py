@@ -11,7 +11,6 @@ from eval.report import accounts, sections, verdict
 from eval.report.page import Block, Page, Section, Table
 from eval.report.tables import between, number, percent
 from eval.search.evidence import PLAIN, Evidence, Gain
-from eval.search.recipe import Learning
 from eval.store.entries import TEMPERED
 from jaxloop.schedule import SCALES
 
@@ -26,6 +25,15 @@ _ONE_TEST = (
     "The one test that may confirm, of accuracy over all held-out items, was fixed before they "
     "were seen. It has its own 95% interval, with no correction."
 )
+
+
+class Learned(NamedTuple):
+    """What a tuning's settings say that it learned."""
+
+    kind: str = SCALES  # or several, with commas between
+    rank: int | None = None
+    passes: Sequence[int] | None = None
+    seeds: int = 1
 
 
 class Conclusion(NamedTuple):
@@ -107,7 +115,7 @@ def gain_of(tested: Verdict) -> int:
     return 0 if tested.outcome is Standing.NOT_MEASURED else tested.accuracy.gain
 
 
-def doubt_of_one_training(learning: Learning) -> str:
+def doubt_of_one_training(learning: Learned) -> str:
     return "but from one seed" if learning.seeds == 1 and learning.kind != SCALES else ""
 
 

@@ -19,8 +19,8 @@ from eval.search.evidence import Id
 from eval.search.halving import halve, rounds
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
-from eval.search.recipe import Recipe
-from eval.search.training import TrainingOverflow
+from jaxloop.training.recipe import Recipe
+from jaxloop.training.trainer import TrainingOverflow
 
 logger = logging.getLogger(__name__)
 

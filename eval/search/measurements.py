@@ -12,14 +12,15 @@ import numpy as np
 from eval.search.budget import GRADIENT, scoring_cost, slopes_cost
 from eval.search.evidence import Id
 from eval.search.moves import Kind, Move, Variant
-from eval.search.recipe import Recipe
-from eval.search.training import trained
-from eval.search.trial import Scorer
+from eval.search.scorer import Scorer
+from eval.search.training import trained_scales
 from eval.store.entries import Finalist, Slopes
 from jaxloop.errors import InputError
-from jaxloop.generation import repeat_slopes, summed_loss_and_gradient, training_batches
-from jaxloop.model.step_table import StepTable
 from jaxloop.schedule import Schedule
+from jaxloop.training.batches import training_batches
+from jaxloop.training.gradients import gradient_of_scales
+from jaxloop.training.recipe import Recipe
+from jaxloop.training.span_slopes import repeat_slopes
 
 _OVERFLOW = -1e12  # in place of minus infinity, so that differences of scores stay defined
 
@@ -71,7 +72,7 @@ class Measurements:
         """The variant with trained scales. Each move's learning rate multiplies the recipe's."""
         start = variant.schedule
         self.spent += GRADIENT * len(start.steps) * recipe.updates * min(recipe.items, len(ids))
-        learned = trained(self._scorer, start, ids, recipe, variant.learning_rates)
+        learned = trained_scales(self._scorer, start, ids, recipe, variant.learning_rates)
         return variant.with_scales_of(learned)
 
     def finalist(self, variant: Variant, ids: Sequence[Id]) -> Finalist:
@@ -111,8 +112,6 @@ class Measurements:
         groups = [items[start : start + size] for start in range(0, len(items), size)]
         by_group = training_batches(runner.model, schedule, groups, runner.batch_size)
         batches = [batch for group in by_group for batch in group]
-        table = StepTable.of(schedule)
-        scales = np.array([step.scales for step in schedule.steps], np.float32)
-        _, gradient = summed_loss_and_gradient(runner.model, batches, table, scales)
+        gradient = gradient_of_scales(runner.model, schedule, batches)
         by_layer = dict(zip(schedule.path, -gradient.sum(axis=1) / len(ids), strict=True))
         return [sum(by_layer[layer] for layer in move.layers) for move in moves]

@@ -12,7 +12,8 @@ from eval.search.evidence import Id
 from eval.search.greedy import CONTROL, LOOP, Greedy
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
-from eval.search.trial import Scorer, Trial
+from eval.search.scorer import Scorer, opened
+from eval.search.trial import Trial
 from eval.store.entries import Finalist, Selection
 from jaxloop import Stopwatch
 from jaxloop.errors import InputError
@@ -59,7 +60,7 @@ def search(
     to_fit, to_choose = _halves(trial)
     placing = trial.for_gradients(placing)
     settings = limits._asdict() | {"reply_tokens": [cell.budget for cell in trial.experiment.cells]}
-    with trial.opened("search", out, batch_size, placing, **settings) as scorer:
+    with opened(trial, "search", out, batch_size, placing, **settings) as scorer:
 
         def selected() -> Iterator[Selection]:
             _estimate(scorer, limits.budget)

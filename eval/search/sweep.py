@@ -10,7 +10,8 @@ from eval.execution.run import Out
 from eval.report import Report
 from eval.search.candidates import Space
 from eval.search.halving import halve, rounds
-from eval.search.trial import Scorer, Trial, require_no_contrast
+from eval.search.scorer import Scorer, opened
+from eval.search.trial import Trial, require_no_contrast
 from jaxloop.schedule import Schedule
 from jaxloop.utils.terminal import progress_bar
 
@@ -49,7 +50,7 @@ def sweep(
     candidates = [Schedule.parse(candidate.schedule, trial.plain) for candidate in parsed]
     require_no_contrast(*candidates)
     settings: dict[str, Any] = {"space": space.settings, "exact": exact}
-    with trial.opened("sweep", out, batch_size, placing, **settings) as scorer:
+    with opened(trial, "sweep", out, batch_size, placing, **settings) as scorer:
         winner = search(scorer, candidates, exact=exact)
         scorer.confirm([winner])
         return scorer.finish([winner])

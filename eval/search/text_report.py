@@ -1,4 +1,4 @@
-"""What the held-out passages say of a tuning on plain text."""
+"""What the held-out loss says of a tuning on plain text or conversations."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,9 +9,8 @@ from eval.analysis import stats
 from eval.analysis.results import Results
 from eval.report.page import Table
 from eval.report.tables import between, number
-from eval.search.confirmation import MORE_SEEDS, Claim, doubt_of_one_training
+from eval.search.confirmation import MORE_SEEDS, Claim, Learned, doubt_of_one_training
 from eval.search.evidence import PLAIN, Evidence
-from eval.search.recipe import Learning
 
 _COMPARE = "give schedule.json and control.json to --loop, on the tasks that matter to you"
 
@@ -23,22 +22,24 @@ class Healing(NamedTuple):
 
 
 def healing(
-    results: Results, evidence: Evidence, pairs: Sequence[tuple[str, str]], learning: Learning
+    results: Results, evidence: Evidence, pairs: Sequence[tuple[str, str]], learning: Learned
 ) -> Healing:
-    """The opening lines, the table and the findings of a tuning on plain text.
+    """The opening lines, the table and the findings of a tuning that has no grades.
 
     `pairs` has the names of the trained loop and its control, for each seed.
     """
     looped, control = pairs[0]
-    tokens = results.settings["passage_tokens"]
+    groups = results.settings["heldout_ids"]
+    tokens = results.settings["passage_tokens"]  # that are scored in a group, on average
 
     def losses(name: str) -> np.ndarray:
-        return np.array([-evidence.table.scores[name][id] / tokens for id in evidence.heldout])
+        scores = evidence.table.scores[name]
+        return np.array([-sum(scores[id] for id in group) / tokens for group in groups])
 
     def change(sides: Sequence[tuple[str, str]]) -> stats.Paired:
         differences = np.array([losses(ours) - losses(theirs) for ours, theirs in sides])
         if not np.isfinite(differences).all():
-            return stats.Paired(len(evidence.heldout), stats.Estimate(np.inf), 1.0)
+            return stats.Paired(len(groups), stats.Estimate(np.inf), 1.0)
         return stats.over_seeds(differences) if len(sides) > 1 else stats.paired(differences[0])
 
     names = {"the plain model": PLAIN, "the untrained loop": results.settings["loop"]}
@@ -71,9 +72,7 @@ def healing(
         [label, f"{means[label]:.3f}", number(results.losses.get(name))]
         for label, name in names.items()
     ]
-    caption = (
-        f"In nats a token, on {len(evidence.heldout):,} held-out passages and on a page of English."
-    )
+    caption = f"In nats a token, on {len(groups):,} held-out texts and on a page of English."
     controls_against_plain = change([(name, PLAIN) for _, name in pairs])
     findings = {
         "best": looped,

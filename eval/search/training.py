@@ -1,221 +1,190 @@
-"""Trains a schedule's scales or weights with Adam, and keeps its progress in the run folder."""
+"""Runs the trainings of a search or a tuning, and keeps them in its run folder."""
 
+import hashlib
 import itertools
-import logging
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
 
 import jax
 import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from eval.search import lessons
 from eval.search.evidence import Id
-from eval.search.learners import Learner, Parameters
-from eval.search.lessons import Lesson
-from eval.search.recipe import Recipe
-from eval.search.states import LostWeights, States
-from eval.search.trial import Scorer
+from eval.search.scorer import Scorer
 from eval.store.entries import Checkpoint, Training
-from eval.tasks import Item
-from eval.tasks.asking import Pair
 from eval.tasks.generated import Dice
-from jaxloop.devices.sharding import data_size
+from jaxloop.checkpoint.manifest import WEIGHTS
+from jaxloop.devices import hosts
 from jaxloop.errors import InputError
-from jaxloop.generation import (
-    TrainingBatch,
-    Tree,
-    as_texts,
-    checked_pairs,
-    summed_loss_and_gradient,
-    training_batches,
-)
-from jaxloop.model.cost import Cost
-from jaxloop.model.step_table import StepTable
-from jaxloop.schedule import Schedule
-from jaxloop.utils.terminal import progress_bar
+from jaxloop.schedule import SCALES, LearnedWeights, Schedule
+from jaxloop.schedule.file import ScheduleFile
+from jaxloop.schedule.learned import TrainedOn
+from jaxloop.training.curriculum import Update, updates_of
+from jaxloop.training.folder import CHECKPOINT, Progress
+from jaxloop.training.optimizers import optimizer_of
+from jaxloop.training.recipe import Learning, Recipe, usual_rate
+from jaxloop.training.step import State
+from jaxloop.training.trainer import VALIDATION_LOSS, Trainer, TrainingOverflow
 
-logger = logging.getLogger(__name__)
-
-_MAX_GRADIENT_NORM = 1.0
-_CHECKPOINTS_OF_SCALES = 100  # the most in one training
-_CHECKPOINTS_OF_WEIGHTS = 10
-_PACKED_UPDATES = 1000  # the updates whose batches are made together, and so share their shapes
+_RESULT = "schedule.json"
 
 
-class TrainingOverflow(InputError):
-    """The loss or its gradient was not finite."""
+def in_order(count: int, seed: int, turn: int) -> Iterator[int]:
+    """Indices without end, in a new order for each epoch and each `turn` of a side's trainings."""
+    key = f"epoch/{seed}/training {turn}" if turn else f"epoch/{seed}"
+    for epoch in itertools.count():
+        yield from Dice(f"{key}/{epoch}").shuffled(range(count))
 
 
-def trained(
+def trained_scales(
     scorer: Scorer, schedule: Schedule, ids: Sequence[Id], recipe: Recipe, rates: ArrayLike = 1
 ) -> Schedule:
     """The schedule with scales learned on these items, starting from its own.
 
     `rates` [steps, 1] multiplies each step's learning rate. A step with 0 keeps its scales.
     """
-    learner = Learner([schedule], rates=np.asarray(rates, np.float32))
-    return Trainer(scorer, learner, recipe.checked(), ids).result()
+    name, recipe, rates = str(schedule), recipe.checked(), np.asarray(rates, np.float32)
+    stored = Stored(scorer, name, 0, hashlib.sha256(name.encode()).hexdigest()[:16])
 
-
-class Hold(NamedTuple):
-    """Ordinary text, on which a training is held near the plain model."""
-
-    passages: Sequence[Pair]
-    weight: float
-
-
-class Trainer:
-    """Trains one learner on the `fresh` items or, if there are none, on the trial's items `ids`."""
-
-    def __init__(
-        self,
-        scorer: Scorer,
-        learner: Learner,
-        recipe: Recipe,
-        ids: Sequence[Id],
-        fresh: Sequence[Sequence[Item]] = (),
-        hold: Hold | None = None,
-    ) -> None:
-        self._scorer = scorer
-        self._learner = learner
-        self._recipe = recipe
-        self._ids = ids
-        self._fresh = fresh
-        self._hold = hold
-        self._states = States(learner, scorer.run.folder)
-        decay = optax.cosine_decay_schedule(recipe.learning_rate, recipe.updates)
-        self._optimiser = optax.chain(
-            optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(decay)
+    def train() -> Training:
+        runner, items = scorer.run.runner, scorer.choices(ids)
+        trainer = Trainer(runner.model, [schedule], Learning((SCALES,)), f"Tuning {name}")
+        trainer = replace(trainer, batch_size=runner.batch_size, per_item=True)
+        optimizer = optax.chain(
+            optax.stateless(lambda gradient, _: {SCALES: gradient[SCALES] * (rates != 0)}),
+            optimizer_of(recipe, (recipe.learning_rate or 0) / usual_rate([SCALES])),
+            optax.stateless(lambda change, _: {SCALES: change[SCALES] * rates}),
         )
+        order, size = in_order(len(ids), scorer.trial.seed, 0), min(recipe.items, len(ids))
+        updates = updates_of(lambda index: [items[index]], order, size, itertools.repeat(0))
+        return stored.train(trainer, optimizer, updates, recipe.updates)
 
-    def entry(self) -> Training:
+    return schedule.with_scales(stored.entry(train).scales)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One training in a run folder. Process 0 alone touches its files."""
+
+    scorer: Scorer
+    name: str  # of its schedule, before anything is learned
+    seed: int
+    label: str  # of its own folder
+
+    @property
+    def folder(self) -> Path:
+        return self.scorer.run.folder.checkpoints / self.label
+
+    def entry(self, train: Callable[[], Training]) -> Training:
         """The folder's entry for this training, which is run first if need be."""
-        key = Training(self._learner.name, [], [], seed=self._learner.seed).keys[0]
-        return self._scorer.run.entry(Training, key, self._train)
+        key = Training(self.name, [], [], self.seed).keys[0]
+        entry = self.scorer.run.entry(Training, key, lambda: [train()])
+        hosts.from_first(self._remove_checkpoint)
+        return entry
 
-    def result(self) -> Schedule:
-        entry = self.entry()
-        if not self._learner.weights:
-            return self._learner.result(entry.scales)
-        schedule = self._states.trained(entry.result, self._recipe.updates)
-        if schedule is None:
-            raise LostWeights(self._scorer.run.folder.path)
-        return schedule
-
-    def _resumed(self) -> tuple[Parameters, Any, list[float]]:
-        """What is learned so far, the optimiser's state, and the loss of each update."""
-        learner = self._learner
-        entries = [
-            entry
-            for entry in self._scorer.run.read(Checkpoint)
-            if (entry.schedule, entry.seed) == (learner.name, learner.seed)
-        ]
-        losses = [loss for entry in entries for loss in entry.losses]
-        learned = learner.start
-        state = self._optimiser.init(learner.start)
-        if entries:
-            learned, state = self._states.restored((learned, state), entries[-1], len(losses))
-        return learned, state, losses
-
-    def _train(self) -> Iterator[Checkpoint | Training]:
-        learner = self._learner
-        updates = self._recipe.updates
-        model = self._scorer.run.runner.model
-        learned, state, losses = self._resumed()
-        stored = len(losses)  # the updates that the checkpoints cover
-        if stored:
-            logger.info("%s carries on after update %d", learner.name, stored)
-        checkpoints = _CHECKPOINTS_OF_WEIGHTS if learner.weights else _CHECKPOINTS_OF_SCALES
-        interval = -(-updates // checkpoints)
-        turns = itertools.cycle(
-            [(schedule, StepTable.of(schedule)) for schedule in learner.schedules]
-        )
-        cost = Cost(model)
-        flops = 0
-        step = jax.jit(self._step)
-        with progress_bar(f"Tuning {learner.name}", updates) as advance:
-            for update, (items, batches) in enumerate(self._updates(), 1):
-                schedule, table = next(turns)
-                held = self._held(update)
-                flops += sum(batch.flops(cost, schedule) for batch in batches + held)
-                advance(1)
-                if update <= len(losses):
-                    continue
-                loss, gradient = summed_loss_and_gradient(model, batches, table, learned)
-                if self._hold is not None:
-                    gradient = jax.tree.map(
-                        lambda total, pull, items=items: total + items * pull,
-                        gradient,
-                        self._pull(held, table, learned),
-                    )
-                self._require_finite(loss, gradient, update)
-                learned, state = jax.device_get(step(learned, state, gradient, items))
-                losses.append(loss / items)
-                if update % interval == 0 or update == updates:
-                    yield self._states.checkpoint((learned, state), update, losses[stored:])
-                    stored = update
-                    self._states.keep_only(update)
-                if update % 10 == 0:
-                    mean = np.mean(losses[-10:])
-                    logger.info("%s, update %d: a loss of %.3f", learner.name, update, mean)
-        scales = [] if learner.weights else learned.tolist()
-        yield Training(
-            learner.name, scales, losses, learner.seed, str(learner.result(learned)), flops
+    def train(
+        self,
+        trainer: Trainer,
+        optimizer: optax.GradientTransformation,
+        updates: Iterable[Update],
+        count: int,
+    ) -> Training:
+        trainer = replace(trainer, checkpoints=self.folder)
+        try:
+            resumed = self._released_state(trainer, optimizer)
+            schedule, progress = trainer.run(optimizer, updates, count, resumed)
+        except TrainingOverflow:
+            # If even the plain model overflows, scoring it raises an error that says so.
+            trial = self.scorer.trial
+            self.scorer.fill([trial.plain], trial.search[: Recipe().items])
+            raise
+        if schedule.weights:
+            hosts.from_first(lambda: self._save(schedule))
+        history = progress.history
+        measured = [metrics for metrics in history if "flops" in metrics]
+        by_update = enumerate((metrics.get(VALIDATION_LOSS) for metrics in history), 1)
+        return Training(
+            self.name,
+            list(map(list, schedule.learned)),
+            [metrics["loss"] for metrics in history],
+            self.seed,
+            str(schedule),
+            int(sum(row["flops"] for row in measured)) if measured == history else None,
+            "token" if measured else "item",
+            [(update, loss) for update, loss in by_update if loss is not None] or None,
+            progress.best_update or None,
+            median(row["tokens_a_second"] for row in measured) if measured else None,
         )
 
-    def _held(self, update: int) -> list[TrainingBatch]:
-        """This update's passage of ordinary text, if the training is held to any."""
-        if self._hold is None:
+    def with_weights(self, schedule: Schedule, entry: Training, file: Path) -> Schedule | None:
+        """The schedule with the weights that `entry` names: from its own folder, or else `file`."""
+        found: tuple[LearnedWeights, ...] = ()
+
+        def find() -> list[tuple[str, tuple[int, ...], TrainedOn | None]]:
+            nonlocal found
+            for path in (self.folder / _RESULT, file):
+                with suppress(InputError):
+                    found = ScheduleFile.read(path).weights
+                    if str(schedule.with_weights(*found)) == entry.result:
+                        return [(own.kind, own.layers, own.trained_on) for own in found]
             return []
-        passages = self._hold.passages
-        model = self._scorer.run.runner.model
-        dice = Dice(f"hold/{self._learner.seed}/{update}")
-        first, rest = passages[dice.below(len(passages))]
-        texts = as_texts(model, *checked_pairs(model, [first], [rest]), as_reply=False)
-        tree = Tree({0: texts[0]}, data_size(model.mesh))
-        return TrainingBatch.in_few_shapes([tree], is_hybrid=bool(model.config.hybrid))
 
-    def _pull(self, held: list[TrainingBatch], table: StepTable, learned: Parameters) -> Parameters:
-        """The gradient of the divergence from the plain model per token, times its weight."""
-        assert self._hold is not None
-        model = self._scorer.run.runner.model
-        plain = StepTable.of(self._scorer.trial.plain)
-        _, gradient = summed_loss_and_gradient(model, held, table, learned, plain)
-        _, predicted = self._hold.passages[0]
-        share = self._hold.weight / len(predicted)
-        return jax.tree.map(lambda total: share * total, gradient)
+        weights = []
+        for index, (kind, layers, origin) in enumerate(hosts.from_first(find)):
+            arrays = hosts.arrays_from_first(found[index].arrays if found else {})
+            weights.append(
+                LearnedWeights(kind, tuple(layers), arrays, origin and TrainedOn(*origin))
+            )
+        return schedule.with_weights(*weights) if weights else None
 
-    def _step(self, learned: Parameters, state: Any, gradient: Parameters, items: int) -> Any:
-        rates = self._learner.rates
-        gradient = jax.tree.map(lambda total: total / items * (rates != 0), gradient)
-        change, state = self._optimiser.update(gradient, state)
-        return jax.tree.map(lambda old, delta: old + rates * delta, learned, change), state
+    def _save(self, schedule: Schedule) -> None:
+        """Keep the weights alone, since a file cannot hold a schedule's update rule."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        replace(schedule, rule=None, hook=None).save(self.folder / _RESULT)
 
-    def _updates(self) -> Iterator[tuple[int, list[TrainingBatch]]]:
-        """The number of items in each update, and their batches."""
-        scorer, recipe = self._scorer, self._recipe
-        if self._learner.weights:
-            scorer = scorer.ending_replies()
-        deepest = self._learner.schedules[-1]
-        as_reply = any(step.on_prompt for step in deepest.steps)
-        taught: list[Lesson] = [scorer.texts_of(items, as_reply=as_reply) for items in self._fresh]
-        taught = taught or lessons.from_search_items(scorer, self._ids, as_reply=as_reply)
-        endless = lessons.in_updates(taught, recipe.items, scorer.trial.seed, self._learner.seed)
-        updates = itertools.islice(endless, recipe.updates)
-        runner = scorer.run.runner
-        while packed := list(itertools.islice(updates, _PACKED_UPDATES)):
-            batches = training_batches(runner.model, deepest, packed, runner.batch_size)
-            yield from zip(map(len, packed), batches, strict=True)
+    def _remove_checkpoint(self) -> None:
+        (self.folder / CHECKPOINT).unlink(missing_ok=True)
+        with suppress(OSError):  # unless they hold more
+            self.folder.rmdir()
+            self.folder.parent.rmdir()
 
-    def _require_finite(self, loss: float, gradient: Parameters, update: int) -> None:
-        if math.isfinite(loss) and all(np.isfinite(x).all() for x in jax.tree.leaves(gradient)):
-            return
-        # If even the plain model overflows, scoring it raises an error that says so.
-        self._scorer.fill([self._scorer.trial.plain], self._ids)
-        raise TrainingOverflow(
-            f"The loss of {self._learner.name} overflowed at update {update}. Start it nearer the "
-            "plain model with @scale=0, or lower the learning rate."
-        )
+    def released_entries(self) -> list[Checkpoint]:
+        entries = self.scorer.run.read(Checkpoint)
+        return [
+            entry for entry in entries if (entry.schedule, entry.seed) == (self.name, self.seed)
+        ]
+
+    def _released_state(
+        self, trainer: Trainer, optimizer: optax.GradientTransformation
+    ) -> tuple[Progress, State] | None:
+        """Any checkpoint of the first releases: scales in its entry, and weights with Orbax."""
+        if not (entries := self.released_entries()):
+            return None
+        history = [{"loss": loss} for entry in entries for loss in entry.losses]
+        wanted, structure = jax.tree.flatten(State(trainer.start, optimizer.init(trainer.start)))
+        stored = entries[-1].state
+        if not stored:
+            from jaxloop.checkpoint.orbax_store import OrbaxStore  # which is slow to import
+
+            names, arrays = [f"array{index}" for index in range(len(wanted))], {}
+            with hosts.together():
+                if hosts.is_first():
+                    if not (self.folder / WEIGHTS / str(len(history))).exists():
+                        raise lost_weights(self.scorer.run.folder.path)
+                    store = OrbaxStore(self.folder, dict.fromkeys(names, str(len(history))))
+                    arrays = {name: store.read_whole(name) for name in names}
+            stored = list(map(hosts.arrays_from_first(arrays).get, names))
+        pairs = zip(stored, wanted, strict=True)
+        leaves = [np.array(values, like.dtype).reshape(like.shape) for values, like in pairs]
+        return Progress(0, history), jax.tree.unflatten(structure, leaves)
+
+
+def lost_weights(folder: Path) -> InputError:
+    return InputError(
+        f"{folder} no longer holds all the weights that were trained there: checkpoints/ was "
+        "removed or changed. It is left as it is. Restore that, or train in another folder."
+    )

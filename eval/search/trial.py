@@ -1,47 +1,33 @@
-"""What a search, a sweep and a tuning share: the split, the scores and one held-out look."""
+"""What a search, a sweep and a tuning share: a task's items, split in two."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
-from scipy.special import logsumexp
 
-from eval.execution.run import Out, Run, Runner
 from eval.experiment import Experiment
-from eval.methods import BASELINE, Method
-from eval.models import AnyModel, OnDisk, Placing
-from eval.naming import Naming
-from eval.report import Report
-from eval.runner import finish
-from eval.search.evidence import Id, ScoreTable
-from eval.store.entries import TEMPERED, Key, Record, Scores, Spacing, Training
-from eval.store.folder import SCHEDULE_FILES
+from eval.grading import BY_PROBABILITY
+from eval.methods import BASELINE, Style
+from eval.models import AnyModel, ModelSource, OnDisk, Placing
+from eval.search.evidence import Id
 from eval.tasks import Item, Task, identity
 from eval.tasks.asking import Pair
 from eval.tasks.generated import Dice
-from jaxloop.devices import hosts
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.generation import Choices, Scored, as_texts, checked_pairs, refuse_if_plain, score_each
-from jaxloop.schedule import FittedOn, Schedule
+from jaxloop.schedule import Schedule
+from jaxloop.utils.options import require_choice
 
 logger = logging.getLogger(__name__)
 
-TEMPERATURES = 2 ** (np.arange(-24, 49) / 8)  # from 1/8 to 64
+ANSWER, SOLUTION = "answer", "solution"  # what a tuning may train on
 _FEWEST_TO_CONFIRM = 6  # the sign test's p is at least 2 / 2**n
-_SCORES_A_WRITE = 32
-_SPACING_ITEMS = 8
-_TEMPERATURE_ITEMS = 1000
 
 
 @dataclass(frozen=True)
@@ -49,12 +35,16 @@ class Trial:
     """A task, split for a search. Items that ask the same thing stay on one side of the split."""
 
     experiment: Experiment  # the baseline, on the held-out items
-    texts: dict[Id, Pair]  # each prompt and its answer
+    texts: Mapping[Id, Pair]  # each prompt and its answer
     search: list[Id]  # in a random order
     heldout: list[list[Id]]  # grouped by prompt
     seed: int
     wrong: dict[Id, list[Pair]]  # the other choices, of items that are scored by choice
     spaced: dict[Id, Pair] = field(default_factory=dict)  # `texts` with a space before the answer
+    # The pairs that are trained with an item: the earlier replies of its conversation.
+    earlier: dict[Id, list[Pair]] = field(default_factory=dict)
+    identities: dict[Id, str] = field(default_factory=dict)  # of texts that are no task's items
+    options: dict[str, Any] = field(default_factory=dict)  # any more that a run must store
 
     @classmethod
     def prepare(
@@ -64,6 +54,8 @@ class Trial:
         *,
         heldout: float = 0.5,
         seed: int = 0,
+        train_on: str = ANSWER,
+        context: int | None = None,
         **options: Any,
     ) -> Trial:
         """Split a task's items into those that a search may see and those held out.
@@ -73,6 +65,9 @@ class Trial:
             model: A hub id, a folder or a `jaxloop.Model`.
             heldout: The share of the distinct prompts to hold out.
             seed: The seed of the split, and of the order of the search items.
+            train_on: For `tune`. With `solution`, it trains on the worked solutions, and every
+                reply is a chain of thought.
+            context: For `tune`: cut what it trains on to so many tokens an item.
             **options: `revision`, `raw`, `prompt`, `system`, `reply_prefix`, `stop`,
                 `max_new_tokens` and `tokenizer`, as in `Experiment.prepare`.
 
@@ -84,16 +79,27 @@ class Trial:
             >>> len(Trial.prepare(Addition([1], samples=16), model, heldout=0.75).search)
             4
         """
-        if not 0 < heldout < 1:
-            raise InputError(f"The held-out share must be between 0 and 1, not {quote(heldout)}.")
+        require_share(heldout)
         seed = require_integer("seed", seed, least=0)
+        on_solutions = require_choice("thing to train on", train_on, (ANSWER, SOLUTION)) == SOLUTION
+        stored: dict[str, Any] = {"train_on": SOLUTION} if on_solutions else {}
+        if context is not None:
+            stored["context"] = require_integer("context", context, least=2)
+        if on_solutions:
+            model = ModelSource.of(
+                model, options.pop("revision", None), options.pop("tokenizer", None)
+            )
+            options = _for_solutions(task, model, options)
         whole = Experiment.prepare(task, model, methods=[BASELINE], **options)
+        whole = replace(whole, grader=replace(whole.grader, always_reasons=on_solutions))
         task = whole.task
         texts: dict[Id, Pair] = {}
         wrong: dict[Id, list[Pair]] = {}
         spaced: dict[Id, Pair] = {}
         items = [item for length in task.lengths for item in task.items(length)]
         for item in items:
+            if on_solutions:
+                item = item._replace(target=task.solution_of(item) or item.target)
             texts[item.id], *others = whole.asker.search_pairs(item, len(task.choices_of(item)))
             prompt, answer = texts[item.id]
             whole.config.check_context(len(prompt), len(answer) - 1)  # the last is never fed in
@@ -102,19 +108,22 @@ class Trial:
             with_space = whole.asker.spaced_pair(item)
             if with_space and with_space != texts[item.id]:
                 spaced[item.id] = with_space
-        groups = _groups(task, items)
-        if len(groups) < 2:
-            raise InputError("There is only one distinct prompt, so none can be held out.")
-        drawn = Dice(f"split/{seed}").shuffled(groups)
-        cut = min(max(1, round(heldout * len(drawn))), len(drawn) - 1)
-        if cut < _FEWEST_TO_CONFIRM:
-            logger.warning("Only %d prompts are held out, which is too few to confirm a gain.", cut)
-        kept = drawn[:cut]
-        search = [id for group in drawn[cut:] for id in group]
+        tests = {item.id for item in items if task.is_for_testing(item)}
+        search, kept = split(_groups(task, items), heldout, seed, tests)
         unseen = replace(whole, among=frozenset(id for group in kept for id in group))
         experiment = unseen.of([whole.cells[0].method])
-        search = Dice(f"order/{seed}").shuffled(search)
-        return cls(experiment, texts, search, kept, seed, wrong, spaced)
+        return cls(experiment, texts, search, kept, seed, wrong, spaced, options=stored)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The plainest come first, as a refusal to resume names the first setting that differs."""
+        digest = hashlib.sha256(b"{")  # of the texts as a dict is printed, without holding that
+        for index, (id, pair) in enumerate(self.texts.items()):
+            digest.update(f"{', ' if index else ''}{id!r}: {pair}".encode())
+        digest.update(f"}}{self.wrong or ''}{self.earlier or ''}".encode())
+        settings = self.options | {"items": len(self.texts), "split_seed": self.seed}
+        settings |= {"heldout_prompts": len(self.heldout), "texts": digest.hexdigest()[:16]}
+        return settings | {"search_ids": self.search, "heldout_ids": self.heldout}
 
     @property
     def plain(self) -> Schedule:
@@ -122,23 +131,23 @@ class Trial:
 
     def hashes(self, ids: Iterable[Id]) -> frozenset[str]:
         """The hashes of these items, by which any later run can recognise them."""
-        return self.experiment.task.identities(self._items(ids))
+        if self.identities:
+            return frozenset(self.identities[id] for id in ids)
+        return self.experiment.task.identities(self.items(ids))
 
     def ended(self) -> dict[Id, Pair]:
         """The search items' `texts`, with each reply's end as weights are trained on it."""
         if not self.experiment.cells:  # plain text, which has no replies
             return {}
         asker = self.experiment.asker
-        return {
-            item.id: asker.ended(item, self.texts[item.id]) for item in self._items(self.search)
-        }
+        return {item.id: asker.ended(item, self.texts[item.id]) for item in self.items(self.search)}
 
     def digest_of_ends(self) -> str | None:
         """A hash of `ended`, unless that is what is scored."""
         changed = {id: pair for id, pair in self.ended().items() if pair != self.texts[id]}
         return hashlib.sha256(repr(changed).encode()).hexdigest()[:16] if changed else None
 
-    def _items(self, ids: Iterable[Id]) -> list[Item]:
+    def items(self, ids: Iterable[Id]) -> list[Item]:
         task = self.experiment.task
         wanted = set(ids)
         return [item for length in task.lengths for item in task.items(length) if item.id in wanted]
@@ -179,23 +188,54 @@ class Trial:
             return placing
         return {**placing, "layout": placing.get("layout") or "stacked"}
 
-    @contextmanager
-    def opened(
-        self, kind: str, out: Out, batch_size: int | None, placing: Placing, **settings: Any
-    ) -> Iterator[Scorer]:
-        """Open the run folder of a search, a sweep or a tuning, and yield its scorer.
 
-        No setting may change on resuming, or the held-out items would be looked at twice.
-        """
-        digest = hashlib.sha256(f"{self.texts}{self.wrong or ''}".encode()).hexdigest()[:16]
-        # The plainest come first, because a refusal to resume names the first setting that differs.
-        settings |= {"items": len(self.texts), "split_seed": self.seed}
-        settings |= {"heldout_prompts": len(self.heldout), "texts": digest}
-        settings |= {"search_ids": self.search, "heldout_ids": self.heldout}
-        runner = Runner(self.experiment, batch_size, placing, trains=True)
-        with runner.opened(self.experiment, out, kind, **settings) as run:
-            run.begin(self.experiment.cells)
-            yield Scorer(self, run, ScoreTable(run.read(Scores))).spaced()
+def require_share(heldout: float) -> None:
+    if not 0 < heldout < 1:
+        raise InputError(f"The held-out share must be between 0 and 1, not {quote(heldout)}.")
+
+
+def split(
+    groups: Sequence[list[Id]], share: float, seed: int, tests: Collection[Id] = ()
+) -> tuple[list[Id], list[list[Id]]]:
+    """The search items in a random order, and the held-out groups: a share, or else the `tests`."""
+    if tests:
+        kept = [of_tests for group in groups if (of_tests := [id for id in group if id in tests])]
+        rest = [group for group in groups if not any(id in tests for id in group)]
+        if repeats := sum(map(len, groups)) - len(tests) - sum(map(len, rest)):
+            logger.warning("%d rows are also in the test file, and are not trained on.", repeats)
+        if not rest:
+            raise InputError("Every row is also in the test file, so none is left to train on.")
+    else:
+        if len(groups) < 2:
+            raise InputError("There is only one distinct prompt, so none can be held out.")
+        drawn = Dice(f"split/{seed}").shuffled(groups)
+        cut = min(max(1, round(share * len(drawn))), len(drawn) - 1)
+        kept, rest = drawn[:cut], drawn[cut:]
+    if len(kept) < _FEWEST_TO_CONFIRM:
+        logger.warning(
+            "Only %d prompts are held out, which is too few to confirm a gain.", len(kept)
+        )
+    return Dice(f"order/{seed}").shuffled(id for group in rest for id in group), kept
+
+
+def _for_solutions(task: Task, source: ModelSource, options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with a chain of thought's prompt and budget unless others are given."""
+    items = (item for length in task.lengths for item in task.items(length))
+    solutions = list(filter(None, map(task.solution_of, items)))
+    if not solutions:
+        raise InputError(
+            "--train-on solution needs a file with worked solutions: in its answers, as GSM8K has "
+            "them, or in a column named solution, rationale, explanation or reasoning."
+        )
+    if task.match in BY_PROBABILITY:
+        raise InputError("A chain of thought is written, and not scored. Give --match choice.")
+    if task.worked_examples() or options.get("reply_prefix"):
+        raise InputError("--shots and --reply-prefix lead to a bare answer, and not to a solution.")
+    longest = len(source.tokenizer.encode(max(solutions, key=len), verbose=False))
+    usual: dict[str, Any] = {"max_new_tokens": min(2 * longest, source.config.context_length // 2)}
+    if not options.get("raw"):
+        usual["prompt"] = task.template(Style.REASON)
+    return usual | {name: value for name, value in options.items() if value is not None}
 
 
 def require_no_contrast(*schedules: Schedule) -> None:
@@ -219,208 +259,3 @@ def _groups(task: Task, items: Sequence[Item]) -> list[list[Id]]:
     for item in items:
         groups[alike[item.id]].append(item.id)
     return list(groups.values())
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """Computes the scores that a run folder lacks."""
-
-    trial: Trial
-    run: Run
-    table: ScoreTable
-    adds_spaces: bool = False
-    ends_replies: bool = False
-
-    def ending_replies(self) -> Scorer:
-        """A scorer whose texts for training also end each reply."""
-        trial = replace(self.trial, texts=self.trial.texts | self.trial.ended())
-        return replace(self, trial=trial, ends_replies=True)
-
-    def spaced(self) -> Scorer:
-        """A scorer that puts a space before each answer, if the plain model would write one.
-
-        Plain text does not say: a space follows "2 + 2 =", and none follows "f(". A folder that
-        already has results keeps their spelling.
-        """
-        trial = self.trial
-        ids = [id for id in trial.search if id in trial.spaced][:_SPACING_ITEMS]
-        if not ids:
-            return self
-        spaced_trial = replace(trial, texts=trial.texts | trial.spaced)
-        with_spaces = replace(self, trial=spaced_trial, adds_spaces=True)
-
-        def total(scorer: Scorer) -> float:
-            results = scorer._score([trial.plain], ids)
-            return sum(scored.log_probabilities.sum() for scored in results)
-
-        def decided() -> list[Spacing]:
-            is_new = not (self.table.scores or self.run.read(Training))
-            return [Spacing(is_new and bool(total(with_spaces) > total(self)))]
-
-        if not self.run.entry(Spacing, (), decided).added:
-            return self
-        logger.info("Answers are scored after a space, as the plain model writes them")
-        return with_spaces
-
-    def fill(
-        self,
-        schedules: Sequence[Schedule],
-        ids: Sequence[Id],
-        advance: Callable[[int], None] = lambda _: None,
-    ) -> None:
-        """Score these items under these schedules."""
-
-        def computed(lacking: list[tuple[Schedule, Id]]) -> Iterator[list[Scores]]:
-            ids_of = defaultdict(list)
-            for schedule, id in lacking:
-                ids_of[schedule].append(id)
-            by_lacking_ids = defaultdict(list)
-            for schedule, lacking_ids in ids_of.items():
-                by_lacking_ids[tuple(lacking_ids)].append(schedule)
-            for wanted, group in by_lacking_ids.items():
-                results = self._score(group, wanted)
-                while chunk := list(islice(results, _SCORES_A_WRITE)):
-                    yield self._entries(chunk, wanted)
-
-        named = {str(schedule): schedule for schedule in schedules}
-        wanted: dict[Key, tuple[Schedule, Id]] = {
-            (name, id): (schedule, id) for name, schedule in named.items() for id in ids
-        }
-        self.run.compute_missing(Scores, wanted, computed, advance)
-
-    def answered(self, schedule: Schedule, ids: Sequence[Id]) -> Iterator[list[Any]]:
-        """Answer these items, and yield groups of a timing and then records. None is stored."""
-        experiment = replace(self.trial.experiment, among=frozenset(ids))
-        experiment = experiment.of([Method(str(schedule), schedule)])
-        for cell in experiment.cells:
-            yield from self.run.answered(experiment, cell, [*experiment.items(cell.length)], None)
-
-    def choices(self, ids: Sequence[Id], *, as_reply: bool = False) -> list[Choices]:
-        """Each of these items as the texts of its choices, for a pass with a gradient."""
-        model = self.run.runner.model
-        texts = as_texts(model, *checked_pairs(model, *self.trial.pairs(ids)), as_reply=as_reply)
-        return [[texts[row] for row in rows] for rows in self.trial.rows(ids)]
-
-    def texts_of(self, items: Sequence[Item], *, as_reply: bool) -> list[Choices]:
-        """Like `choices`, for items of a built-in task that are not in the trial."""
-        model = self.run.runner.model
-        asker = self.trial.experiment.asker
-        pairs = []
-        for item in items:
-            with_space = asker.spaced_pair(item) if self.adds_spaces else None
-            pair = with_space or asker.search_pairs(item, 0)[0]
-            pairs.append(asker.ended(item, pair) if self.ends_replies else pair)
-        ids = checked_pairs(model, [prompt for prompt, _ in pairs], [answer for _, answer in pairs])
-        return [[text] for text in as_texts(model, *ids, as_reply=as_reply)]
-
-    def has_tested(self, name: str) -> bool:
-        """Whether the schedule of this name has scored and answered every held-out item."""
-        wanted: dict[Key, Id] = {(name, id): id for group in self.trial.heldout for id in group}
-        kinds = (Scores, Record) if self.trial.experiment.cells else (Scores,)
-        return not any(self.run.lacking(kind, wanted) for kind in kinds)
-
-    def confirm(self, schedules: Sequence[Schedule], others: Sequence[Schedule] = ()) -> None:
-        """Score and answer the held-out items under `schedules` and the plain model.
-
-        The plain model is also scored at its fitted temperature. The `others` only answer.
-        """
-        trial = self.trial
-        ids = [id for group in trial.heldout for id in group]
-        logger.info("Comparing on the %d held-out items", len(ids))
-        self.fill([trial.plain, *schedules], ids)
-        self.run.compute_missing(Scores, {(TEMPERED, id): id for id in ids}, self._tempered)
-        if not trial.experiment.cells:  # plain text, which has no answers
-            self.run.score_prose(trial.experiment, schedules)
-            return
-        methods = [
-            Method(BASELINE, trial.plain),
-            *(Method(str(schedule), schedule) for schedule in (*schedules, *others)),
-        ]
-        self.run.fill(trial.experiment.of(list(dict.fromkeys(methods))))
-
-    def finish(
-        self,
-        schedules: Sequence[Schedule],
-        curve: Sequence[Schedule] = (),
-        labels: Mapping[str, str] = {},
-    ) -> Report:
-        """Write the report, and then the files of the winner and any control.
-
-        `curve` is the winner at other numbers of passes. `labels` name schedules with no file.
-        """
-        folder = self.run.folder.path.absolute().name
-        winner_file, _ = SCHEDULE_FILES
-        stored = [*zip(schedules, SCHEDULE_FILES, strict=False)]
-        stored += [(schedule, winner_file) for schedule in curve]
-        files = dict(labels)
-        for schedule, name in stored:
-            if schedule.learned or schedule.weights:
-                files[str(schedule)] = f"{folder}/{name}"
-        self.run.begin((), Naming(files))
-        report = finish(self.run)
-        fitted_on = FittedOn(self.run.settings["model"], self.trial.hashes(self.trial.search))
-        marked = [
-            replace(schedule, fitted_on=fitted_on.joined(schedule.fitted_on))
-            for schedule in schedules
-        ]
-        hosts.from_first(partial(self.run.folder.write_schedules, marked))
-        return report
-
-    def _tempered(self, ids: list[Id]) -> Iterator[list[Scores]]:
-        """The plain model's scores at the temperature that is best on the search items."""
-        plain = [self.trial.plain]
-        fits = self._score(plain, self.trial.search[:_TEMPERATURE_ITEMS], TEMPERATURES.tolist())
-        totals = np.sum([scored.log_probabilities.sum(axis=1) for scored in fits], axis=0)
-        best = float(TEMPERATURES[totals.argmax()])
-        yield self._entries(self._score(plain, ids, [best]), ids, best)
-
-    def _score(
-        self, schedules: Sequence[Schedule], ids: Sequence[Id], temperatures: Sequence[float] = (1,)
-    ) -> Iterator[Scored]:
-        """Yield each item once all its choices are scored. A result's `rows` index `ids`."""
-        runner = self.run.runner
-        prompts, answers = self.trial.pairs(ids)
-        rows_of = self.trial.rows(ids)
-        owners = [index for index, rows in enumerate(rows_of) for _ in rows]  # each row's item
-        waiting: defaultdict[Schedule, dict[int, np.ndarray]] = defaultdict(dict)
-        results = score_each(
-            runner.model, prompts, answers, schedules, runner.batch_size, temperatures
-        )
-        for scored in results:
-            overflowed = np.compress(np.isnan(scored.log_probabilities[0]), scored.rows)
-            if len(overflowed):
-                first = overflowed[0]
-                tokens = prompts[first] + answers[first][:-1]
-                refuse_if_plain(runner.model, scored.schedule, tokens, f"item {ids[owners[first]]}")
-            by_row = waiting[scored.schedule]
-            by_row.update(zip(scored.rows, scored.log_probabilities.T, strict=True))
-            touched = dict.fromkeys(owners[row] for row in scored.rows)
-            done = [index for index in touched if all(row in by_row for row in rows_of[index])]
-            if done:
-                scores = [
-                    _item_score([by_row.pop(row) for row in rows_of[index]]) for index in done
-                ]
-                yield scored._replace(rows=done, log_probabilities=np.stack(scores, axis=1))
-
-    def _entries(
-        self, results: Iterable[Scored], ids: Sequence[Id], temperature: float | None = None
-    ) -> list[Scores]:
-        """The results as the entries that the folder stores. They are added to the table too."""
-        entries = [_stored(scored, ids, temperature) for scored in results]
-        self.table.add(entries)
-        return entries
-
-
-def _item_score(choices: list[np.ndarray]) -> np.ndarray:
-    """The log-probability of the right answer or, among choices, the log of its share.
-
-    With a share, a loop gains nothing by making all the choices likelier.
-    """
-    right, *wrong = choices
-    return right - logsumexp(choices, axis=0) if wrong else right
-
-
-def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None) -> Scores:
-    values = scored.log_probabilities[0].tolist()
-    scores = [value if math.isfinite(value) else None for value in values]
-    return Scores(str(scored.schedule), [ids[row] for row in scored.rows], scores, temperature)

@@ -9,13 +9,12 @@ from eval.analysis.comparisons import paired_items
 from eval.analysis.results import Results
 from eval.methods import BASELINE, CONSTANT
 from eval.report import plots, sections
-from eval.report.page import Block, Figure, Page, Section
+from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import accuracy_of, between, points
 from eval.search import confirmation
-from eval.search.confirmation import MORE_SEEDS, Claim, Conclusion, described, signed
+from eval.search.confirmation import MORE_SEEDS, Claim, Conclusion, Learned, described, signed
 from eval.search.evidence import PLAIN, Evidence, ScoreTable
-from eval.search.recipe import Learning
 from eval.search.text_report import healing
 from eval.store.entries import Scores, Training
 from jaxloop.schedule import Stack, recorded_schedule
@@ -33,7 +32,7 @@ _TITLES = {"scales": "Learned scales for", "lora": "A looped LoRA for", "map": "
 
 def page(results: Results) -> Page:
     evidence = Evidence(results.settings, ScoreTable(results.folder.read(Scores)))
-    learning = Learning(**results.settings.get("learning", {}))
+    learning = Learned(**results.settings.get("learning", {}))
     entries = sorted(results.folder.read(Training), key=lambda entry: entry.seed)
     controls = [entry for entry in entries if entry.schedule == PLAIN]
     loops = [entry for entry in entries if entry.schedule != PLAIN]
@@ -53,16 +52,19 @@ def page(results: Results) -> Page:
     if "passage_tokens" in results.settings:
         if is_trained and evidence.covers([*names, results.settings["loop"]]):
             opening, table, findings = healing(results, evidence, pairs, learning)
-            parts.insert(0, Section("On the held-out passages", [table]))
-            title = sections.title(results, _TITLES[learning.kind])
+            opening.insert(-1, _spent(loops[0], controls[0]).strip())
+            opening = list(filter(None, opening))
+            parts.insert(0, Section("On the held-out texts", [table]))
+            title = sections.title(results, _TITLES.get(learning.kind, "A trained loop for"))
             return Page(title, opening, parts, (), findings)
     elif is_trained and confirmation.is_complete(results, evidence, names):
-        flops = loops[0].flops, controls[0].flops
-        conclusion = _conclusion(results, evidence, pairs, learning, flops)
+        conclusion = _conclusion(results, evidence, pairs, learning, loops[0], controls[0])
     if conclusion and learning.passes:
         _, first_control = pairs[0]
         parts.insert(0, Section("The curve", _curve(results, first_control)))
-    return confirmation.page(results, evidence, _TITLES[learning.kind], conclusion, parts)
+    return confirmation.page(
+        results, evidence, _TITLES.get(learning.kind, "A trained loop for"), conclusion, parts
+    )
 
 
 def _name(entry: Training, results: Results) -> str:
@@ -75,12 +77,13 @@ def _conclusion(
     results: Results,
     evidence: Evidence,
     pairs: Sequence[tuple[str, str]],
-    learning: Learning,
-    flops: tuple[int | None, int | None],
+    learning: Learned,
+    first_loop: Training,
+    first_control: Training,
 ) -> Conclusion:
     """What the held-out items say of the trained loop against its control and the plain model.
 
-    `pairs` has the names of those two for each seed, and `flops` the cost of the first pair.
+    `pairs` has the names of those two for each seed.
     """
     looped, control = pairs[0]
     results, verdict = confirmation.confirm(results, looped, control)
@@ -114,10 +117,10 @@ def _conclusion(
     elif claim.is_ahead:
         step = _USE_LOOP if claim.is_confirmed else f"{step}, or try more --seeds on new items"
     *lines, last = confirmation.opening(results, verdict, claim, step)
-    if all(flops):
-        findings |= {"training_flops": flops[0], "control_training_flops": flops[1]}
-        spent = (with_prefix(side or 0, "FLOP") for side in flops)
-        said += " Training the loop took {}, and the control {}.".format(*spent)
+    if spent := _spent(first_loop, first_control):
+        findings["training_flops"] = first_loop.flops
+        findings["control_training_flops"] = first_control.flops
+        said += spent
     return Conclusion(
         results,
         [*lines, said, last],
@@ -126,6 +129,16 @@ def _conclusion(
         [_gains(evidence, control, looped), confirmation.temperature_control(evidence, looped)],
         _TWO_TESTS,
     )
+
+
+def _spent(loop: Training, control: Training) -> str:
+    """A sentence on what each side's training cost, after a space. The first release has none."""
+    if not (loop.flops and control.flops):
+        return ""
+    ours, theirs = (with_prefix(flops, "FLOP") for flops in (loop.flops, control.flops))
+    if control.layers:
+        theirs += f", in {len(control.losses):,} updates of {len(control.layers)} layers"
+    return f" Training the loop took {ours}, and the control {theirs}."
 
 
 def _in_points(test: stats.Paired) -> str:
@@ -160,7 +173,7 @@ def _curve(results: Results, control: str) -> list[Block]:
 
 def _gains(evidence: Evidence, control: str, looped: str) -> str:
     return (
-        "The control is the same tuning with no repeats. In the log-probability of the right "
+        "The control is trained with no repeats. In the log-probability of the right "
         f"answer it gains {signed(evidence.gain(control).mean)} over the plain model, and the "
         f"tuned loop {signed(evidence.gain(looped).mean)}. Only the difference is credited to "
         f"looping: {described(evidence.gain(looped, control))}, on {len(evidence.heldout):,} "
@@ -169,9 +182,29 @@ def _gains(evidence: Evidence, control: str, looped: str) -> str:
 
 
 def _training(trained: dict[str, Training]) -> list[Block]:
-    losses = {arm: entry.losses for arm, entry in trained.items()}
-    canvas = plots.lines(losses, Axis("Update"), Axis("Loss, nats an item", "log"))
-    blocks: list[Block] = [Figure("training", "The loss on each update's items.", canvas)]
+    unit = "a token" if any(entry.loss_unit == "token" for entry in trained.values()) else "an item"
+    axes = Axis("Update"), Axis(f"Loss, nats {unit}", "log")
+    losses = {arm: [None, *entry.losses] for arm, entry in trained.items()}
+    blocks: list[Block] = [
+        Figure("training", "The loss on each update's items.", plots.lines(losses, *axes))
+    ]
+    if validated := {arm: entry.validation for arm, entry in trained.items() if entry.validation}:
+        curves = {arm: [None] * marks[0][0] + _joined(marks) for arm, marks in validated.items()}
+        caption = "The loss on the validation items. Each side kept its weights at the lowest."
+        blocks.append(Figure("validation", caption, plots.lines(curves, *axes)))
+    rows = [
+        [
+            arm,
+            f"{len(entry.losses):,}",
+            f"{entry.best_update or len(entry.losses):,}",
+            f"{speed:,.0f}",
+        ]
+        for arm, entry in trained.items()
+        if (speed := entry.tokens_a_second)
+    ]
+    if rows:
+        header = ["side", "updates", "kept after", "tokens a second"]
+        blocks.append(Table(header, [rows], "The first training of each side."))
     for arm, entry in trained.items():
         if not entry.scales:
             continue
@@ -179,3 +212,9 @@ def _training(trained: dict[str, Training]) -> list[Block]:
         canvas = plots.lines({"attention": attention, "MLP": mlp}, Axis("Step"), Axis("Scale"))
         blocks.append(Figure(f"scales-{arm}", f"The learned scales: {arm}.", canvas))
     return blocks
+
+
+def _joined(marks: Sequence[tuple[int, float]]) -> list[float | None]:
+    """The line through these updates' values, at each update from the first to the last."""
+    updates, values = zip(*marks, strict=True)
+    return list(np.interp(range(updates[0], updates[-1] + 1), updates, values))

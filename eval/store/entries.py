@@ -164,11 +164,16 @@ class Spacing:
 class Training(_OfASchedule):
     """A finished training. `schedule` is the name that the schedule had before it was trained."""
 
-    scales: list[list[float]]  # empty if it learned weights, which are in its last checkpoint
+    scales: list[list[float]]  # empty unless they are all that it learned
     losses: list[float]  # the loss on each update's items, before that update
     seed: int = 0  # which of the schedule's trainings it is
     result: str | None = None  # the name of the trained schedule
     flops: int | None = None
+    loss_unit: str = "item"  # or token
+    validation: list[tuple[int, float]] | None = None  # each validated update, and its loss
+    best_update: int | None = None  # whose weights were kept, if it was validated
+    tokens_a_second: float | None = None  # the median over the updates
+    layers: list[int] | None = None  # that a control trained
 
     @property
     def keys(self) -> list[Key]:
@@ -177,7 +182,7 @@ class Training(_OfASchedule):
 
 @dataclass(frozen=True)
 class Checkpoint(_OfASchedule):
-    """A training that is under way."""
+    """A training that was under way, as the first releases stored it."""
 
     state: list[Any]  # the scales and then the optimiser's arrays; empty if Orbax holds the state
     losses: list[float]  # since the checkpoint before

@@ -34,6 +34,7 @@ from eval.store.entries import (
 from eval.store.settings import Settings, merged_settings
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.learned import WEIGHT_FILES
 from jaxloop.utils.files import read_json, read_versioned, write_json, write_through, write_whole
 
 logger = logging.getLogger(__name__)
@@ -67,13 +68,7 @@ _SUMMARY, _PAGE, VERDICTS = "summary.csv", "report.html", "verdict.json"
 # A search's schedule files, and the key of its findings that says whether each was confirmed.
 SCHEDULE_FILES = {"schedule.json": "confirmed", "control.json": "control_confirmed"}
 _FINDINGS = ("search.json", "sweep.json", "tune.json", *SCHEDULE_FILES)
-_WEIGHTS = (
-    "adapter",
-    "control-adapter",
-    "maps.safetensors",
-    "control-maps.safetensors",
-    _CHECKPOINTS,
-)
+_WEIGHTS = (*WEIGHT_FILES.values(), *(f"control-{name}" for name in WEIGHT_FILES.values()))
 
 
 class RunFolder:
@@ -81,6 +76,7 @@ class RunFolder:
         self.path = path
         self.page = path / _PAGE
         self.checkpoints = path / _CHECKPOINTS
+        self.events = path / "tensorboard"
         self._run = path / "run.json"
 
     @staticmethod
@@ -125,7 +121,8 @@ class RunFolder:
         if self.holds_a_run:
             self._merged_settings(settings)  # raises if the settings conflict
         else:
-            weights = _WEIGHTS if "learning" in settings else ()
+            weights = (*_WEIGHTS, _CHECKPOINTS) if "learning" in settings else ()
+            weights += (f"{_CHECKPOINTS}/*/checkpoint.safetensors",)
             outputs = (*_LOGS.values(), _SUMMARY, _PAGE, VERDICTS, *_FINDINGS, *weights, "*.png")
             for pattern in outputs:
                 if stray := next(self.path.glob(pattern), None):

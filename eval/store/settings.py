@@ -26,6 +26,8 @@ _UNLESS_GIVEN: Settings = {
     "reply_prefix": None,
     "max_length": None,
 }
+# A tuning stores these only when they are used.
+_OF_A_TUNING = ("learning", "training", "hold", "train_on", "context")
 # These follow the task as it is now: a file may grow, and every run grades all replies again.
 _LATEST = ("data_digest", "choices", "answer_lines", "metrics")
 _OF_THE_HARNESS = ("seed", "num_fewshot", "metrics", "harness_digest")
@@ -120,6 +122,8 @@ def merged_settings(
         if recorded or "texts" in stored:
             require_same(name, stored.get(name, unused), asked.get(name, unused))
         joined.pop(name, None)
+    for name in _OF_A_TUNING:
+        require_same(name, stored.get(name), asked.get(name))
     for name, new in asked.items():
         old: Any = joined.get(name)
         if name in _ONLY_FOR:

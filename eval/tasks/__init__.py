@@ -159,6 +159,14 @@ class Task(ABC):
         """The questions on an item's subject, itself included. Training takes them together."""
         return [item]
 
+    def solution_of(self, item: Item) -> str | None:
+        """An item's worked solution, if it has one. It ends in the answer."""
+        return None
+
+    def is_for_testing(self, item: Item) -> bool:
+        """Whether a tuning must hold it out. If no item says so, they are split at random."""
+        return False
+
     def worked_examples(self) -> Sequence[Example]:
         """The few-shot examples that come before every item."""
         return ()

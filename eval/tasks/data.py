@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Choices are shuffled if a file has at least this many rows, all with the right one in one place.
 _FEWEST_TO_SHUFFLE = 10
+_TEST = "test-"  # opens the id of each item of a test file
 
 
 class _Entry(NamedTuple):
@@ -40,6 +41,7 @@ class _Entry(NamedTuple):
     choices: tuple[str, ...]
     solution: str | None
     identity: str  # the question as `hash_of` sees it; see `Table.identities`
+    explanation: str  # a worked solution in a column of its own, or else empty
 
     @property
     def hash(self) -> str:
@@ -121,6 +123,7 @@ class Data(ReadAsFile):
             raise InputError("Give either --distractors or --choices-column.")
         self._data = _rereadable(data)
         self._shots_from = None if shots_from is None else _rereadable(shots_from)
+        self._test_data: Rows | None = None
         wrong = distractors if isinstance(distractors, str | None) else ",".join(distractors)
         given = Options(
             prompt_column,
@@ -138,11 +141,19 @@ class Data(ReadAsFile):
         options = _with_templates(self._options, templates)
         if options == self._options:
             return self
+        return copy(self)._reloaded(options)
+
+    def with_test_data(self, data: Rows) -> Self:
+        """The task with these rows too, as the items that a tuning holds out."""
         task = copy(self)
+        task._test_data = _rereadable(data)
+        return task._reloaded(self._options)
+
+    def _reloaded(self, options: Options) -> Self:
         for cached in ("rule", "_has_letters"):
-            vars(task).pop(cached, None)
-        task._load(options)
-        return task
+            vars(self).pop(cached, None)
+        self._load(options)
+        return self
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -167,6 +178,17 @@ class Data(ReadAsFile):
 
     def wordings_of(self, item: Item) -> Sequence[str]:
         return [self._entries[item.id].identity]
+
+    def solution_of(self, item: Item) -> str | None:
+        entry = self._entries[item.id]
+        if entry.solution or not entry.explanation:
+            return entry.solution
+        answer = str(accepted(item.target)[0])
+        is_marked = answers.marked_answer(entry.explanation) == answer
+        return entry.explanation if is_marked else f"{entry.explanation}\n{answer}"
+
+    def is_for_testing(self, item: Item) -> bool:
+        return str(item.id).startswith(_TEST)
 
     def worked_examples(self) -> Sequence[Example]:
         return self._examples
@@ -208,11 +230,15 @@ class Data(ReadAsFile):
         if isinstance(self._data, str | os.PathLike):
             logger.info("Reading %s with %s.", Path(self._data).name, table.flags)
         self._all = candidates = self._entries_of(table, "")
+
+        def other_entries(data: Rows, id_prefix: str) -> list[_Entry]:
+            other = files.read(data, options._replace(match=self.match), table.reading)
+            return self._entries_of(other, id_prefix)
+
         if self._shots_from is None:
             shots, candidates = self._all[: self._shots], self._all[self._shots :]
         else:
-            other = files.read(self._shots_from, options._replace(match=self.match), table.reading)
-            shots = self._entries_of(other, "shot-")[: self._shots]
+            shots = other_entries(self._shots_from, "shot-")[: self._shots]
             if len(shots) < self._shots:
                 name = files.name_of(self._shots_from)
                 raise InputError(
@@ -226,6 +252,12 @@ class Data(ReadAsFile):
         if repeated := len(candidates) - len(unseen):
             logger.info("%d rows are also shots, and so are not items.", repeated)
         self._items = unseen[: self._samples]
+        if self._test_data is not None:
+            tests = other_entries(self._test_data, _TEST)
+            self._all = [*self._all, *tests]
+            self._items += [entry.item for entry in tests if entry.hash not in shown][
+                : self._samples
+            ]
         self._examples = [Example(shot.item, shot.solution) for shot in shots]
         self._entries = {entry.item.id: entry for entry in (*self._all, *shots)}
         self.result = Task.result
@@ -253,7 +285,8 @@ class Data(ReadAsFile):
             id = f"{id_prefix}{index}" if id_prefix else index
             item = Item(id, None, question.whole_text, targets[index])
             solution = _solution(written.texts[0], item.target, bool(table.choices))
-            entries.append(_Entry(item, question, offered[index], solution, identity))
+            explanation = table.explanations[index]
+            entries.append(_Entry(item, question, offered[index], solution, identity, explanation))
         return entries
 
     def _lettered(self, table: Table) -> Iterator[tuple[tuple[str, ...], Target]]:

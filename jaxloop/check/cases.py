@@ -16,15 +16,15 @@ from jaxloop.devices.hosts import to_host
 from jaxloop.devices.sharding import data_size
 from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.generation.generating import generate
-from jaxloop.generation.gradients import summed_loss_and_gradient, training_batches
 from jaxloop.generation.scoring import as_texts, checked_pairs, score
 from jaxloop.model.config import Config
 from jaxloop.model.decoder import Model
 from jaxloop.model.quantization import Quantization
-from jaxloop.model.step_table import StepTable
 from jaxloop.model.variants import Hybrid
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
+from jaxloop.training.batches import training_batches
+from jaxloop.training.gradients import gradient_of_scales
 
 LOOP = "layer:1:2x2"
 PATH = (0, 1, 1)  # the layers that `LOOP` runs, spelt out for the reference
@@ -137,7 +137,7 @@ def gradients(model: Model, reference: Reference) -> np.ndarray:
     texts = as_texts(model, *checked_pairs(model, prompts, ends), as_reply=False)
     loop = Schedule.parse(LOOP, model.config)
     (batches,) = training_batches(model, loop, [[[text] for text in texts]], None)
-    _, gradient = summed_loss_and_gradient(model, batches, StepTable.of(loop), scales.astype("f4"))
+    gradient = gradient_of_scales(model, loop, batches)
 
     def loss(scales: np.ndarray) -> float:
         pairs = zip(prompts, ends, strict=True)

@@ -257,6 +257,10 @@ class Chat:
             self._token_texts[id] = both.removeprefix(before) or f"<{id}>"
         return self._token_texts[id]
 
+    def spelled(self, ids: list[int]) -> str:
+        """The text of these ids, with their special tokens."""
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
     def decode(self, ids: list[int]) -> str:
         """The text of these ids, without special tokens or spare ids that have no text."""
         shown = [id for id in ids if id not in self._special]

@@ -10,7 +10,7 @@ from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.devices import gpu_share
 from jaxloop.devices.published import published, usable_bytes
 from jaxloop.errors import InputError
-from jaxloop.schedule.learned import KINDS, RANK, SCALES
+from jaxloop.training.recipe import Learning
 from jaxloop.utils.options import PLATFORMS, parse_mesh, require_choice
 from jaxloop.utils.units import with_prefix
 
@@ -38,7 +38,7 @@ def command(
     max_new_tokens: flags.MaxNewTokens = None,
     learn: Annotated[
         str | None,
-        Option(metavar="KIND", help="Add the memory of training scales, a lora or a map in tune."),
+        Option(metavar="KINDS", help="Add the memory of training these, as in tune."),
     ] = None,
     rank: flags.Rank = None,
     device: flags.Device = None,
@@ -74,8 +74,7 @@ def command(
     from jaxloop.checkpoint.hf_config import read_config, stores_bfloat16
 
     mesh = device_options.mesh
-    if learn is not None:
-        learn = require_choice("thing to learn", learn.lower(), KINDS)
+    learning = None if learn is None else Learning.of(learn, rank)
     if platform is not None:
         platform = require_choice("platform", platform.lower(), PLATFORMS)
     known = None if device is None else published(device)
@@ -101,8 +100,8 @@ def command(
     from jaxloop.model.bound import Bound
     from jaxloop.model.cost import Cost
     from jaxloop.model.parameters import parameter_count
-    from jaxloop.model.starting_weights import starting_weights
     from jaxloop.placement import Placement
+    from jaxloop.training.starting_weights import layers_by_kind, starting_weights
     from jaxloop.utils.terminal import print_figures
 
     platform, count, memory = _hardware(platform, device_memory)
@@ -137,11 +136,12 @@ def command(
                 bound = Bound(cost, known.rates, placement.quantize, *sizes)
                 seconds = bound.of_replies(schedule, {range(prompt_tokens): batch_size}, budget)
                 row += [least_time.shown(seconds)]
-            if learn is not None:
+            if learning is not None:
                 trained = schedule
-                if learn != SCALES and schedule.repeated_layers:
-                    start, _ = starting_weights(learn, schedule, config, rank or RANK, [0], [])
-                    trained = schedule.with_weights(start)
+                if schedule.repeated_layers and not schedule.weights:
+                    model, layers = placement.abstract_model(), layers_by_kind(learning, schedule)
+                    starts = starting_weights(model, layers, schedule, learning.rank or 0, [0])
+                    trained = schedule.with_weights(*starts)
                 rows_per_replica = -(-batch_size // data_size(placement.mesh))  # rounded up
                 tokens = rows_per_replica * prompt_tokens
                 total = weights + footprint.training_bytes(trained, tokens)

@@ -17,8 +17,8 @@ from jaxloop.utils.sizes import geometric, round_up
 
 _assumed: ContextVar[str | None] = ContextVar("platform", default=None)
 _C_DTYPES = "float32", "bfloat16", "int8", "float8_e4m3fn", "int4"
-# Within `with c_kernels(True)`, a program may use the C kernels that have no gradient or shards.
-c_kernels = jax.make_user_context(False)
+# Within `with c_matmul(True)`, a program may use the C matmul, which has no gradient or shards.
+c_matmul = jax.make_user_context(False)
 
 
 def platform() -> str:
@@ -145,6 +145,11 @@ def most_drafted() -> int:
     return 3 if platform() == "gpu" else 7
 
 
+def flops_to_compile() -> float:
+    """About the FLOPs that a device does in the time that a gradient takes to compile."""
+    return 2e12 if on_cpu() else 1e16
+
+
 def can_skip_masked_blocks() -> bool:
     """Whether attention skips the keys that no query sees, by a branch or a loop of traced length.
 
@@ -237,7 +242,7 @@ def multiplies_in_c(x: jax.Array, weight: jax.Array, group: int) -> bool:
     XLA widens a narrow matrix into memory before it multiplies by it. It is as fast for a few rows
     of float32, and faster for many of bfloat16 on a processor with instructions for that.
     """
-    if not c_kernels.value or weight.ndim != 2 or group % 16 or weight.dtype.name not in _C_DTYPES:
+    if not c_matmul.value or weight.ndim != 2 or group % 16 or weight.dtype.name not in _C_DTYPES:
         return False
     has_few_rows = x.size <= 16 * x.shape[-1]
     if weight.dtype == jnp.float32:
@@ -245,11 +250,6 @@ def multiplies_in_c(x: jax.Array, weight: jax.Array, group: int) -> bool:
     if x.dtype == weight.dtype == jnp.bfloat16:
         return has_few_rows or not cpu.has_bfloat16_instructions()
     return True
-
-
-def attends_in_c(head_dim: int) -> bool:
-    """Whether the C kernel takes a prefill's attention."""
-    return bool(c_kernels.value) and head_dim % 4 == 0
 
 
 def decoding_kernel(

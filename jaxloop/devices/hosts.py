@@ -5,7 +5,7 @@ Every process runs the same program, so each must make these calls in the same o
 
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -64,6 +64,15 @@ def from_first(work: Callable[[], T]) -> T:
     """The JSON value of `work`, which only process 0 does."""
     with together():
         return gather(work() if is_first() else None)[0]  # type: ignore[return-value]
+
+
+def arrays_from_first(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays that process 0 gives. What the others give is ignored."""
+    if jax.process_count() == 1:
+        return dict(arrays)
+    kinds = from_first(lambda: {name: (x.shape, x.dtype.name) for name, x in arrays.items()})
+    given = arrays if is_first() else {name: np.zeros(*kind) for name, kind in kinds.items()}
+    return dict(multihost_utils.broadcast_one_to_all(dict(given)))
 
 
 def require_same(values: dict[str, Any]) -> None:

@@ -47,7 +47,7 @@ def sharding_for(mesh: AnyMesh, shape: tuple[int, ...], axes: Axes) -> NamedShar
     return NamedSharding(mesh, PartitionSpec(*spec))
 
 
-def constrain(x: jax.Array, mesh: Mesh | None, axes: Axes) -> jax.Array:
+def constrain(x: jax.Array, mesh: AnyMesh | None, axes: Axes) -> jax.Array:
     """Tell the compiler how `x` is split. A model without a mesh leaves that to its caller."""
     if mesh is None:
         return x

@@ -123,13 +123,13 @@ class Device:
 
     def routes(self, paths: Sequence[Sequence[Step]], like: Schedule, size: int = 1) -> list[Route]:
         """`Router.routes`. A prefill takes stages of one step."""
-        with on_mesh(self._mesh), backend.c_kernels(self._in_c):
+        with on_mesh(self._mesh), backend.c_matmul(self._in_c):
             return self._router.routes(paths, like, size, self._placed)
 
     @contextmanager
     def running(self, work: str) -> Iterator[None]:
         """Run one step of an engine on the mesh, and time it until the devices have finished."""
-        with on_mesh(self._mesh), backend.c_kernels(self._in_c), self._stopwatch.timing(work):
+        with on_mesh(self._mesh), backend.c_matmul(self._in_c), self._stopwatch.timing(work):
             yield
             self._wait()
 

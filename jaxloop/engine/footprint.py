@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxloop.defaults import ANSWER_TOKENS
 from jaxloop.devices import backend, hosts
 from jaxloop.devices.memory import free_memory, memory_remedy
-from jaxloop.devices.sharding import data_size
+from jaxloop.devices.sharding import data_size, model_size
 from jaxloop.engine.limits import LOOKAHEAD, MOST_DRAFTED, Limits, bucket_rows
 from jaxloop.engine.pools import pools_for
 from jaxloop.engine.workload import Workload
@@ -21,9 +21,12 @@ from jaxloop.errors import InputError, require_integer
 from jaxloop.model.kv_cache import CACHE_AXES, cache_shape
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.learned import LAYERS
 from jaxloop.utils.sizes import geometric
 
 FORKED_CHUNKS = 16  # the chunks whose states a sweep keeps, for its schedules to fork from
+LOSS_ROWS = 256  # the tokens whose logits a pass with a gradient holds at once
+_TRAINED_COPIES = 6  # of a trained weight: itself, its best, two gradients and two moments
 _SHARE = 0.8  # a job takes at most this much of the memory that one sequence leaves
 _WIDE_CACHE = 2**17  # bytes a token, at which zeroing a few thousand takes as long as compiling
 _TRAINED_CHUNKS = 4  # the most chunks' worth of tokens in a pass with a gradient
@@ -59,7 +62,7 @@ class Footprint:
         even one sequence fits.
         """
         batch_size = None if batch_size is None else require_integer("batch_size", batch_size)
-        free = int(share * (self._free_bytes() - (0 if loaded else self.placement.weight_bytes())))
+        free = int(share * (self.free_bytes() - (0 if loaded else self.placement.weight_bytes())))
         limits = self.within(workload, batch_size, free)
         if limits is None:
             raise self._too_large(workload, free)
@@ -252,31 +255,37 @@ class Footprint:
         weights = (placement.held(matrix.tensor_shape, matrix.axes) for matrix in matrices)
         return sum(map(placement.held_bytes, of_layers)), sum(weights)
 
-    def training_bytes(self, schedule: Schedule, tokens: int) -> int:
+    def training_bytes(
+        self, schedule: Schedule, tokens: int, *, keeps_products: bool = False
+    ) -> int:
         """The bytes of one pass with a gradient, over so many tokens.
 
-        Any weights that are trained come with their gradient and Adam's state.
+        Any weights that are trained come with their gradient, Adam's state and their best so far.
         """
-        placement = self.placement
+        placement, config = self.placement, self.placement.config
         reused = schedule.num_layers if any(step.reuses_kv for step in schedule.steps) else 0
         widened = np.dtype(backend.cache_dtype(placement.dtype, differentiable=True)).itemsize
         cache = self._cache_bytes(reused, tokens) * widened // placement.dtype.itemsize
-        inputs = len(schedule.steps) * tokens * placement.config.hidden_size * 4
+        inputs = len(schedule.steps) * tokens * config.hidden_size * 4
         experts = sum(
             placement.held_bytes(parameter)
             for parameter in placement.parameters
             if ".experts." in parameter.name
         )
-        learned = 4 * 4 * schedule.weights.parameters if schedule.weights else 0
+        shards = {LAYERS: model_size(placement.mesh)}
+        learned = sum(
+            _TRAINED_COPIES * 4 * weights.parameters // shards.get(weights.kind, 1)
+            for weights in schedule.weights
+        )
         # One step's states: a segment starts at every few tokens of a tree, and keeps two.
         states = 2 * self._state_bytes * -(-tokens // 8)
         forward = self._prefill_bytes(tokens, tokens) + inputs + cache
-        return 3 * forward + experts + learned + states
+        products = len(schedule.steps) * tokens * self._product_bytes if keeps_products else 0
+        return 3 * (forward + self._head_bytes(LOSS_ROWS)) + experts + learned + states + products
 
-    def training_tokens(self, schedule: Schedule, longest: int) -> int:
-        """The most tokens that a replica takes in one pass with a gradient."""
+    def training_tokens(self, schedule: Schedule, longest: int, free: int) -> int:
+        """The most tokens that a replica takes in one pass with a gradient, in `free` bytes."""
         need = partial(self.training_bytes, schedule)
-        free = self._free_bytes()
         if need(longest) > free:
             raise InputError(
                 f"The gradient of one sequence of {longest:,} tokens needs "
@@ -285,6 +294,17 @@ class Footprint:
             )
         most = longest + _TRAINED_CHUNKS * backend.chunk_sizes()[-1]
         return max(longest, _largest(most, need, _SHARE * free))
+
+    def can_keep_products(self, schedule: Schedule, tokens: int, free: int) -> bool:
+        """Whether a gradient over so many tokens has the memory to compute no matmul twice."""
+        return self.training_bytes(schedule, tokens, keeps_products=True) <= _SHARE * free
+
+    @cached_property
+    def _product_bytes(self) -> int:
+        """The most bytes of the results of one layer's matrices, for one token."""
+        placement = self.placement
+        matrices = (array for array in placement.parameters if array.stacked and array.is_matrix)
+        return 4 * sum(placement.held(m.tensor_shape[:1], m.axes[:1]) for m in matrices)
 
     @property
     def _stream_bytes(self) -> int:
@@ -420,7 +440,7 @@ class Footprint:
             f"Fewer steps or a larger model axis need less.{memory_remedy()}"
         )
 
-    def _free_bytes(self) -> int:
+    def free_bytes(self) -> int:
         """The least free memory on any of the mesh's hosts, so that all choose the same limits."""
         mesh = self.placement.mesh
         devices = mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices()[:1]

@@ -38,7 +38,10 @@ class ChunkInputs(NamedTuple):
 
 
 def attention_kernel(model: Model, *, differentiable: bool = False) -> Kernel | None:
-    """The fused kernel for a chunk. It leaves out later keys, which a prefix LM needs."""
+    """The fused kernel for a chunk. An accelerator's leaves out the later keys of a prefix LM."""
+    is_whole = model.mesh is None or model.mesh.size == 1
+    if is_whole and model.config.head_dim % 16 == 0 and backend.has_c_kernels():
+        return "c"
     if model.config.is_prefix_lm:
         return None
     return backend.attention_kernel(

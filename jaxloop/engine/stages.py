@@ -7,19 +7,26 @@ schedule, and the time to compile grows with neither the model's depth nor the s
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, NamedTuple
+
+import jax
 
 from jaxloop.devices import backend
 from jaxloop.engine.weights import Weights
+from jaxloop.model.adaptation import Row, with_whole_weights
 from jaxloop.model.block import Block
 from jaxloop.model.decoder import Model
 from jaxloop.model.layouts import without_slicing
 from jaxloop.model.step_table import StepTable
 from jaxloop.model.tokenwise import require_tokenwise
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.learned import LAYERS
 from jaxloop.schedule.steps import Step
 
+LayersOf = Callable[[Sequence[Step]], Weights]
+
+_with_whole_weights = jax.jit(with_whole_weights, static_argnums=2)
 _BRANCHES = "reuses_kv", "starts_pass", "ends_pass"  # the fields on which a step branches
 
 
@@ -43,13 +50,8 @@ class Router:
     """Makes the routes of one model. `pool_of` has each slot's pool."""
 
     def __init__(self, model: Model, pool_of: dict[int, int]) -> None:
-        layers = without_slicing(model.layers, model.config.num_layers)
+        self._layers = without_slicing(model.layers, model.config.num_layers)
         self._model, self._pool_of = model, pool_of
-        if isinstance(layers, Block):
-            stack = Weights.of(layers)
-            self._weights = lambda *indices: stack
-        else:
-            self._weights = cache(lambda *indices: Weights.of([layers[i] for i in indices]))
 
     def routes(
         self,
@@ -65,27 +67,51 @@ class Router:
         """
         require_tokenwise(self._model, like)
         tables = StepTable.alike(paths, like)
-        learned = tables[0].weights and placed(tables[0].weights)
+        learned = dict(tables[0].weights)
+        layers_of = self._layers_of(learned.pop(LAYERS, {}))
+        learned = learned and placed(learned)
         routes = []
         for steps, table in zip(paths, tables, strict=True):
             stages = []
-            for start, stop in self._cuts(steps, size):
-                rows = replace(table.rows(start, stop, None), constants=_constants(steps[start]))
+            for start, stop in self._cuts(steps, size, layers_of):
+                rows = replace(table.rows(start, stop, {}), constants=_constants(steps[start]))
                 rows = placed(rows)
-                if steps[start].learned:
+                if any(steps[start].learned):
                     rows = replace(rows, weights=learned)
                 own = tuple(steps[start:stop])
-                stages.append(Stage(own, self._weights(*(step.layer for step in own)), rows))
-            routes.append(Route(table.rows(0, 0, None), stages))
+                stages.append(Stage(own, layers_of(own), rows))
+            routes.append(Route(table.rows(0, 0, {}), stages))
         return routes
 
-    def _cuts(self, steps: Sequence[Step], size: int) -> Iterator[tuple[int, int]]:
+    def _layers_of(self, whole: dict[str, Any]) -> LayersOf:
+        """A function that gives a stage's layers. Those learned `whole` replace the model's."""
+        layers = self._layers
+
+        @cache
+        def block(layer: int, row: int) -> Block:
+            if not row:
+                return _sliced(layers, layer) if isinstance(layers, Block) else layers[layer]
+            arrays = {name: array[row - 1] for name, array in whole.items()}
+            own: Block = _with_whole_weights(block(layer, 0), Row(arrays, True), self._model.dtype)
+            return own
+
+        @cache
+        def of_rows(*rows: tuple[int, int]) -> Weights:
+            if isinstance(layers, Block) and not any(row for _, row in rows):
+                return Weights.of(layers)
+            return Weights.of(list(starmap(block, rows)))
+
+        return lambda steps: of_rows(*((step.layer, step.row(LAYERS)) for step in steps))
+
+    def _cuts(
+        self, steps: Sequence[Step], size: int, layers_of: LayersOf
+    ) -> Iterator[tuple[int, int]]:
         """The start and stop of each stage: `size` steps of one kind, or else a single step."""
 
         def kind(index: int) -> Any:
             step = steps[index]
             pool = None if step.is_recurrent else self._pool_of[step.slot]
-            return _constants(step), bool(step.learned), pool, self._weights(step.layer).structure
+            return _constants(step), any(step.learned), pool, layers_of([step]).structure
 
         for _, of_a_kind in groupby(range(len(steps)), kind):
             start, *rest = of_a_kind
@@ -95,6 +121,11 @@ class Router:
                 stop = start + (size if len(slots) == size else 1)  # no slot can be donated twice
                 yield start, stop
                 start = stop
+
+
+def _sliced(stack: Block, layer: int) -> Block:
+    block: Block = jax.tree.map(lambda stacked: stacked[layer], stack)
+    return block
 
 
 def _constants(step: Step) -> tuple[tuple[str, Any], ...]:

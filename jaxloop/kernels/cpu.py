@@ -22,7 +22,8 @@ from jaxloop.utils.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_KERNELS = "paged_attention", "tree_attention", "matmul"  # each has a C file of its name
+_FILES = "paged_attention", "tree_attention", "matmul"  # each has a kernel of its name
+_KERNELS = *_FILES, "tree_attention_gradient"
 _NO_WINDOW = 2**30
 
 
@@ -39,37 +40,68 @@ def paged_attention(
 
     The C file gives the shapes of the other arguments.
     """
-    arguments = queries.astype(jnp.float32), keys, values, tables, position_ids
-    return _attention("paged_attention", arguments, window, softcap)
+    call = jax.ffi.ffi_call("jaxloop_paged_attention", _floats(queries.shape))
+    options = _window_and_cap(window, softcap)
+    return call(queries.astype(jnp.float32), keys, values, tables, position_ids, *options)
 
 
 def tree_attention(
     queries: jax.Array,
     kv: Sequence[jax.Array],
-    cached_kv: Sequence[jax.Array],
+    cached_kv: Sequence[jax.Array] | None,
     mask: Sequence[jax.Array],
     window: jax.Array | None,
     softcap: jax.Array | None,
 ) -> jax.Array:
-    """A prefill's attention, in the queries' shape and dtype. The C file gives the shapes."""
-    floats = [array.astype(jnp.float32) for array in (queries, *kv, *cached_kv)]
-    integers = [array.astype(jnp.int32) for array in mask]
-    return _attention("tree_attention", floats + integers, window, softcap).astype(queries.dtype)
+    """A chunk's attention, in the queries' shape and dtype. The C file gives the shapes.
+
+    It has a gradient if no keys are cached.
+    """
+    qkv = [array.astype(jnp.float32) for array in (queries, *kv)]
+    cached = cached_kv or [jnp.zeros_like(array[:, :, :0]) for array in kv]
+    rest = [array.astype(jnp.float32) for array in cached]
+    rest += [array.astype(jnp.int32) for array in mask]
+    output: jax.Array = _tree_attention(qkv, [*rest, *_window_and_cap(window, softcap)])
+    return output.astype(queries.dtype)
 
 
-def _attention(
-    kernel: str, arguments: Sequence[Any], window: jax.Array | None, softcap: jax.Array | None
-) -> jax.Array:
-    result = jax.ShapeDtypeStruct(arguments[0].shape, jnp.float32)
-    window = jnp.int32(_NO_WINDOW if window is None else window)
-    cap = jnp.float32(0) if softcap is None else softcap
-    return jax.ffi.ffi_call(f"jaxloop_{kernel}", result)(*arguments, window, cap)
+@jax.custom_vjp
+def _tree_attention(qkv: list[jax.Array], rest: list[jax.Array]) -> Any:
+    return _attention_forward(qkv, rest)[0]
+
+
+def _attention_forward(qkv: list[jax.Array], rest: list[jax.Array]) -> Any:
+    shape = qkv[0].shape
+    call = jax.ffi.ffi_call("jaxloop_tree_attention", (_floats(shape), _floats(shape[:-1])))
+    output, log_weights = call(*qkv, *rest)
+    return output, (*qkv, *rest, output, log_weights)
+
+
+def _attention_backward(kept: Any, of_output: jax.Array) -> Any:
+    queries, keys, _, cached_keys, *_ = kept
+    assert cached_keys.size == 0
+    call = jax.ffi.ffi_call("jaxloop_tree_attention_gradient", [_floats(queries.shape)] * 3)
+    of_queries, *by_head = call(*kept, of_output)
+    of_kv = (x.reshape(*keys.shape[:2], -1, *keys.shape[2:]).sum(axis=2) for x in by_head)
+    return [of_queries, *of_kv], None
+
+
+_tree_attention.defvjp(_attention_forward, _attention_backward)
+
+
+def _window_and_cap(window: jax.Array | None, softcap: jax.Array | None) -> list[jax.Array]:
+    cap = jnp.float32(0 if softcap is None else softcap)
+    return [jnp.int32(_NO_WINDOW if window is None else window), cap]
+
+
+def _floats(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def matmul(x: jax.Array, weight: jax.Array, *grouped: jax.Array) -> jax.Array:
     """Float32 [..., out] from `x` [..., in]. The C file says what the other arguments may be."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    result = jax.ShapeDtypeStruct((len(rows), len(weight)), jnp.float32)
+    result = _floats((len(rows), len(weight)))
     call = jax.ffi.ffi_call("jaxloop_matmul", result, vmap_method="sequential")
     return call(rows, weight, *grouped).reshape(*x.shape[:-1], -1)
 
@@ -95,7 +127,7 @@ def _library() -> ctypes.CDLL:
     """The library for this compiler, processor and version of XLA. It is built if not cached."""
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), "-march=native", "-O3"]
     compiler += ["-ffp-contract=fast", "-fno-strict-aliasing", "-I", jax.ffi.include_dir()]
-    compiler += [str(Path(__file__).with_name(f"{kernel}.c")) for kernel in _KERNELS]
+    compiler += [str(Path(__file__).with_name(f"{name}.c")) for name in _FILES]
     # The source, with the macros that name the compiler, the instructions and XLA's interface.
     source = subprocess.run([*compiler, "-E", "-dD", "-P"], capture_output=True, check=True)
     path = cache_folder() / "kernels" / f"{hashlib.sha256(source.stdout).hexdigest()[:16]}.so"

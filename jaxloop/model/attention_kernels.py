@@ -15,7 +15,7 @@ from jaxloop.kernels import cpu
 from jaxloop.model.kv_cache import KV
 from jaxloop.model.layers import contract, softcapped
 
-Kernel = Literal["cudnn", "splash", "xla"]
+Kernel = Literal["c", "cudnn", "splash", "xla"]
 
 FLOOR = float(jnp.finfo(jnp.float32).min)  # finite, so a token that sees nothing gives no NaN
 _FUSED_QUERIES = 512  # in one call of a fused kernel, which leaves out the keys that follow them
@@ -182,7 +182,7 @@ def attend(
 
 
 def attend_in_c(
-    qkv: QKV, cached: KV, mask: TreeMask, window: jax.Array | None, softcap: jax.Array | None
+    qkv: QKV, cached: KV | None, mask: TreeMask, window: jax.Array | None, softcap: jax.Array | None
 ) -> jax.Array:
     """`attend` by the CPU's kernel, which needs no copy of the `cached` keys beside the new."""
     by_key = mask.starts, mask.ends, mask.position_ids
@@ -206,7 +206,7 @@ def attend_fused(
     kv: KV,
     mask: TreeMask,
     window: jax.Array | None,
-    kernel: Kernel,
+    kernel: Literal["cudnn", "splash", "xla"],
     mesh: Mesh | None,
 ) -> jax.Array:
     """`attend` by a fused kernel, which each device runs on its own rows and heads."""

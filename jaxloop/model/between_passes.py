@@ -1,4 +1,4 @@
-"""The loops that a schedule can ask for: its spans' options, a hook, learned maps and contrast."""
+"""The loops that a schedule can ask for: its spans' options, a hook, learned rules and contrast."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxloop.errors import InputError
-from jaxloop.model.adaptation import is_map, mapped, row_of
+from jaxloop.model.adaptation import Row, injected, mapped
 from jaxloop.model.loop import At, Loop, branch, swapped
 from jaxloop.model.step_table import StepTable
+from jaxloop.schedule.learned import INJECT, MAP
 from jaxloop.schedule.steps import FIRST_PASS, LATER_PASS
 from jaxloop.schedule.update_rule import UpdateFn, UpdateRule
 
@@ -25,7 +26,8 @@ def loops_of(table: StepTable) -> dict[str, Loop]:
         Contrast: table.contrast is not None,
         Hook: table.hook is not None,
         Update: table.uses("ends_pass"),
-        Maps: table.weights is not None and is_map(table.weights),
+        Injection: INJECT in table.kinds,
+        Maps: MAP in table.weights,
     }
     return {kind.__name__: kind() for kind, used in is_used.items() if used}
 
@@ -116,8 +118,20 @@ class Maps(Loop):
     """A learned map of the state, before each step that has one."""
 
     def before(self, x: jax.Array, state: None, at: At) -> tuple[jax.Array, None]:
-        assert at.table.weights is not None
-        return mapped(row_of(at.table.weights, at.step.learned), x), state
+        return mapped(Row.of(at.table.weights, MAP, at.step), x), state
+
+
+class Injection(Loop):
+    """Makes each later pass's input from the state and the unit's own input, which it keeps."""
+
+    def start(self, x: jax.Array, table: StepTable) -> jax.Array:
+        return x
+
+    def before(self, x: jax.Array, state: jax.Array, at: At) -> tuple[jax.Array, jax.Array]:
+        state = jnp.where(at.step.starts_pass == FIRST_PASS, x, state)
+        if INJECT in at.table.weights:
+            x = injected(Row.of(at.table.weights, INJECT, at.step), x, state)
+        return x, state
 
 
 @jax.tree_util.register_dataclass

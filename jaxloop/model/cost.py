@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jaxloop.model.decoder import Model
 from jaxloop.model.layouts import abstract_layers, attention_specs
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.learned import LAYERS
 from jaxloop.schedule.steps import Step
 
 
@@ -30,11 +31,20 @@ class Cost:
         reply = range(prompt_tokens, prompt_tokens + new_tokens - 1)  # the last is never fed back
         prefill = self.layer_flops(schedule.steps, range(prompt_tokens))
         decoding = self.layer_flops(schedule.reply_steps, reply)
-        learned_steps = prompt_tokens * sum(step.learned > 0 for step in schedule.steps)
-        learned_steps += len(reply) * sum(step.learned > 0 for step in schedule.reply_steps)
-        learned = learned_steps * schedule.weights.flops_per_step if schedule.weights else 0
+        learned = prompt_tokens * _added_flops(schedule, schedule.steps)
+        learned += len(reply) * _added_flops(schedule, schedule.reply_steps)
         heads = new_tokens * (2 if schedule.contrasted else 1)
         return prefill + decoding + learned + heads * self.head_flops
+
+    def training_flops(self, schedule: Schedule, first: int) -> int:
+        """The FLOPs of the layers' matmuls for one token, with a gradient from step `first` on.
+
+        Nothing that is computed again, to save memory, is counted.
+        """
+        steps, backward = schedule.steps, schedule.steps[first:]
+        whole = [step for step in backward if step.row(LAYERS)]  # whose weights need a gradient
+        added = _added_flops(schedule, steps) + 2 * _added_flops(schedule, backward)
+        return sum(map(self.weight_flops, (steps, backward, whole))) + added
 
     def layer_flops(self, steps: Sequence[Step], positions: range) -> int:
         """The FLOPs of these steps for the tokens at these positions, with causal attention."""
@@ -65,6 +75,15 @@ class Cost:
         state_bytes = 4 * config.hybrid.state_size if config.hybrid else 0
         states = state_bytes * sum(step.is_recurrent for step in steps)
         return 2 * tokens * config.num_kv_heads * config.head_dim * self.itemsize + states
+
+
+def _added_flops(schedule: Schedule, steps: Sequence[Step]) -> int:
+    """What the schedule's learned weights add to these steps, for one token."""
+    return sum(
+        weights.flops_per_step * sum(step.row(weights.kind) > 0 for step in steps)
+        for weights in schedule.weights
+        if weights.kind != LAYERS
+    )
 
 
 def _keys_seen(positions: range, window: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxloop.devices.backend import multiplies_in_c, on_cpu
@@ -16,6 +17,7 @@ from jaxloop.devices.sharding import Axes
 from jaxloop.kernels import cpu
 from jaxloop.model.config import Config
 
+PRODUCT = "product"  # names the result of a `Linear`, so that a pass with a gradient can keep it
 _FEW_ROWS = 128
 
 
@@ -85,8 +87,11 @@ class Linear(nnx.Module):
         """The product and the bias, in the dtype of `x` unless `float32_output` is set."""
         dtype = jnp.float32 if self.float32_output else x.dtype
         if self.bias is None:
-            return self.product(x, dtype).astype(dtype)
-        return (self.product(x, jnp.float32) + self.bias[...]).astype(dtype)
+            y = self.product(x, dtype)
+        else:
+            y = self.product(x, jnp.float32) + self.bias[...]
+        named: jax.Array = checkpoint_name(y.astype(dtype), PRODUCT)
+        return named
 
 
 def matrix_elements(modules: Any) -> int:

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxloop.devices import backend
 from jaxloop.devices.sharding import constrain
 from jaxloop.errors import InputError
 from jaxloop.model import delta_rule
-from jaxloop.model.adaptation import Arrays, is_map, row_of, under_lora
+from jaxloop.model.adaptation import Row, adapted, layer_rows
 from jaxloop.model.attention_kernels import (
     QKV,
     Kernel,
@@ -35,6 +35,7 @@ from jaxloop.model.block import Block, Scales, as_layer
 from jaxloop.model.delta_rule import DeltaInputs, Segments
 from jaxloop.model.experts import MixtureOfExperts, Routing
 from jaxloop.model.kv_cache import KV
+from jaxloop.model.layers import PRODUCT
 from jaxloop.model.layouts import Layers, with_layer
 from jaxloop.model.loop import At, Loop, branch
 from jaxloop.model.paged_attention import BlockTable, attend_to_pages
@@ -57,11 +58,12 @@ class Context(NamedTuple):
     layers: Layers
     positions: Positions
     mesh: Mesh | None
+    dtype: DTypeLike  # the model's
     mask: TreeMask | None  # the keys that each token sees; None when decoding
     pages: BlockTable | None = None  # when decoding
     kernel: Kernel | None = None  # for fused attention
     is_reply: ArrayLike = False  # bool [batch, time]: the tokens that @on=prompt does not loop
-    lora: Arrays | None = None  # the running step's row of a learned LoRA
+    learned: dict[str, Row] | None = None  # the running step's `layer_rows`
     own_loop: Loop | None = None  # of a model that loops by design
     final_norm: Any = None
     hybrid: Hybrid | None = None  # the shape of the recurrent layers, if the model has any
@@ -72,14 +74,15 @@ class Context(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelParts, positions: Positions, mask: TreeMask | None) -> Context:
-        context = cls(model.layers, positions, model.mesh, mask, hybrid=model.config.hybrid)
-        return context._replace(own_loop=model.own_loop, final_norm=model.norm)
+        context = cls(model.layers, positions, model.mesh, model.dtype, mask)
+        hybrid = model.config.hybrid
+        return context._replace(own_loop=model.own_loop, final_norm=model.norm, hybrid=hybrid)
 
     def with_layer(self, step: Step, function: Callable[..., T], *inputs: Any) -> T:
         """`function(block, *inputs)` on this step's layer. `is_recurrent` must be a constant."""
-        if self.lora is not None:
-            function = under_lora(function)
-            inputs = (self.lora, *inputs)
+        if self.learned:
+            function = adapted(function, jnp.dtype(self.dtype))
+            inputs = (self.learned, *inputs)
         return with_layer(self.layers, step.layer, step.is_recurrent, function, *inputs)
 
 
@@ -164,6 +167,7 @@ def run_steps(
     *,
     collect: Callable[[Step, Carry], Any] | None = None,
     remat: bool = False,
+    keeps_products: bool = False,
     offsets: jax.Array | None = None,
 ) -> tuple[Carry, Any]:
     """Run a table's steps in order, with no cache. Calls of the model and gradients use this.
@@ -174,6 +178,7 @@ def run_steps(
         carry: The state before the first step.
         collect: What to keep after each step, such as `hidden_state`. It gains an axis of steps.
         remat: For a gradient, keep only each step's input, and compute the rest again.
+        keeps_products: With `remat`, keep the results of the weights' matmuls too.
         offsets: Added to the hidden state after each step. Give zeros, for its gradient there.
 
     Returns:
@@ -189,7 +194,9 @@ def run_steps(
 
     carry = carry.sharded(context.mesh)
     # Without this policy, a step that reuses one layer's keys would keep all for the gradient.
-    policy = jax.checkpoint_policies.save_only_these_names(_REUSED_KV)
+    policy = jax.checkpoint_policies.save_only_these_names(
+        _REUSED_KV, *([PRODUCT] if keeps_products else [])
+    )
     body = jax.checkpoint(visit, prevent_cse=False, policy=policy) if remat else visit
     return jax.lax.scan(body, carry, (table.columns, offsets))
 
@@ -210,9 +217,8 @@ def run_step(
     x, states = carry.hidden, dict.fromkeys(loops) | carry.states
     for name, loop in loops.items():
         x, states[name] = loop.before(x, states[name], at)
-    context = context._replace(positions=context.positions._replace(layer=step.layer))
-    if table.weights is not None and not is_map(table.weights):
-        context = context._replace(lora=row_of(table.weights, step.learned))
+    positions = context.positions._replace(layer=step.layer)
+    context = context._replace(positions=positions, learned=layer_rows(table.weights, step))
     carry, cache = _run_layer(context, step, carry._replace(hidden=x), cache)
     x = carry.hidden
     for name, loop in reversed(loops.items()):
@@ -311,17 +317,17 @@ def _attention(context: Context, qkv: QKV, cache: Any) -> tuple[jax.Array, Any]:
     if mask is None:  # decoding
         assert context.pages is not None
         return attend_to_pages(qkv, cache, context.pages, positions, mesh)
-    kv, new_kv = qkv.kv, None
+    kv, kernel = qkv.kv, context.kernel
+    new_kv = None if cache is None else _by_head(kv, mesh)
+    if kernel == "c":
+        return attend_in_c(qkv, cache, mask, positions.window, positions.softcap), new_kv
     if cache is not None:
-        new_kv = _by_head(kv, mesh)
-        if backend.attends_in_c(qkv.queries.shape[-1]):
-            return attend_in_c(qkv, cache, mask, positions.window, positions.softcap), new_kv
         kv = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2, parts[0].dtype), kv, cache)
 
     def over(queries: jax.Array, kv: KV, mask: TreeMask) -> jax.Array:
-        if context.kernel is None or positions.softcaps is not None:  # no kernel has a soft cap
+        if kernel is None or positions.softcaps is not None:  # these kernels have no soft cap
             return attend(queries, kv, mask, positions.window, positions.softcap)
-        return attend_fused(queries, kv, mask, positions.window, context.kernel, mesh)
+        return attend_fused(queries, kv, mask, positions.window, kernel, mesh)
 
     if mask.ancestors is None:
         return over(qkv.queries, kv, mask), new_kv

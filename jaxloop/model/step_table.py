@@ -33,16 +33,14 @@ class StepTable:
     by_margin: bool = field(default=False, metadata=_STATIC)
     # The fields that are the same in all rows, and that a program is to be compiled for.
     constants: tuple[tuple[str, Any], ...] = field(default=(), metadata=_STATIC)
-    weights: dict[str, Any] | None = None  # the arrays of any `LearnedWeights`
-    # The half-open range of steps from the first that uses `weights` to the last.
-    trained: tuple[int, int] | None = field(default=None, metadata=_STATIC)
+    # By kind, the arrays of those `LearnedWeights` that these steps may use.
+    weights: dict[str, Any] = field(default_factory=dict)
+    kinds: tuple[str, ...] = field(default=(), metadata=_STATIC)  # of all the schedule's weights
 
     @classmethod
     def of(cls, schedule: Schedule) -> StepTable:
         (columns,) = _columns([schedule.steps], always=["layer"])
-        table = cls._like(schedule, columns)
-        using = [index for index, step in enumerate(schedule.steps) if step.learned]
-        return replace(table, trained=(using[0], using[-1] + 1)) if using else table
+        return cls._like(schedule, columns)
 
     @classmethod
     def alike(cls, paths: Sequence[Sequence[Step]], like: Schedule) -> list[StepTable]:
@@ -53,8 +51,9 @@ class StepTable:
     def _like(cls, schedule: Schedule, columns: dict[str, Any]) -> StepTable:
         rule = schedule.rule if "ends_pass" in columns else None
         table = cls(columns, schedule.stack, rule, schedule.hook)
-        if schedule.weights and "learned" in columns:
-            table = replace(table, weights=dict(schedule.weights.arrays))
+        if "learned" in columns:
+            by_kind = {weights.kind: dict(weights.arrays) for weights in schedule.weights}
+            table = replace(table, weights=by_kind, kinds=tuple(by_kind))
         if unit := schedule.contrasted:
             weight, weigh = unit.span.options.contrast, unit.span.options.weigh
             table = replace(table, contrast=np.float32(weight), by_margin=weigh == "margin")
@@ -71,7 +70,7 @@ class StepTable:
     def uses(self, *columns: str) -> bool:
         return any(name in self.columns for name in columns)
 
-    def rows(self, start: int, stop: int, weights: dict[str, Any] | None) -> StepTable:
+    def rows(self, start: int, stop: int, weights: dict[str, Any]) -> StepTable:
         """The table of the steps from `start` to before `stop`, with `weights` as its weights."""
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         return replace(self, columns=columns, weights=weights)

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.schedule.learned import LearnedWeights
+from jaxloop.schedule.learned import LORA, MAP, LearnedWeights
 from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.utils.files import read_versioned, write_json
 
-FORMAT_VERSION = 4  # 2 added `fitted_on`, 3 `weights`, and 4 a new kind of hash in `fitted_on`
+# Version 2 added `fitted_on`, 3 `weights`, 4 a new kind of hash in `fitted_on`, and 5 a list of
+# `weights`, of more kinds.
+FORMAT_VERSION = 5
 
 
 class FittedOn(NamedTuple):
@@ -29,19 +31,23 @@ class ScheduleFile(NamedTuple):
     scales: Any
     confirmed: bool | None
     fitted_on: FittedOn | None
-    weights: LearnedWeights | None
+    weights: tuple[LearnedWeights, ...]
 
     def write(self, path: Path) -> None:
         content: dict[str, Any] = {"format_version": 1, "num_layers": self.num_layers}
         content |= {"schedule": self.schedule, "scales": self.scales}
         if self.confirmed is not None:
             content["confirmed"] = self.confirmed
-        if self.weights:
-            name = self.weights.write(path, self.fitted_on.model if self.fitted_on else None)
-            content |= {"format_version": 3, "weights": name}
+        base_model = self.fitted_on.model if self.fitted_on else None
+        names = [weights.write(path, base_model) for weights in self.weights]
+        is_one_name = [weights.kind for weights in self.weights] in ([LORA], [MAP])
+        if is_one_name:
+            content |= {"format_version": 3, "weights": names[0]}
         if self.fitted_on:
             fitted_on = {"model": self.fitted_on.model, "items": sorted(self.fitted_on.items)}
             content |= {"format_version": 4, "fitted_on": fitted_on}
+        if names and not is_one_name:
+            content |= {"format_version": 5, "weights": names}
         write_json(path, content)
 
     @classmethod
@@ -60,13 +66,15 @@ class ScheduleFile(NamedTuple):
         confirmed = content.get("confirmed")
         if not isinstance(confirmed, bool | None):
             raise InputError(f"confirmed must be true or false, not {quote(confirmed)}")
+        names = content.get("weights", [])
+        names = names if isinstance(names, list) else [names]
         return cls(
             require_integer("num_layers", content.get("num_layers"), most=MAX_STEPS),
             content["schedule"],
             content.get("scales"),
             confirmed,
             _fitted_on(content.get("fitted_on")),
-            LearnedWeights.read(path, content["weights"]) if "weights" in content else None,
+            tuple(LearnedWeights.read(path, name) for name in names),
         )
 
 

@@ -1,4 +1,4 @@
-"""The weights that were trained through a loop, a LoRA or two maps, and their files."""
+"""The weights that were trained through a loop, and their files."""
 
 from __future__ import annotations
 
@@ -19,8 +19,20 @@ from jaxloop.utils.files import read_json, write_json, write_whole
 if TYPE_CHECKING:  # NumPy is imported late, so that a schedule's text is parsed at once
     import numpy as np
 
-SCALES, LORA, MAP = KINDS = "scales", "lora", "map"  # what a training may learn
+# What a training may learn.
+SCALES, LORA, PASS_LORA, MAP, INJECT, LAYERS = KINDS = (
+    "scales",
+    "lora",
+    "pass-lora",
+    "map",
+    "inject",
+    "layers",
+)
+WEIGHT_KINDS = KINDS[1:]
 RANK = 16
+# The file or folder of each kind, beside a schedule.json.
+WEIGHT_FILES = {kind: f"{kind}.safetensors" for kind in WEIGHT_KINDS}
+WEIGHT_FILES |= {LORA: "adapter", MAP: "maps.safetensors"}
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_NAME = re.compile(
     r"base_model\.model\.model\.layers\.(?P<layer>\d+)\.(?P<module>\w+\.\w+)"
@@ -66,6 +78,12 @@ class LearnedWeights:
 
     Maps have two rows of `s`, `A` and `B`. They stand before a span and between its passes or, in a
     schedule with no span, before the two `layers`.
+
+    A LoRA for each pass has the rows of the first pass, then those of the second, and so on.
+
+    An injection has a row of `gate`, `A` and `B` for each unit, whose first layers are `layers`.
+
+    Whole layers have a row for each of `layers`, and arrays such as `mlp.up_proj.weight`.
     """
 
     kind: str
@@ -85,18 +103,21 @@ class LearnedWeights:
         return sum(array[0].size * len(self.rows_with(name)) for name, array in self.arrays.items())
 
     def rows_with(self, name: str) -> list[int]:
-        """The rows whose layers have this array's module. For an array of maps, all the rows."""
+        """The rows whose layers have this array's module. Unless it is a LoRA, all the rows."""
         rows = range(len(self.arrays[name]))
-        if "." not in name:
+        if self.kind not in (LORA, PASS_LORA):
             return list(rows)
         down = self.arrays[name.removesuffix("B").removesuffix("A") + "A"]
         return [row for row in rows if down[row].any()]
 
     @property
+    def rows(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    @property
     def flops_per_step(self) -> int:
-        """The FLOPs that these weights add for one token, in the average step that uses a row."""
-        rows = len(next(iter(self.arrays.values())))
-        return 2 * self.parameters // rows
+        """The FLOPs of these weights for one token, in the average step that uses a row."""
+        return 2 * self.parameters // self.rows
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LearnedWeights) and self.digest == other.digest
@@ -112,12 +133,12 @@ class LearnedWeights:
         prefix = "" if schedule_file.stem == "schedule" else f"{schedule_file.stem}-"
         origin = self.trained_on
         metadata = {"trained_on": json.dumps(origin._asdict())} if origin else {}
-        if self.kind == MAP:
-            path = schedule_file.with_name(f"{prefix}maps.safetensors")
+        path = schedule_file.with_name(prefix + WEIGHT_FILES[self.kind])
+        if self.kind != LORA:
             metadata["layers"] = " ".join(map(str, self.layers))
+            metadata |= {} if self.kind == MAP else {"kind": self.kind}
             _write_tensors(path, dict(self.arrays), metadata)
             return path.name
-        folder = schedule_file.with_name(f"{prefix}adapter")
         tensors = {}
         for name, array in self.arrays.items():
             module, _, factor = name.rpartition(".")
@@ -130,10 +151,10 @@ class LearnedWeights:
         config |= {"layers_to_transform": self.layers, "base_model_name_or_path": base_model}
         if origin:
             config |= {"base_model_name_or_path": origin.model, "revision": origin.revision}
-        folder.mkdir(exist_ok=True)
-        _write_tensors(folder / _ADAPTER_WEIGHTS, tensors, metadata | {"format": "pt"})
-        write_json(folder / _ADAPTER_CONFIG, config)
-        return folder.name
+        path.mkdir(exist_ok=True)
+        _write_tensors(path / _ADAPTER_WEIGHTS, tensors, metadata | {"format": "pt"})
+        write_json(path / _ADAPTER_CONFIG, config)
+        return path.name
 
     @classmethod
     def read(cls, schedule_file: Path, name: object) -> LearnedWeights:
@@ -142,7 +163,7 @@ class LearnedWeights:
         path = schedule_file.with_name(name)
         if not path.exists():
             raise InputError(f"its weights, {path}, are missing. Copy them with it")
-        return _read_adapter(path) if path.is_dir() else _read_maps(path)
+        return _read_adapter(path) if path.is_dir() else _read_rows(path)
 
 
 @contextmanager
@@ -175,13 +196,23 @@ def _write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[st
     write_whole(path, save(tensors, metadata))
 
 
-def _read_maps(path: Path) -> LearnedWeights:
+def _read_rows(path: Path) -> LearnedWeights:
+    """The weights of any kind but a LoRA, which is in PEFT's format."""
     arrays, metadata = _tensors(path)
-    have_two_rows = all(array.shape[:1] == (2,) for array in arrays.values())
-    if arrays.keys() != {"s", "A", "B"} or not have_two_rows:
-        raise InputError(f"{path} does not hold two maps")
+    kind = metadata.get("kind", MAP)
     layers = tuple(map(int, re.findall(r"\d+", metadata.get("layers", ""))))
-    return LearnedWeights(MAP, layers, arrays, TrainedOn.read(path))
+    counts = {array.shape[0] if array.ndim else 0 for array in arrays.values()}
+    rows = counts.pop() if len(counts) == 1 else 0
+    factors = {f"{name[:-2]}.{factor}" for name in arrays for factor in "AB"}
+    is_whole = {
+        MAP: arrays.keys() == {"s", "A", "B"} and rows == 2,
+        INJECT: arrays.keys() == {"gate", "A", "B"} and rows == len(layers),
+        PASS_LORA: arrays.keys() == factors and bool(layers) and rows % len(layers) == 0,
+        LAYERS: rows == len(layers),
+    }
+    if not (rows and is_whole.get(kind)):
+        raise InputError(f"{path} does not hold the weights of --learn {quote(kind)}")
+    return LearnedWeights(kind, layers, arrays, TrainedOn.read(path))
 
 
 def _read_adapter(folder: Path) -> LearnedWeights:

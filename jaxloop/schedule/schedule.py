@@ -17,7 +17,8 @@ from typing import Any
 from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.schedule import notation
 from jaxloop.schedule.file import FittedOn, ScheduleFile
-from jaxloop.schedule.learned import LORA, MAP, LearnedWeights
+from jaxloop.schedule.learned import INJECT, MAP, WEIGHT_KINDS, LearnedWeights
+from jaxloop.schedule.learned_rows import with_rows
 from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.schedule.spans import Form, Span, SpanOptions, Unit
 from jaxloop.schedule.stack import HasStack, Stack
@@ -53,7 +54,7 @@ class Schedule:
     rule: UpdateRule | None = None  # in place of @step and @anchor
     fitted_on: FittedOn | None = field(default=None, compare=False)
     file: str | None = field(default=None, compare=False)  # its folder and name, for a report
-    weights: LearnedWeights | None = None  # a LoRA or maps, which were trained through it
+    weights: tuple[LearnedWeights, ...] = ()  # those trained through it, one of each kind
     hook: UpdateRule | None = None
 
     @classmethod
@@ -146,8 +147,8 @@ class Schedule:
             steps = [step._replace(is_recurrent=step.layer in recurrent) for step in steps]
         for index, scales in enumerate(self.learned):
             steps[index] = steps[index]._replace(scales=scales)
-        for index, row in self._rows_of_weights(steps).items():
-            steps[index] = steps[index]._replace(learned=row)
+        for weights in self.weights:
+            steps = list(with_rows(steps, weights, self._form))
         branch = []
         if unit := self.contrasted:
             branch = [step._replace(in_branch=True) for step in steps[unit.stop :]]
@@ -182,14 +183,10 @@ class Schedule:
         units = [unit for unit in units if unit.span.passes > 1] or units
         return units[0] if len(units) == 1 else None
 
-    def _rows_of_weights(self, steps: list[Step]) -> dict[int, int]:
-        """The index of each step that uses the learned weights -> its row of them, from 1."""
-        if self.weights is None:
-            return {}
-        if self.weights.kind == MAP and not self.weights.layers:
-            return {index: 2 if is_later else 1 for index, is_later in self._form.entries()}
-        rows = {layer: row for row, layer in enumerate(self.weights.layers, 1)}
-        return {index: rows[step.layer] for index, step in enumerate(steps) if step.layer in rows}
+    @property
+    def units(self) -> list[Unit]:
+        """The units of its spans, in order."""
+        return list(self._form.units())
 
     @cached_property
     def reply_steps(self) -> tuple[Step, ...]:
@@ -235,7 +232,7 @@ class Schedule:
         )
         if combines or self.hook or self.contrasted:
             return False
-        return self.weights is None or self.weights.kind == LORA
+        return not any(weights.kind in (MAP, INJECT) for weights in self.weights)
 
     @property
     def family(self) -> str:
@@ -299,15 +296,20 @@ class Schedule:
             )
         return replace(self, learned=pairs, confirmed=None, file=None)
 
-    def with_weights(self, weights: LearnedWeights) -> Schedule:
-        if any(layer >= self.num_layers for layer in weights.layers):
+    def with_weights(self, *all_weights: LearnedWeights) -> Schedule:
+        if any(layer >= self.num_layers for weights in all_weights for layer in weights.layers):
             raise InputError(f"its weights are for a model of over {self.num_layers} layers")
-        return replace(self, weights=weights, confirmed=None, file=None)
+        by_kind = {weights.kind: weights for weights in all_weights}
+        if len(by_kind) < len(all_weights):
+            raise InputError("it has two sets of weights of one kind")
+        in_order = tuple(by_kind[kind] for kind in WEIGHT_KINDS if kind in by_kind)
+        return replace(self, weights=in_order, confirmed=None, file=None)
 
     def require_its_model(self, fingerprints: Callable[[], Collection[str]]) -> None:
         """Refuse a model of these fingerprints, if the weights were trained on another."""
-        if self.weights and self.weights.trained_on:
-            self.weights.trained_on.require_among(fingerprints(), self.file or str(self))
+        for weights in self.weights:
+            if weights.trained_on:
+                weights.trained_on.require_among(fingerprints(), self.file or str(self))
 
     def with_update(self, fn: UpdateFn, *, init: InitFn | None = None) -> Schedule:
         """Replace the rule that follows every pass through a repeated unit, the last pass too.
@@ -376,7 +378,7 @@ class Schedule:
 
         Args:
             path: The file, whose name should end in `.json`. One that exists is replaced, and so
-                is any adapter or file of maps that goes beside it.
+                are any learned weights that go beside it.
 
         Example:
             >>> Schedule.parse("model:x2", 8).save("twice.json")
@@ -405,7 +407,7 @@ class Schedule:
         if self.hook:
             text += f"@hook={self.hook.name}"
         if self.learned or self.weights:
-            learned = json.dumps(self.learned) + (self.weights.digest if self.weights else "")
+            learned = json.dumps(self.learned) + "".join(weights.digest for weights in self.weights)
             digest = hashlib.sha256(learned.encode()).hexdigest()
             text += f"@learned={digest[:8]}"
         return text
@@ -484,8 +486,7 @@ def _read(path: Path, stack: Stack) -> Schedule:
     schedule = Schedule(stack, notation.parse(stored.schedule, stack))
     if stored.scales is not None:
         schedule = schedule.with_scales(stored.scales)
-    if stored.weights is not None:
-        schedule = schedule.with_weights(stored.weights)
+    schedule = schedule.with_weights(*stored.weights)
     if stored.confirmed is False:
         logger.warning(
             "The schedule in %s was not confirmed: it is not shown to give more right answers.",

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from jaxloop.schedule.learned import WEIGHT_KINDS
+
 FIRST_PASS, LATER_PASS = 1, 2  # the values of `Step.starts_pass`
 
 
@@ -20,7 +22,8 @@ class Step(NamedTuple):
     scales: tuple[float, float] = (1.0, 1.0)  # of attention's output, and of the MLP's
     reuses_kv: bool = False  # a later pass under @cache=first
     reuses_routing: bool = False  # a later pass under @route=first
-    learned: int = 0  # its row of the schedule's learned weights, from 1; or 0 for none
+    # For each of `WEIGHT_KINDS`, its row of those learned weights, from 1; or 0 for none.
+    learned: tuple[int, ...] = (0,) * len(WEIGHT_KINDS)
 
     starts_pass: int = 0  # FIRST_PASS or LATER_PASS
     ends_pass: bool = False  # so the update rule follows this step
@@ -32,6 +35,9 @@ class Step(NamedTuple):
     hooked: int = 0  # if a hook follows it, its place in the path, from 1
     is_read_out: bool = False  # under @contrast, the branch starts from its result
     in_branch: bool = False  # it follows the path, and computes the readout to contrast with
+
+    def row(self, kind: str) -> int:
+        return self.learned[WEIGHT_KINDS.index(kind)]
 
     @property
     def prompt_only(self) -> bool:

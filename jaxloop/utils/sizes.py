@@ -1,9 +1,12 @@
 """The few sizes that arrays come in, so that few programs are compiled, and padding to them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -43,3 +46,10 @@ def in_groups(rows: Sequence[Any], size: int, fill: Any) -> list[np.ndarray]:
     """The rows, padded and cut into arrays [rows, size, ...] for calls of one program."""
     whole = padded(rows, round_up(max(map(len, rows)), size), fill)
     return [whole[:, start : start + size] for start in range(0, whole.shape[1], size)]
+
+
+def in_slices(things: Iterable[T], size: int) -> Iterator[list[T]]:
+    """As `itertools.batched`, which Python 3.11 lacks."""
+    rest = iter(things)
+    while part := list(islice(rest, size)):
+        yield part

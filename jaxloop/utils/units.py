@@ -1,6 +1,12 @@
 """Amounts as people read them."""
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def with_prefix(amount: float, unit: str) -> str:
     """The amount with an SI prefix, in powers of 1,000, as in `1.5 GB`."""
     prefixes = ("", "k", "M", "G", "T", "P", "E")

@@ -205,7 +205,7 @@ def test_bad_weights_exit_2_and_leave_no_run(count, folder, out):
 
 def test_a_job_that_cannot_fit_is_refused_before_the_weights_are_read(cli, folder, monkeypatch):
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr("jaxloop.engine.footprint.Footprint._free_bytes", lambda _: 4_000_000)
+    monkeypatch.setattr("jaxloop.engine.footprint.Footprint.free_bytes", lambda _: 4_000_000)
     result = cli("count", "--model", folder, "--lengths", "5", "--samples", "2", "--mesh", "data=1")
     assert (result.code, result.out) == (2, "")
     assert "tokens would fit" in result.err

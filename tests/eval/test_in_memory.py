@@ -11,7 +11,6 @@ import jaxloop
 from eval import evaluate
 from eval.report import write_report
 from eval.search.candidates import Space
-from eval.search.recipe import Recipe
 from eval.search.sweep import sweep
 from eval.search.trial import Trial
 from eval.search.tune import tune
@@ -19,6 +18,7 @@ from eval.tasks.addition import Addition
 from eval.tasks.data import Data
 from eval.trace import prepare, trace
 from jaxloop import InputError, Schedule
+from jaxloop.training.recipe import Recipe
 from tests import reference
 from tests.checkpoints import PROSE_TOKENS, STOP_IDS, byte_tokenizer
 from tests.eval.folders import lines, write_rows

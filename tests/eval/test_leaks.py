@@ -115,7 +115,7 @@ def learned(saved, model, tmp_path):
         trained_on = ModelSource.of(source or saved()).trained_on()
         (tmp_path / kind).mkdir()
         file = tmp_path / kind / "schedule.json"
-        schedule.with_weights(replace(schedule.weights, trained_on=trained_on)).save(file)
+        schedule.with_weights(replace(*schedule.weights, trained_on=trained_on)).save(file)
         return file
 
     return save
@@ -209,7 +209,7 @@ def test_raw_replies_end_and_their_weights_outlast_the_checkpoints(cli, tmp_path
     findings = json.loads((tmp_path / "out/tune.json").read_text())
     assert findings["accuracy"][findings["best"]] == 1
     weights = {path: path.read_bytes() for path in tmp_path.glob("out/*adapter/*")}
-    assert Schedule.parse("out/schedule.json", 3).weights.trained_on.model == str(model)
+    assert Schedule.parse("out/schedule.json", 3).weights[0].trained_on.model == str(model)
     shutil.rmtree("out/checkpoints")
     assert cli(*command).out == first.out
     (tmp_path / "out/checkpoints.jsonl").unlink()

@@ -8,6 +8,7 @@ import pytest
 import jaxloop
 from convert.to_safetensors import to_safetensors
 from eval.search.evidence import Evidence, ScoreTable
+from eval.search.scorer import opened
 from eval.search.trial import Trial
 from eval.store.entries import Scores
 from eval.tasks.data import Data
@@ -80,7 +81,7 @@ def test_a_long_answer_keeps_its_real_score_above_an_overflow(saved, model, tmp_
     trial = Trial.prepare(
         Data([{"prompt": f"{p}\n", "answer": answer} for p in "ab"]), model, raw=True
     )
-    with trial.opened("sweep", tmp_path / "run", None, {}) as scorer:
+    with opened(trial, "sweep", tmp_path / "run", None, {}) as scorer:
         scorer.fill([trial.plain, huge], [0])
     expected = float(reference.log_probability(reference.load(saved()), *scorer.trial.texts[0]))
     assert scorer.table.mean("none", [0]) == pytest.approx(expected, rel=1e-4)

@@ -16,8 +16,9 @@ from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
 from eval.search.halving import rounds
+from eval.search.scorer import Scorer
 from eval.search.sweep import search
-from eval.search.trial import Scorer, Trial
+from eval.search.trial import Trial
 from eval.store.entries import Scores, Trace, Training
 from eval.tasks.data import Data
 from jaxloop import InputError, Schedule

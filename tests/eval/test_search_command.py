@@ -18,13 +18,14 @@ from eval.search.confirmation import is_confirmed
 from eval.search.evidence import ScoreTable
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
+from eval.search.scorer import Scorer
 from eval.search.search import _halves, select
-from eval.search.trial import Scorer, Trial
+from eval.search.trial import Trial
 from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
 from jaxloop.engine.requests import Text
-from jaxloop.generation.gradients import training_batches
 from jaxloop.schedule.stack import Stack
+from jaxloop.training.batches import training_batches
 from tests import reference
 from tests.checkpoints import contents, edit_tensors, random_ids
 from tests.eval.folders import lines, records, write_rows

@@ -1,142 +1,27 @@
-"""LoRAs and maps that are trained through a loop, against PyTorch and PEFT."""
+"""`jaxloop tune` with learned weights: what it trains on, its control, and resuming."""
 
 import json
 import re
-import shutil
 
-import jax
 import numpy as np
-import peft
 import pytest
 import torch
 
 import jaxloop
-from convert.to_safetensors import to_safetensors
 from eval.analysis import stats
-from eval.search.lessons import fresh_items
-from eval.store.entries import Checkpoint
-from eval.store.folder import RunFolder
+from eval.models import ModelSource
+from eval.search import plain_text
+from eval.search.fresh_items import fresh_items
+from eval.search.sides import control_layers
 from eval.tasks import Item
 from eval.tasks.chains import Chains
-from jaxloop import InputError, Schedule
-from jaxloop.generation.gradients import loss_and_gradient
-from jaxloop.generation.scoring import score_each
-from jaxloop.model.starting_weights import starting_weights
-from jaxloop.model.step_table import StepTable
-from jaxloop.schedule.learned import LearnedWeights
+from jaxloop import Schedule
+from jaxloop.training import folder
 from tests import reference
-from tests.checkpoints import byte_tokenizer, random_ids, random_prompts, save_random
+from tests.checkpoints import byte_tokenizer, save_random
 from tests.eval.folders import lines, write_rows
-from tests.recording import training_batch
-from tests.reference import PATHS, assert_close, assert_greedy
-
-LOOP, IDS = "block:2:5x2", random_ids(2, 12)
-PROMPTS, ENDS = random_prompts(9, 20), random_prompts(3, 2)
-
-
-def trained(kind, model, text=LOOP, side=0):
-    """With random weights in the place of the zeros that a training starts from."""
-    loop, random = Schedule.parse(text, 8), np.random.default_rng(1)
-    start = starting_weights(kind, loop, model.config, 3, [0], [])[side]
-    arrays = {n: x + 0.1 * random.standard_normal(x.shape, "f4") for n, x in start.arrays.items()}
-    return Schedule.parse(None if side else text, 8).with_weights(
-        LearnedWeights(kind, start.layers, arrays)
-    )
-
-
-def in_torch(folder, schedule, path, maps_before=()):
-    """Copied layers, which share the tensors that are returned."""
-    theirs = reference.load(folder, path)
-    own = {n: torch.tensor(x, requires_grad=True) for n, x in schedule.weights.arrays.items()}
-
-    def add_lora(module, name, row):
-        def hook(_, inputs, output):
-            return output + inputs[0] @ own[f"{name}.A"][row].T @ own[f"{name}.B"][row].T
-
-        module.get_submodule(name).register_forward_hook(hook)
-
-    def add_map(layer, row):
-        def hook(_, inputs):
-            rms = inputs[0].square().mean(-1, keepdim=True).sqrt()
-            change = rms * ((inputs[0] / rms) @ own["A"][row].T @ own["B"][row].T)
-            return own["s"][row] * inputs[0] + change, *inputs[1:]
-
-        layer.register_forward_pre_hook(hook)
-
-    for step, row in maps_before:
-        add_map(theirs.model.layers[step], row)
-    for step, layer in enumerate(path):
-        for name in {n[:-2] for n in own if "." in n and 2 <= layer < 5}:
-            add_lora(theirs.model.layers[step], name, layer - 2)
-    return theirs, own
-
-
-@pytest.mark.parametrize(
-    ("kind", "text", "side", "path", "maps_before"),
-    [
-        ("lora", LOOP, 0, PATHS[LOOP], []),
-        ("map", "layer:2:4x3", 0, PATHS["layer:2:4x3"], [(2, 0), (3, 1), (4, 1), (6, 1), (7, 1)]),
-        pytest.param("map", LOOP, 1, PATHS["none"], [(2, 0), (3, 1)], marks=pytest.mark.slow),
-    ],
-)
-def test_gradients_and_tokens_are_pytorchs(saved, model, kind, text, side, path, maps_before):
-    schedule = trained(kind, model, text, side)
-    theirs, own = in_torch(saved(), schedule, path, maps_before)
-    loss = -sum(map(reference.log_probability, [theirs] * 2, PROMPTS, ENDS))
-    table = StepTable.of(schedule)
-    ours, gradients = loss_and_gradient(model, training_batch(PROMPTS, ENDS), table, table.weights)
-    assert float(ours) == pytest.approx(float(loss.detach()), rel=1e-4)
-    for name, expected in zip(own, torch.autograd.grad(loss, [*own.values()]), strict=True):
-        assert_close(gradients[name], expected)
-    with torch.no_grad():
-        replies = jaxloop.generate(model, PROMPTS, schedule=schedule, max_new_tokens=5, stop_ids=())
-        assert_greedy(theirs, PROMPTS, replies, 5)
-
-
-def test_nothing_is_computed_backward_below_the_first_trained_layer(model):
-    table = StepTable.of(trained("lora", model))
-    program = jax.make_jaxpr(loss_and_gradient.__wrapped__)(
-        model, training_batch(PROMPTS, ENDS), table, table.weights
-    )
-    scans = [eqn.params for eqn in program.eqns if eqn.primitive.name == "scan"]
-    assert sorted(scan["length"] for scan in scans if scan["reverse"] and scan["length"] > 1) == [
-        3,
-        6,
-    ]
-
-
-@pytest.mark.slow
-def test_learned_schedules_fork_from_one_plain_pass_on_a_mesh(loaded, model):
-    schedules = [trained("lora", model), trained("map", model), trained("lora", model, side=1)]
-    sharded = loaded(mesh="data=2,model=2", layout="separate")
-    for found in score_each(sharded, PROMPTS, ENDS, schedules):
-        alone = jaxloop.score(model, PROMPTS, ENDS, schedule=found.schedule)
-        assert_close(found.log_probabilities[0], np.array(alone)[found.rows])
-
-
-def test_peft_loads_the_adapter_and_an_export_merges_it(saved, model, tmp_path):
-    control, looped = trained("lora", model, side=1), trained("lora", model)
-    control.save(tmp_path / "control.json")
-    looped.save(tmp_path / "schedule.json")
-    theirs = peft.PeftModel.from_pretrained(reference.load(saved()), tmp_path / "control-adapter")
-    assert_close(model(IDS, schedule=tmp_path / "control.json"), reference.logits(theirs, IDS))
-    assert to_safetensors(saved(), tmp_path / "deep", tmp_path / "schedule.json") == looped
-    exported = reference.logits(reference.load(tmp_path / "deep"), IDS)
-    assert_close(model(IDS, schedule=looped), exported)
-    assert reference.distance(model(IDS, schedule=LOOP), exported) > 0.1
-    shutil.rmtree(tmp_path / "adapter")
-    with pytest.raises(InputError, match="adapter, are missing"):
-        Schedule.parse(tmp_path / "schedule.json", 8)
-
-
-def test_maps_are_saved_and_refused_by_export_and_by_another_model(saved, loaded, model, tmp_path):
-    (control := trained("map", model, side=1)).save(tmp_path / "control.json")
-    assert Schedule.parse(tmp_path / "control.json", 8).steps == control.steps
-    with pytest.raises(InputError, match="its maps change the hidden state"):
-        to_safetensors(saved(), tmp_path / "deep", control)
-    for schedule in (control, trained("lora", model)):
-        with pytest.raises(InputError, match="for another model"):
-            loaded("qwen-tied-14-2")(IDS, schedule=schedule)
+from tests.reference import PATHS
+from tests.training.learned import LOOP, in_torch, trained
 
 
 def test_chains_follow_their_assignments_and_train_on_none_that_is_held_out():
@@ -179,29 +64,33 @@ def test_a_training_resumes_and_what_it_learned_goes_everywhere(
     model = ["--model", shallow, "--mesh", "data=1"]
     task = "--task chains --lengths 1,2 --samples 8 --raw --max-new-tokens 7".split()
     recipe = "--learn lora --rank 2 --passes 2,3 --updates 20 --update-items 2 --seeds 2".split()
-    command, append = ["tune", *model, *task, "--loop", "layer:1:2x2", *recipe], RunFolder.append
+    command, write = ["tune", *model, *task, "--loop", "layer:1:2x2", *recipe], folder.write_whole
     out = cli(*command, "--out", "whole").out
     assert ("Over 2 trainings a side" in out, "@learned" in out) == (True, False)
     assert ("whole/schedule.json x5" in out, "control, training 2" in out) == (True, True)
 
-    def full_after_three(self, *rows):
-        if isinstance(rows[0], Checkpoint) and len(list(self.read(Checkpoint))) == 3:
-            raise OSError("No space left")
-        append(self, *rows)
+    written = []
+
+    def full_after_three(path, content):
+        written.append(path)
+        write(path if len(written) <= 3 else path / "nowhere", content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "append", full_after_three)
-        assert cli(*command, "--out", "broken").code == 1
+        patch.setattr(folder, "write_whole", full_after_three)
+        failed = cli(*command, "--out", "broken")
+    assert (failed.code, "Cannot write to" in failed.err, "Traceback" in failed.err) == (
+        1,
+        True,
+        False,
+    )
     assert "carries on after update 6" in cli(*command, "--out", "broken").err
     whole, broken = (
         Schedule.parse(tmp_path / f"{n}/schedule.json", 3) for n in ("whole", "broken")
     )
     assert (whole, whole.path) == (broken, (0, 1, 1, 1, 2))
-    assert (
-        Schedule.parse(tmp_path / "whole/control.json", 3).weights.parameters
-        == whole.weights.parameters
-    )
-    assert len(list(tmp_path.glob("broken/checkpoints/loop-0/weights/*"))) == 1
+    assert Schedule.parse(tmp_path / "whole/control.json", 3).weights[0].layers == (0, 1, 2)
+    assert not list(tmp_path.glob("broken/checkpoints/*/checkpoint.safetensors"))
+    assert "with training" in cli(*command, "--control=updates", "--out", "whole").err
     methods = json.loads((tmp_path / "whole/tune.json").read_text())["accuracy"]
     assert {str(whole.with_passes(count)) for count in range(1, 6)} < methods.keys()
 
@@ -225,7 +114,7 @@ def test_a_rule_is_learned_and_a_loop_with_nothing_to_add_is_not_confirmed(
     findings = json.loads((tmp_path / "out/tune.json").read_text())
     assert findings["accuracy"][findings["best"]] > 0.9 > 0.6 > findings["accuracy"]["baseline"]
     assert (findings["confirmed"], findings["control_confirmed"]) == (False, True)
-    assert findings["training_flops"] > 1.5 * findings["control_training_flops"]
+    assert 1 <= findings["control_training_flops"] / findings["training_flops"] < 1.02
     assert len(lines(tmp_path / "out/training.jsonl")) == 2
 
 
@@ -233,27 +122,22 @@ def test_a_rule_is_learned_and_a_loop_with_nothing_to_add_is_not_confirmed(
     ("flags", "cause"),
     [
         ("--passes 2,3", "--passes is for --learn lora or map"),
-        ("--learn dora", "must be scales or lora or map"),
+        ("--learn dora", "must be scales or lora or pass-lora"),
         ("--learn map --loop path:0,1,1,2", "a path: has no span"),
+        ("--learn lora --passes 3:2", "from 1 to 256 numbers of passes"),
+        ("--learn lora --train-layers 1:9", "must name some of the layers 0:3"),
+        ("--learn lora --train-layers -1", "two whole numbers"),
+        ("--learn map --train-layers 0:1", "--train-layers is for"),
+        ("--learn lora --loop layer:0:2x2 --backprop-passes 1", "one repeated block"),
+        ("--learn lora --warmup 100", "warmup"),
+        ("--learn lora --train-on solution", "needs a file with worked solutions"),
+        ("--learn lora --test-data other.csv", "--test-data goes with --data"),
         ("--learn lora --loop layer:1:2x2 --passes 1", "repeats no layer"),
     ],
 )
 def test_a_bad_recipe_is_refused(cli, shallow, flags, cause):
     result = cli("tune", "--model", shallow, "--task", "chains", "--samples", 4, *flags.split())
     assert (result.code, cause in result.err) == (2, True)
-
-
-def test_the_hold_is_pytorchs_divergence_from_the_plain_model(saved, model):
-    schedule, (prompt,), (rest,) = trained("lora", model), random_prompts(1), random_prompts(9)
-    theirs, own = in_torch(saved(), schedule, PATHS[LOOP])
-    ids = torch.tensor([prompt + rest[:-1]])
-    looped, plain = (m(ids).logits.log_softmax(-1) for m in (theirs, reference.load(saved())))
-    expected = torch.nn.functional.kl_div(looped, plain, reduction="sum", log_target=True)
-    table, usual = StepTable.of(schedule), StepTable.of(Schedule.parse(None, 8))
-    batch = training_batch([prompt], [rest])
-    ours, gradients = loss_and_gradient(model, batch, table, table.weights, usual)
-    assert float(ours) == pytest.approx(float(expected.detach()), rel=1e-4)
-    assert_close(gradients["mlp.up_proj.B"], torch.autograd.grad(expected, own["mlp.up_proj.B"])[0])
 
 
 @pytest.mark.slow
@@ -270,7 +154,7 @@ def test_plain_text_heals_a_loop_unless_it_is_held_to_the_plain_model(cli, shall
         findings = json.loads((tmp_path / name / "tune.json").read_text())
         gains.append(findings["loss"]["none"] - findings["loss"][findings["best"]])
     assert gains[0] > 1 > 0.3 > abs(gains[1])
-    assert Schedule.parse(tmp_path / "free/schedule.json", 3).weights.layers == (1,)
+    assert Schedule.parse(tmp_path / "free/schedule.json", 3).weights[0].layers == (1,)
     assert "--task does not apply to --text" in cli(*command, "--task", "chains").err
 
 
@@ -281,7 +165,7 @@ def test_the_plan_covers_a_training(cli, shallow):
     ]
     small, large = (re.search(r"model:x2 .* ([\d.]+) MB$", out, re.M)[1] for out in totals)
     sizes = 64 + 64, 64 + 32, 64 + 32, 64 + 64, *[64 + 96] * 3  # a layer's inputs and outputs
-    assert float(large) - float(small) == pytest.approx(998 * 3 * sum(sizes) * 16 / 1e6, rel=0.01)
+    assert float(large) - float(small) == pytest.approx(998 * 3 * sum(sizes) * 24 / 1e6, rel=0.01)
 
 
 @pytest.mark.slow
@@ -290,7 +174,7 @@ def test_a_planted_teacher_is_recovered(cli, saved, model, tmp_path):
     random = np.random.default_rng(0)
     prompts = sorted({"".join(random.choice(list("abcdefgh"), 4)) for _ in range(700)})
     ids, letters = byte_tokenizer()(prompts).input_ids, byte_tokenizer()(list("wxyz")).input_ids
-    teacher, _ = in_torch(saved(), trained("map", model), PATHS[LOOP], [(2, 0), (5, 1)])
+    teacher, _ = in_torch(saved(), trained("map", model), PATHS[LOOP], maps=[(2, 0), (5, 1)])
     logits = teacher(torch.tensor(ids)).logits[:, -1, np.ravel(letters)].detach().numpy()
     answers = (logits - logits.mean(axis=0)).argmax(axis=-1)
     rows = [(prompt, "wxyz"[answer]) for prompt, answer in zip(prompts, answers, strict=True)]
@@ -301,3 +185,90 @@ def test_a_planted_teacher_is_recovered(cli, saved, model, tmp_path):
     cli("tune", "--model", saved(), "--mesh=data=1", *data, *recipe, "--loop", LOOP, "--out=out")
     findings = json.loads((tmp_path / "out/tune.json").read_text())
     assert findings["accuracy"][findings["best"]] > 0.7 > 0.4 > findings["accuracy"]["constant"]
+
+
+@pytest.mark.parametrize(
+    ("text", "layers", "expected"),
+    [
+        ("block:12:18x3", {"lora": range(12, 18)}, range(12, 30)),
+        ("block:12:18x2", {"map": ()}, range(12, 24)),
+        ("block:26:29x2", {"inject": (26,)}, range(24, 30)),
+        ("block:12:18x2", {"layers": range(12, 30)}, range(6, 30)),
+        ("block:12:14x2", {"lora": range(2)}, range(6)),
+        ("block:10:20x4", {"pass-lora": range(10, 20)}, range(30)),
+    ],
+)
+def test_the_control_has_a_layer_for_each_trained_step(text, layers, expected):
+    assert control_layers(Schedule.parse(text, 30), layers) == tuple(expected)
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+QUICK = "--mesh=data=1 --loop=layer:1:2x2 --updates=4 --update-items=2 --out=out".split()
+
+
+@pytest.mark.slow
+def test_solutions_are_trained_on_only_if_asked_and_a_test_file_is_held_out(cli, shallow, tmp_path):
+    rows = [
+        {"question": f"{n}+1?", "answer": f"One more than {n}.\n#### {n + 1}"} for n in range(30)
+    ]
+    files = ["--data", write_lines(tmp_path / "a.jsonl", rows[:22])]
+    files += ["--test-data", write_lines(tmp_path / "b.jsonl", rows[20:])]
+    command = ["tune", "--model", shallow, *files, *QUICK, "--learn=layers,inject", "--raw"]
+    bare = cli(*command, "--max-new-tokens=4", "--out=bare")
+    assert "worked solutions are left out" in bare.err
+    assert re.search(r"\d+\+1\?\[\[ ?\d+<", bare.err)
+
+    worked = cli(*command, "--train-on=solution", "--optimizer=muon", "--warmup=2")
+    assert (worked.code, "left out" in worked.err) == (0, False)
+    assert re.search(r"\[\[ ?One more than \d+.\n  \| #### \d+<", worked.err)
+    assert "2 rows are also in the test file" in worked.err
+    findings = json.loads((tmp_path / "out/tune.json").read_text())
+    assert findings["heldout_ids"] == [f"test-{n}" for n in range(10)]
+    assert findings["search_ids"] == list(range(20))
+    (whole,) = Schedule.parse(tmp_path / "out/control.json", 3).weights
+    assert (whole.kind, whole.layers) == ("layers", (1, 2))
+    for entry in lines(tmp_path / "out/training.jsonl"):
+        assert entry["best_update"] == min(entry["validation"], key=lambda mark: mark[1])[0]
+    assert "with train_on" in cli(*command, "--optimizer=muon", "--warmup=2").err
+
+
+@pytest.mark.slow
+def test_conversations_are_tested_by_the_loss_on_the_assistants_turns(cli, shallow, tmp_path):
+    roles = "user", "assistant", "user", "assistant"
+    chats = [
+        [{"role": role, "content": f"{role[0]}{n}{'!' * at}"} for at, role in enumerate(roles)]
+        for n in range(24)
+    ]
+    data = write_lines(tmp_path / "chats.jsonl", [{"messages": turns} for turns in chats])
+    command = ["tune", "--model", shallow, "--data", data, *QUICK, "--learn=pass-lora"]
+    assert "Not confirmed: the trained loop" in cli(*command, "--passes=2:3").out
+    findings = json.loads((tmp_path / "out/tune.json").read_text())
+    tokenizer, theirs = jaxloop.load_tokenizer(shallow), reference.load(shallow)
+    total = tokens = 0
+    for id in findings["heldout_ids"]:
+        row, reply = map(int, id.split("/"))
+        *asked, answer = chats[row][: 2 * reply + 2]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
+        end = tokenizer.encode(answer["content"] + "<|im_end|>")
+        total -= float(reference.log_probability(theirs, prompt, end).detach())
+        tokens += len(end)
+    assert len(findings["heldout_ids"]) == 24
+    assert findings["loss"]["none"] == pytest.approx(total / tokens, rel=1e-4)
+    assert len(Schedule.parse(tmp_path / "out/schedule.json", 3).fitted_on.items) == 12
+
+    graded = cli(*command, "--match=exact", "--out=graded")
+    assert (graded.code, "Accuracy" in graded.out) == (0, True)
+
+
+def test_text_read_in_pieces_has_the_tokens_of_the_whole(shallow, tmp_path, monkeypatch):
+    words = np.random.default_rng(0).choice(["ab", "é", "\n\n", " ", "日本", "x's", "12"], 3000)
+    (tmp_path / "book.txt").write_text(text := " ".join(words))
+    monkeypatch.setattr(plain_text, "_PIECE", 101)
+    found = plain_text.passages(tmp_path / "book.txt", ModelSource.of(shallow))
+    ids = [id for first, rest in found for id in first + rest]
+    whole = jaxloop.load_tokenizer(shallow).encode(text)
+    assert ids == whole[: len(whole) - len(whole) % 129]

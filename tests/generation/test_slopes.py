@@ -12,8 +12,8 @@ from flax import nnx
 import jaxloop
 from jaxloop import Block, InputError, Schedule
 from jaxloop.engine.requests import Text
-from jaxloop.generation.span_slopes import by_layer, repeat_slopes
 from jaxloop.model.step_table import StepTable
+from jaxloop.training.span_slopes import by_layer, repeat_slopes
 from tests import reference
 from tests.checkpoints import random_prompts
 from tests.recording import OPTIMISED, training_batch

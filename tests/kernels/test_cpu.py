@@ -3,6 +3,7 @@
 import platform
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -79,7 +80,7 @@ def test_the_matmul_is_numpys_at_every_edge_of_a_tile(kind):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_prefills_attention_is_numpys_under_any_mask(seed):
     rng = np.random.default_rng(seed)
-    time, cached, dim = [(1, 0, 4), (70, 150, 20), (130, 16, 64)][seed % 3]
+    time, cached, dim = [(1, 0, 16), (70, 150, 48), (130, 16, 64)][seed % 3]
     window, cap = (None, None) if seed < 3 else (40, 2.0)
     queries = rng.standard_normal((2, 4, time, dim), np.float32)
     keys, values = rng.standard_normal((2, 2, 2, time + cached, dim), np.float32)
@@ -97,6 +98,27 @@ def test_a_prefills_attention_is_numpys_under_any_mask(seed):
     new, old = ([x[:, :, part] for x in (keys, values)] for part in np.s_[:time, time:])
     output = cpu.tree_attention(queries, new, old, (starts, ends, positions), window, cap)
     np.testing.assert_allclose(output, expected, atol=3e-6)
+
+
+@needs_a_compiler
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 2.0)])
+def test_attentions_gradient_is_pytorchs(window, cap):
+    torch.manual_seed(0)
+    qkv = [torch.randn(2, heads, 150, 32, requires_grad=True) for heads in (4, 2, 2)]
+    indices, pull = torch.arange(150), torch.randn(2, 4, 150, 32)
+    ends = indices + torch.randint(1, 150, (2, 150))
+    behind = indices[:, None] - indices
+    seen = (behind >= 0) & (behind < (window or 150)) & (indices[:, None] < ends[:, None, None])
+    keys, values = (x.repeat_interleave(2, dim=1) for x in qkv[1:])
+    scores = qkv[0] @ keys.mT / 32**0.5
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    (scores.masked_fill(~seen, -torch.inf).softmax(-1) @ values).backward(pull)
+
+    mask = np.broadcast_arrays(indices, ends, indices)
+    attend = lambda q, *kv: cpu.tree_attention(q, kv, None, mask, window, cap)  # noqa: E731
+    _, pull_back = jax.vjp(attend, *(x.detach().numpy() for x in qkv))
+    for ours, theirs in zip(pull_back(pull.numpy()), qkv, strict=True):
+        np.testing.assert_allclose(ours, theirs.grad, atol=1e-5)
 
 
 @needs_a_compiler
@@ -143,4 +165,5 @@ def test_the_kernels_of_other_compilers_and_processors(command, tmp_path, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = "from tests.kernels.test_cpu import *; assert cpu.is_available(); "
     code += "[test_a_prefills_attention_is_numpys_under_any_mask(seed) for seed in range(6)]; "
+    code += "test_attentions_gradient_is_pytorchs(40, 2.0); "
     python("-c", code + "[test_the_matmul_is_numpys_at_every_edge_of_a_tile(k) for k in KINDS]")

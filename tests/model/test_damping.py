@@ -7,12 +7,11 @@ import torch
 
 import jaxloop
 from jaxloop import Schedule
-from jaxloop.generation.gradients import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
-from tests.recording import OPTIMISED, Recorder, training_batch
+from tests.recording import OPTIMISED, Recorder, loss_and_gradient, training_batch
 from tests.reference import assert_close
 
 IDS = random_ids(2, 24)

@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
 from jaxloop import InputError, Schedule
-from jaxloop.generation.gradients import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.cost import Cost
 from jaxloop.model.step_table import StepTable
@@ -22,6 +21,7 @@ from tests.recording import (
     OPTIMISED,
     Recorder,
     assert_cache_stays_in_place,
+    loss_and_gradient,
     reply_and_logits,
     training_batch,
 )

@@ -12,13 +12,12 @@ from flax import nnx
 import jaxloop
 from jaxloop import InputError, Schedule
 from jaxloop.engine.workload import Workload
-from jaxloop.generation.gradients import loss_and_gradient
 from jaxloop.generation.scoring import score_each
 from jaxloop.model.cost import Cost
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
-from tests.recording import training_batch
+from tests.recording import loss_and_gradient, training_batch
 from tests.reference import PATHS, assert_close, assert_greedy
 from tests.reference_steps import Stepped, contrasted
 

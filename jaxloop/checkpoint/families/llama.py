@@ -55,6 +55,11 @@ class Family:
         """The keys that give a model's own loop so many passes."""
         return {self.passes_key: passes}
 
+    @property
+    def fused_parts(self) -> list[str]:
+        """The projections that it stores as parts of one matrix."""
+        return [part for parts in self.fused.values() for part in parts]
+
     def fused_groups(self, config: Config, module: str) -> int:
         """Into how many groups a fused module's rows are cut, each with its share of every part."""
         return 1

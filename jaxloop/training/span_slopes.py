@@ -14,13 +14,14 @@ import numpy as np
 from jaxloop.devices.hosts import require_same_call, to_host
 from jaxloop.devices.sharding import constrain, on_mesh
 from jaxloop.errors import InputError, require_integer
-from jaxloop.generation.gradients import Choices, TrainingBatch, training_batches
 from jaxloop.generation.scoring import Ids, as_texts, checked_pairs, encoded_pairs
 from jaxloop.model.decoder import Model
 from jaxloop.model.forward import embed
 from jaxloop.model.recurrence import Carry, branch_sum, hidden_state, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.schedule import Schedule
+from jaxloop.training.batches import Choices, TrainingBatch, training_batches
+from jaxloop.training.gradients import context_of, summed_loss
 
 
 def slopes(
@@ -105,7 +106,7 @@ def by_layer(
     Entry [k, l] is for running layer l after layer k, which is at step `steps[k]`. Only l from
     `lowest[k]` to k are computed, one at a time. The rest are 0.
     """
-    context = batch.context(model)
+    context = context_of(model, batch)
     depth = model.config.num_layers
     first = Carry.start(model, embed(model, batch.chunk.ids), table)
 
@@ -113,7 +114,7 @@ def by_layer(
         last, states = run_steps(
             context, table, first, collect=hidden_state, remat=True, offsets=offsets
         )
-        return -batch.loss(model, last.final), states
+        return -summed_loss(model, batch, last.final), states
 
     zeros = jnp.zeros((table.size, *first.hidden.shape))
     zeros = constrain(zeros, model.mesh, (None, "batch", None, None))
