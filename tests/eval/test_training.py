@@ -233,7 +233,10 @@ def test_solutions_are_trained_on_only_if_asked_and_a_test_file_is_held_out(cli,
     assert (whole.kind, whole.layers) == ("layers", (1, 2))
     for entry in lines(tmp_path / "out/training.jsonl"):
         assert entry["best_update"] == min(entry["validation"], key=lambda mark: mark[1])[0]
-    assert "with train_on" in cli(*command, "--optimizer=muon", "--warmup=2").err
+    assert (
+        "with train_on"
+        in cli(*command, "--max-new-tokens=50", "--optimizer=muon", "--warmup=2").err
+    )
 
 
 @pytest.mark.slow
@@ -249,14 +252,15 @@ def test_conversations_are_tested_by_the_loss_on_the_assistants_turns(cli, shall
     findings = json.loads((tmp_path / "out/tune.json").read_text())
     tokenizer, theirs = jaxloop.load_tokenizer(shallow), reference.load(shallow)
     total = tokens = 0
-    for id in findings["heldout_ids"]:
+    groups = json.loads((tmp_path / "out/run.json").read_text())["settings"]["heldout_ids"]
+    assert list(map(len, groups)) == [2] * 12
+    for id in (id for group in groups for id in group):
         row, reply = map(int, id.split("/"))
         *asked, answer = chats[row][: 2 * reply + 2]
         prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
         end = tokenizer.encode(answer["content"] + "<|im_end|>")
         total -= float(reference.log_probability(theirs, prompt, end).detach())
         tokens += len(end)
-    assert len(findings["heldout_ids"]) == 24
     assert findings["loss"]["none"] == pytest.approx(total / tokens, rel=1e-4)
     assert len(Schedule.parse(tmp_path / "out/schedule.json", 3).fitted_on.items) == 12
 

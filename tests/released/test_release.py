@@ -1,7 +1,8 @@
 """What commit ce521e9 released keeps working.
 
 That commit gave interface.json and wrote stored.zip: a converted model of two random layers, a
-tuning and a trace of it, and what the tuned schedule made of one prompt.
+tuning and a trace of it, and what the tuned schedule made of one prompt. Commit 8fa1528 wrote
+tunings.zip, of that model: a finished LoRA, and maps and scales that were interrupted.
 """
 
 import inspect
@@ -10,6 +11,7 @@ import shutil
 from pathlib import Path
 from pkgutil import resolve_name
 
+import numpy as np
 import pytest
 from typer.main import get_command
 
@@ -103,3 +105,27 @@ def test_a_run_folder_opens_and_is_found_complete(cli, stored, command):
     again = cli(name, *flags, "--model", "converted", "--raw", "--mesh", "data=1", "--out", name)
     assert (again.code, "Loading" in again.err) == (0, False)
     assert {path: path.read_bytes() for path in logs} == logs
+
+
+@pytest.mark.slow
+def test_released_trainings_open_or_resume_and_keep_their_control(cli, stored):
+    shutil.unpack_archive(HERE / "tunings.zip", stored)
+    tune = "tune --model converted --task parity --lengths 5 --samples 12 --raw --max-new-tokens 1"
+    tune += " --mesh data=1 --loop layer:0:1x2 --updates 4 --update-items 2"
+    logs = {path: path.read_bytes() for path in (stored / "lora").glob("*.jsonl")}
+    again = cli(*tune.split(), "--learn=lora", "--rank=1", "--out=lora")
+    assert (again.code, "Loading" in again.err, cli("report", "lora").code) == (0, False, 0)
+    assert {path: path.read_bytes() for path in logs} == logs
+    assert cli("generate", "Hi", "--model=converted", "--loop=lora/schedule.json").code == 0
+
+    resumed = cli(*tune.split(), "--learn=map", "--rank=1", "--out=map")
+    assert (resumed.code, "The loop carries on after update 2" in resumed.err) == (0, True)
+    (control,) = jaxloop.Schedule.parse(stored / "map/control.json", 2).weights
+    assert (control.kind, control.layers) == ("map", (0, 1))
+
+    assert "The control carries on after update 2" in cli(*tune.split(), "--out=scales").err
+    ours, whole = (
+        json.loads((stored / name).read_text())
+        for name in ("scales/schedule.json", "whole-scales.json")
+    )
+    np.testing.assert_allclose(ours["scales"], whole["scales"], atol=1e-4)
