@@ -133,11 +133,12 @@ def bytes_of_matrices(text: str, rows: int, columns: int) -> int:
 
 
 def copies(text: str, sizes: Collection[int]) -> list[str]:
-    """The instructions that write a new array with one of these numbers of elements."""
+    """The instructions that write a new array of one of these sizes, and are no matmul."""
     return [
         kernel.instruction.name
         for kernel in _kernels(text)
         if any(array.size in sizes for array in kernel.writes)
+        and not re.search("__cublas|triton_nested_gemm|triton_gemm", kernel.instruction.arguments)
     ]
 
 

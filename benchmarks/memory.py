@@ -87,7 +87,7 @@ def _print_audit(programs: list["Program"]) -> None:
     last = {program.name: program for program in programs}
     calls = audit.fused_attention_calls(last["prefill"].text)
     print(f"\nThe prefill's code has {calls} calls of cuDNN's fused attention.")
-    print(f"A decoding program of {len(last['decode'].arguments[-1])} steps has:")
+    print(f"A decoding program, for {len(last['decode'].arguments[-1])} of the steps, has:")
     text = last["decode"].text
     weights, cache = last["decode"].large_arrays
     for name, sizes in (("a weight matrix", weights), ("a slot of the KV cache", cache)):

@@ -1,5 +1,6 @@
 """`python -m benchmarks.waste`: what a GPU's compiled programs do beyond what they must."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -27,9 +28,14 @@ from jaxloop.engine.sampling import Draws
 from jaxloop.engine.scheduler import Decode
 from jaxloop.engine.workload import Workload
 from jaxloop.model.experts import MixtureOfExperts
+from jaxloop.schedule import RANK
 from jaxloop.schedule.stack import DEFAULT_LOOP
 from jaxloop.training.batches import TrainingBatch, Tree
-from jaxloop.training.gradients import Backprop, loss_and_gradient
+from jaxloop.training.gradients import Backprop, learned_of, loss_and_gradient
+from jaxloop.training.optimizers import optimizer_of
+from jaxloop.training.recipe import Learning, Recipe
+from jaxloop.training.starting_weights import layers_by_kind, starting_weights
+from jaxloop.training.step import Step, Sums, Term
 from jaxloop.utils.options import require_choice
 
 EPILOG = """Example:
@@ -139,6 +145,35 @@ def gradients(mesh: Mesh) -> Rows:
         )
 
 
+def training(mesh: Mesh) -> Rows:
+    """Count the memory and the transfers of a LoRA's update through the 7B's default loop."""
+    config, tokens = SHAPES["7B"], 4096
+    placement = replace(placed(config, mesh), layout="stacked")
+    model, loop = without_weights(placement), Schedule.parse(DEFAULT_LOOP, config.num_layers)
+    layers = layers_by_kind(Learning.of("lora"), loop)
+    loop = loop.with_weights(*starting_weights(model, layers, loop, RANK, [0]))
+    ids = np.zeros(tokens + 1, np.int32)
+    tree = Tree({0: Text.of(ids[:1], ids[1:], as_reply=False)}, 1)
+    term = Term(TrainingBatch.of(tree, (tokens, tokens), tokens), 1.0)
+    step, footprint = Step(model, optimizer_of(Recipe())), Footprint(placement)
+    state = step.start.eval_shape(learned_of(loop, of_scales=False))
+    sums = Sums(np.float32(0), state.learned)  # type: ignore[arg-type]
+    applying = _compiled(step.apply, mesh, state, sums).as_text()
+    for keeps in (True, False):
+        backprop = replace(Backprop.of(loop, of_scales=False), keeps_products=keeps)
+        adding: Any = step.add.lower(model, backprop, state.learned, term, sums).compile()
+        memory, text = adding.memory_analysis(), adding.as_text() + applying
+        peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        planned = footprint.training_bytes(loop, tokens, keeps_products=keeps)
+        transfers = len(re.findall(r" (outfeed|send|copy-start)\(|callback", text))
+        yield (
+            f"A LoRA's update of the 7B at {tokens:,} tokens, {'keeping' if keeps else 'redoing'}"
+            " matmuls",
+            f"{peak / 1e9:.1f} GB; the plan says {(planned + placement.weight_bytes()) / 1e9:.1f}; "
+            f"{transfers} transfers to the host and {audit.host_waits(text)} waits",
+        )
+
+
 def sampling(mesh: Mesh) -> Rows:
     request = Request(np.ones(1), 2, sampler=Sampler(1.0, 50, 0.9))
     vocab = SHAPES["7B"].vocab_size
@@ -177,7 +212,8 @@ def _compiled(function: Any, mesh: Mesh, *arguments: Any) -> Any:
     return jax.jit(function, in_shardings=on_the_gpu).lower(*arguments).compile()
 
 
-PARTS = {part.__name__: part for part in (decoding, waits, experts, gradients, sampling, int4)}
+_PARTS = decoding, waits, experts, gradients, training, sampling, int4
+PARTS = {part.__name__: part for part in _PARTS}
 
 
 def command(

@@ -301,10 +301,11 @@ class Footprint:
 
     @cached_property
     def _product_bytes(self) -> int:
-        """The most bytes of the results of one layer's matrices, for one token."""
+        """About the bytes of the results of one layer's matrices, for one token."""
         placement = self.placement
         matrices = (array for array in placement.parameters if array.stacked and array.is_matrix)
-        return 4 * sum(placement.held(m.tensor_shape[:1], m.axes[:1]) for m in matrices)
+        outputs = (placement.held(array.tensor_shape[:1], array.axes[:1]) for array in matrices)
+        return backend.working_bytes(placement.dtype) * sum(outputs)
 
     @property
     def _stream_bytes(self) -> int:
