@@ -17,8 +17,9 @@ from typer import Option
 import jaxloop
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
-from jaxloop.server.app import new_server
+from jaxloop.server.app import Server
 from jaxloop.server.listening import listen
+from jaxloop.server.names import Names
 from jaxloop.server.worker import Worker
 
 _CLIENTS = 32
@@ -44,14 +45,14 @@ def command(
                 list(pool.map(partial(_maybe_disconnect, port), seeds))
             while not worker.is_idle:
                 time.sleep(0.1)
-            memory, pages = psutil.Process().memory_info().rss, worker.engines["none"].pages_in_use
+            memory, pages = psutil.Process().memory_info().rss, worker.engine.pages_in_use
             print(f"After {seeds.stop:,} requests: {pages} pages in use, {memory / 1e6:,.0f} MB")
 
 
 @contextmanager
 def _served(worker: Worker, tokenizer: Any) -> Iterator[int]:
     with listen("127.0.0.1", 0, None, []) as listener:
-        server = new_server(worker, tokenizer, listener.access)
+        server = Server(worker, tokenizer, listener.access, Names(worker.schedules))
         thread = Thread(target=server.run, args=([listener.socket],))
         thread.start()
         try:

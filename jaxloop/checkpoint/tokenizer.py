@@ -6,9 +6,10 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -257,6 +258,26 @@ class Chat:
             self._token_texts[id] = both.removeprefix(before) or f"<{id}>"
         return self._token_texts[id]
 
+    def token_bytes(self, id: int) -> bytes:
+        """One token's bytes, which may be part of a character."""
+        if "\N{REPLACEMENT CHARACTER}" in (text := self.token(id)):
+            entry = str(self._tokenizer.convert_ids_to_tokens(id))
+            if byte := re.fullmatch("<0x([0-9A-F]{2})>", entry):  # SentencePiece's
+                return bytes.fromhex(byte[1])
+            bytes_of = _bytes_by_letter()
+            if all(letter in bytes_of for letter in entry):
+                return bytes(bytes_of[letter] for letter in entry)
+        return text.encode()
+
+    def offsets(self, text: str) -> list[int]:
+        """Where each token of a plain text begins in it. A tokenizer may leave out its space."""
+        spans = self._tokenizer(text, return_offsets_mapping=True, verbose=False).offset_mapping
+        ends = accumulate((end for _, end in spans), max, initial=0)
+        return [
+            min(start, end) if stop else end
+            for (start, stop), end in zip(spans, ends, strict=False)
+        ]
+
     def spelled(self, ids: list[int]) -> str:
         """The text of these ids, with their special tokens."""
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
@@ -266,6 +287,14 @@ class Chat:
         shown = [id for id in ids if id not in self._special]
         text: str = self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
         return text
+
+
+@cache
+def _bytes_by_letter() -> dict[str, int]:
+    """How a byte-level vocabulary spells each byte."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 def _last_word(text: str) -> str:

@@ -42,7 +42,9 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
-        if record.levelno < logging.WARNING:
+        if record.exc_info:
+            print(self.format(record), file=sys.stderr, flush=True)  # with its traceback
+        elif record.levelno < logging.WARNING:
             print(text, file=sys.stderr, flush=True)
         elif text not in self.noted:
             self.noted.add(text)

@@ -62,16 +62,15 @@ def command(
     from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, USER, turn
     from jaxloop.checkpoint.loading import load_compact
     from jaxloop.checkpoint.tokenizer import Chat
+    from jaxloop.engine.engine import Engine
     from jaxloop.engine.standing import standing_limits
     from jaxloop.generation.replying import Replier
 
     chat = Chat(load_tokenizer(source), context=config.context_length)
     model = load_compact(source, **asdict(device_options))
     limits, context = standing_limits(model, schedules, rows=1, draft=draft)
-    repliers = [
-        Replier(model, schedule, engine_limits, chat)
-        for schedule, engine_limits in zip(schedules, limits, strict=True)
-    ]
+    engine = Engine(model, schedules, limits)
+    repliers = [Replier(model, engine, index, chat) for index in range(len(schedules))]
     opening = [turn(SYSTEM, system)] if system else []
     histories = [list(opening) for _ in repliers]
     logger.info("Ctrl-C ends a reply, %s starts again, and Ctrl-D leaves.", _CLEAR)

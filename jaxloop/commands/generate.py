@@ -55,6 +55,7 @@ def command(
             from jaxloop.checkpoint.loading import compact_placement, load_compact
             from jaxloop.checkpoint.tokenizer import Chat
             from jaxloop.devices.hosts import is_first, require_same
+            from jaxloop.engine.engine import Engine
             from jaxloop.engine.standing import standing_limits
             from jaxloop.generation.replying import Replier
 
@@ -71,8 +72,8 @@ def command(
         model = load_compact(source, **asdict(device_options))
         for schedule in schedules:
             context = max(3, len(ids) + budget)  # 3 is the least that an engine takes
-            (limits,), _ = standing_limits(model, [schedule], 1, context, draft)
-            replier = Replier(model, schedule, limits, chat)
+            limits, _ = standing_limits(model, [schedule], 1, context, draft)
+            replier = Replier(model, Engine(model, schedule, limits), 0, chat)
             pieces = reply_options.pieces(replier, ids, budget)
             if is_first():
                 print(heading(schedule), flush=True)

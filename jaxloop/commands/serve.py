@@ -67,7 +67,7 @@ def command(
     """Serve the plain model and its loops through OpenAI's API.
 
     It answers /v1/models, /v1/chat/completions and /v1/completions. A request's model is none, or
-    the canonical text of a --loop. All share one copy of the weights.
+    a --loop as the server lists it. All share one copy of the weights, and one KV cache.
     """
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise InputError("The server needs its extra. In a clone, run: pip install '.[serve]'")
@@ -82,16 +82,17 @@ def command(
 
         from jaxloop import load_tokenizer
         from jaxloop.checkpoint.loading import load_compact
-        from jaxloop.server.app import new_server
+        from jaxloop.server.app import Server
+        from jaxloop.server.names import Names
         from jaxloop.server.worker import Worker
 
         tokenizer = load_tokenizer(source)
         model = load_compact(source, **asdict(device_options))
         worker = Worker(model, schedules, batch_size, context, draft)
-        logger.info("Compiling the first programs")
+        logger.info("Compiling the programs that ordinary requests need")
         worker.start()
-        for schedule in schedules:
-            logger.info("Model %s%s", schedule, f", from {schedule.file}" if schedule.file else "")
+        names = Names(schedules, source.name)
+        logger.info("Models: %s", ", ".join(names.listed))
         print(f"Serving {listener.url}, with a context of {worker.context:,} tokens", flush=True)
         signal.signal(signal.SIGINT, lambda *_: os._exit(0))  # uvicorn calls this once it is down
-        new_server(worker, tokenizer, listener.access).run([listener.socket])
+        Server(worker, tokenizer, listener.access, names).run([listener.socket])

@@ -18,6 +18,7 @@ from jaxloop.engine.tally import Tally
 from jaxloop.errors import InputError
 from jaxloop.model.decoder import Model
 from jaxloop.schedule import Schedule
+from jaxloop.schedule.steps import Step
 
 
 class Engine:
@@ -29,7 +30,7 @@ class Engine:
 
     Args:
         model: The weights.
-        schedule: The order of the layers.
+        schedule: The order of the layers. Several, with `standing_limits`, share the KV cache.
         limits: From `Footprint.limits`.
         stopwatch: It accumulates the seconds spent compiling and running.
         temperatures: The temperatures at which a `Text` is scored.
@@ -38,7 +39,7 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        schedule: Schedule,
+        schedule: Schedule | Sequence[Schedule],
         limits: Limits,
         stopwatch: Stopwatch | None = None,
         temperatures: Sequence[float] = (1.0,),
@@ -48,14 +49,24 @@ class Engine:
         self._device = Device(model, limits, self._stopwatch)
         self._scheduler = Scheduler(limits, model.config.long_after)
         self._tally = Tally(self._device, limits, temperatures)
-        self._schedule = schedule
-        (self._prefill_route,) = self._device.routes([schedule.steps], schedule)
+        self.schedules = [schedule] if isinstance(schedule, Schedule) else schedule
+        self._prefill_routes = [
+            self._route(index, own.steps, 1) for index, own in enumerate(self.schedules)
+        ]
 
     @cached_property
-    def _reply_route(self) -> Route:
+    def _reply_routes(self) -> list[Route]:
         """Decoding leaves out the steps of @on=prompt."""
-        schedule = self._schedule
-        return self._device.routes([schedule.reply_steps], schedule, backend.stage_size())[0]
+        numbered = enumerate(self.schedules)
+        return [
+            self._route(index, own.reply_steps, backend.stage_size()) for index, own in numbered
+        ]
+
+    def _route(self, schedule: int, steps: Sequence[Step], size: int) -> Route:
+        if self._limits.slots:
+            slots = self._limits.slots[schedule]
+            steps = [s if s.is_recurrent else s._replace(slot=slots[s.slot]) for s in steps]
+        return self._device.routes([steps], self.schedules[schedule], size)[0]
 
     @property
     def has_work(self) -> bool:
@@ -91,6 +102,13 @@ class Engine:
         self._scheduler.abort(id)
         self._tally.forget(id)
 
+    def pause(self, client: int) -> None:
+        """Free the rows of a client's requests, which go on from where they were after `resume`."""
+        self._scheduler.pause(client)
+
+    def resume(self, client: int) -> None:
+        self._scheduler.resume(client)
+
     def step(self) -> list[Output]:
         """Read one chunk of prompts, or decode a few tokens for each row, if there is work."""
         if not self.has_work:
@@ -116,7 +134,7 @@ class Engine:
 
     def _prefill(self, work: Prefill) -> list[Output]:
         """Read a chunk. A text that ends in it gets its score, and a prompt its first token."""
-        carry = self._device.prefill(work, self._prefill_route)
+        carry = self._device.prefill(work, self._prefill_routes[work.pieces[0].sequence.schedule])
         passes = self._tally.extra_passes(work, carry)
         outputs = self._tally.scores(work, carry, passes)
         self._tally.read_prompts(work, carry)
@@ -138,7 +156,7 @@ class Engine:
 
     def _decode(self, work: Decode) -> list[Output]:
         """Choose a few tokens for every row, and add them to the replies."""
-        decoded = self._device.decode(work, self._reply_route)
+        decoded = self._device.decode(work, self._reply_routes[work.schedule])
         outputs = []
         for replica, rows in enumerate(work.rows):
             for row, new in zip(rows, decoded[replica], strict=True):

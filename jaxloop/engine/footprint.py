@@ -54,15 +54,14 @@ class Footprint:
         batch_size: int | None = None,
         *,
         loaded: bool = True,
-        share: float = 1,
     ) -> Limits:
-        """The limits for a workload, within a `share` of the free memory.
+        """The limits for a workload, within the free memory.
 
         Unless the model is `loaded`, room is left for its weights. It raises `InputError` if not
         even one sequence fits.
         """
         batch_size = None if batch_size is None else require_integer("batch_size", batch_size)
-        free = int(share * (self.free_bytes() - (0 if loaded else self.placement.weight_bytes())))
+        free = self.free_bytes() - (0 if loaded else self.placement.weight_bytes())
         limits = self.within(workload, batch_size, free)
         if limits is None:
             raise self._too_large(workload, free)

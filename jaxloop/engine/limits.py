@@ -56,6 +56,8 @@ class Limits:
     isolates_requests: bool = False  # whether each request drafts from its own text alone
     state_slots: int = 0  # the steps that keep a recurrent state
     smaller_chunks: tuple[int, ...] = ()  # the sizes that a chunk is cut to, if it has few tokens
+    batch_sizes: tuple[int, ...] = ()  # if any are given, the only rows that decoding is padded to
+    slots: tuple[tuple[int, ...], ...] = ()  # for several schedules, where each one's slots lie
 
     @property
     def states(self) -> Pool:
@@ -128,6 +130,8 @@ class Limits:
         A CPU halves the limit as often as `live` allows. On an accelerator the memory may keep
         most rows empty throughout, so there the sizes are closer: 1, 2, 3, 4, 6, 8, 12 and so on.
         """
+        if self.batch_sizes:
+            return min(size for size in self.batch_sizes if size >= live)
         if not self.can_skip_masked_blocks:
             return min(self.rows, in_half_octaves(live))
         rows = self.rows

@@ -15,7 +15,7 @@ def page_keys(tokens: np.ndarray, page: int) -> list[bytes]:
     """For each full page, a hash of all the tokens up to its end.
 
     That identifies the page's contents, because a `TOKEN` has all else that its keys and values
-    depend on, and a pool serves one schedule.
+    depend on.
     """
     digest, keys = hashlib.blake2b(digest_size=16), []
     for row in tokens[: len(tokens) // page * page].reshape(-1, page):

@@ -15,6 +15,7 @@ TOKEN = np.dtype(
         ("is_reply", bool),  # so @on=prompt does not loop it
         ("is_long", bool),  # so it takes LongRoPE's long factors
         ("prompt", np.uint64),  # in a prompt that attends both ways, a hash of all of that; or 0
+        ("schedule", np.int32),  # which of an engine's it runs under, with their learned weights
     ]
 )
 

@@ -40,6 +40,8 @@ class Request(NamedTuple):
     key: Sequence[int] = (0, 0)  # the data of its random key
     scores_reply: bool = False  # whether its outputs have a score for each new token
     scores_prompt: bool = False  # whether its first output scores all prompt tokens but the first
+    schedule: int = 0  # the index of its own, among the engine's
+    client: int | None = None  # if it has one, the clients get equal shares of the rows
 
     def ends(self, reply: list[int]) -> bool:
         """Whether a reply is complete.

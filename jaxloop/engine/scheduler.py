@@ -6,7 +6,7 @@ If it is preempted, it goes back to the front of the queue.
 This module has no JAX in it and reads no clock, so tests can drive it, and all hosts choose alike.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
 from itertools import count, islice
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from jaxloop.engine.pages import page_keys
 from jaxloop.engine.prefix_tree import TOKEN, as_tokens, common_length
 from jaxloop.engine.requests import OVERFLOW, Completion, Output, Request, Text
 from jaxloop.engine.sequences import Replica, Sequence
+from jaxloop.engine.waiting import Waiting
 
 _UNTIL_STEPS = 8  # the most decoding steps between two visits to the host, if there is an `until`
 # A chunk keeps recurrent states at the pages where so many of the waiting requests branch off.
@@ -34,6 +35,10 @@ class Decode(NamedTuple):
     steps: int
     capacities: list[int]  # the number of pages that each pool must have
     drafts: Mapping[int, list[int]] = {}  # by a request's id, the guesses that a single step checks
+
+    @property
+    def schedule(self) -> int:
+        return next(row.schedule for rows in self.rows for row in rows)
 
     def fed(self, row: Sequence) -> list[int]:
         """The tokens that a sequence feeds in, each as a row of the program."""
@@ -55,6 +60,7 @@ class _Offer(NamedTuple):
 class Scheduler:
     """Plans work for requests in the order that they were added. Each must fit the limits alone.
 
+    A step has the requests of one schedule. The schedules take turns, and share the pages.
     Under LongRoPE, a request is prefilled again as it grows past `long_after` tokens.
     """
 
@@ -64,18 +70,19 @@ class Scheduler:
         self._ids = count()
         self._drafter = Drafter(limits)
         self.replicas = [Replica(limits) for _ in range(limits.replicas)]
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = Waiting()
+        self._decoded_last = 0  # the schedule of the latest decoding
         self._last_added = np.empty(0, TOKEN)  # the tokens of the latest request
         first_pages = max(1, limits.first_pages)
         self._capacities = [limits.pool_size(first_pages, 0, pool.pages) for pool in limits.pools]
         # The sizes that have been compiled, or that other jobs are likely to share.
-        self._batch_sizes = {limits.rows} if limits.is_brief else set()
+        self._batch_sizes = {limits.rows} if limits.is_brief else set(limits.batch_sizes)
         # For each size that has not been compiled, the rows times steps that it would have saved.
         self._missed_savings: Counter[int] = Counter()
 
     @property
     def has_work(self) -> bool:
-        if self._waiting:
+        if self._waiting.queue:
             return True
         return any(replica.reading or replica.decoding for replica in self.replicas)
 
@@ -93,20 +100,31 @@ class Scheduler:
             self._last_added = tokens
             if shared >= self._limits.page:
                 sequence.branch = page_keys(tokens[:shared], self._limits.page)[-1]
-        self._waiting.append(sequence)
+        self._waiting.add(sequence)
         return sequence.id
 
     def abort(self, id: int) -> None:
         """Drop a request and free its pages. Nothing happens if it has already ended."""
-        self._waiting = deque(sequence for sequence in self._waiting if sequence.id != id)
+        self._waiting.drop(id)
         for replica in self.replicas:
             for sequence in (replica.reading, *replica.decoding):
                 if sequence is not None and sequence.id == id:
                     self._remove(replica, sequence)
 
+    def pause(self, client: int) -> None:
+        """Free the rows of a client's requests, and admit none of them until `resume`."""
+        self._waiting.pause(client)
+        for replica in self.replicas:
+            for row in [row for row in reversed(replica.decoding) if row.client == client]:
+                self._preempt(replica, row)
+
+    def resume(self, client: int) -> None:
+        self._waiting.resume(client)
+
     def plan(self) -> Prefill | Decode:
         """Plan the next step. The caller runs it, and passes every new token to `extend`."""
-        return self._plan_prefill() if self._prefill_is_due() else self._plan_decode()
+        is_owed = self._share_rows()
+        return self._plan_prefill() if is_owed or self._prefill_is_due() else self._plan_decode()
 
     def extend(
         self, replica: int, sequence: Sequence, tokens: list[int], extra_passes: list[int]
@@ -123,11 +141,42 @@ class Scheduler:
                 ids = sequence.reply[:-1] if request.stops_at(token) else sequence.reply
                 completion = Completion(ids, sequence.extra_passes, overflowed=token == OVERFLOW)
                 return Output(sequence.id, ids[old_length:], completion)
-        if sequence.position == self._long_after:  # all its keys now need LongRoPE's long factors
+        # Past `long_after`, all its keys need LongRoPE's long factors.
+        is_paused = self._waiting.is_paused(sequence)  # while its prompt was being read
+        if sequence.position == self._long_after or is_paused:
             self._preempt(holder, sequence)
         else:
             holder.trim(sequence, sequence.position)
         return Output(sequence.id, tokens, None)
+
+    def _share_rows(self) -> bool:
+        """Order the queue fairly, and return whether a client with no row can now be admitted.
+
+        Until there is room for that one, the client with most rows gives up its newest.
+        """
+        while True:
+            rows = [(replica, row) for replica in self.replicas for row in replica.decoding]
+            self._waiting.take_turns(row for _, row in rows)
+            first = next(iter(self._waiting.queue), None)
+            counts = Counter(row.client for _, row in rows)
+            if first is None or first.client is None or first.client in counts:
+                return False
+            if any(self._has_room(replica, first) for replica in self.replicas):
+                return True
+            most = max(counts.values())
+            if most == 1:
+                return False
+            self._preempt(*next(pair for pair in reversed(rows) if counts[pair[1].client] == most))
+
+    def _has_room(self, replica: Replica, sequence: Sequence) -> bool:
+        if not replica.decoding:
+            return True
+        start = replica.cached_tokens(self._with_keys(sequence), set())
+        has_row = not sequence.will_decode or len(replica.decoding) < self._limits.rows
+        return (
+            has_row
+            and (replica.pages_to_admit(sequence, start) <= replica.unclaimed_pages()).all().item()
+        )
 
     def _prefill_is_due(self) -> bool:
         """Whether the next step should prefill, and not decode.
@@ -140,13 +189,14 @@ class Scheduler:
         if not decoding or any(replica.reading for replica in self.replicas):
             return True
         free_rows = [limits.rows - len(replica.decoding) for replica in self.replicas]
-        if not self._waiting or (self._waiting[0].will_decode and not any(free_rows)):
+        waiting = self._waiting.queue
+        if not waiting or (waiting[0].will_decode and not any(free_rows)):
             return False
 
         # Pretend to admit the first waiting requests, each to the first replica that has room.
         unclaimed = [replica.unclaimed_pages() for replica in self.replicas]
         tokens = 0
-        for sequence in islice(self._waiting, -(-decoding // 4)):
+        for sequence in islice(waiting, -(-decoding // 4)):
             rows_needed = 1 if sequence.will_decode else 0
             for index, replica in enumerate(self.replicas):
                 start = replica.cached_tokens(self._with_keys(sequence), set())
@@ -163,7 +213,7 @@ class Scheduler:
     def _plan_prefill(self) -> Prefill:
         """Fill a chunk, and move the sequences that it finishes on to decoding."""
         replica_chunks = self._fill_chunk()
-        foreseen = islice(self._waiting, _FORESEEN)
+        foreseen = islice(self._waiting.queue, _FORESEEN)
         branches = {sequence.branch for sequence in foreseen if sequence.branch}
         prefill = ReplicaChunk.joined(replica_chunks, self._limits, self._capacities, branches)
 
@@ -204,8 +254,10 @@ class Scheduler:
                 assert stop is not None  # the chunk is still empty
                 add_piece(index, unfinished, stop, needs)
 
-        while self._waiting:
-            sequence = self._with_keys(self._waiting[0])
+        reading = [replica.reading for replica in self.replicas if replica.reading]
+        schedule = (reading or self._waiting.queue)[0].schedule
+        while waiting := self._waiting.next_of(schedule):
+            sequence = self._with_keys(waiting)
             offers = []
             for index, chunk_row in enumerate(replica_chunks):
                 offer = self._offer(sequence, chunk_row, rows_taken[index], unclaimed[index])
@@ -214,7 +266,7 @@ class Scheduler:
             if not offers:
                 break
             best = min(offers)
-            self._waiting.popleft()
+            self._waiting.queue.remove(sequence)
             self.replicas[best.replica].hold_prefix(sequence, best.start)
             add_piece(best.replica, sequence, best.stop, best.needs)
         return replica_chunks
@@ -258,19 +310,35 @@ class Scheduler:
                     steps = min(steps, self._long_after - row.position)
 
         if self._limits.draft:
-            batches = [list(replica.decoding) for replica in self.replicas]
+            batches = self._next_batches()
             size = self._batch_size(max(map(len, batches)), 0, most_left)
             drafts = self._drafter.plan(batches, size, {row.id: self._room(row) for row in rows})
             if drafts.tokens and self._take_pages_for(drafts.tokens):
-                return Decode(batches, drafts.size, 1, list(self._capacities), drafts.tokens)
+                return self._decode(batches, drafts.size, 1, drafts.tokens)
             if drafts.are_near:  # so look again soon
                 steps = -(-steps // 8)
 
         for replica in self.replicas:
             self._make_room(replica, steps)
-        batches = [list(replica.decoding) for replica in self.replicas]
-        size = self._batch_size(max(map(len, batches)), steps, most_left)
-        return Decode(batches, size, steps, list(self._capacities))
+        batches = self._next_batches()
+        return self._decode(
+            batches, self._batch_size(max(map(len, batches)), steps, most_left), steps, {}
+        )
+
+    def _next_batches(self) -> list[list[Sequence]]:
+        """Each replica's rows of the schedule whose turn it is."""
+        schedules = {row.schedule for replica in self.replicas for row in replica.decoding}
+        turn = min(schedules, key=lambda schedule: (schedule <= self._decoded_last, schedule))
+        return [
+            [row for row in replica.decoding if row.schedule == turn] for replica in self.replicas
+        ]
+
+    def _decode(
+        self, batches: list[list[Sequence]], size: int, steps: int, drafts: Mapping[int, list[int]]
+    ) -> Decode:
+        work = Decode(batches, size, steps, list(self._capacities), drafts)
+        self._decoded_last = work.schedule
+        return work
 
     def _make_room(self, replica: Replica, steps: int) -> None:
         """Give a replica's rows the pages for `steps` tokens, preempting the newest if need be."""
@@ -321,7 +389,7 @@ class Scheduler:
         if compiled:
             idle_rows = min(compiled) - least
             self._missed_savings[least] += idle_rows * steps
-            foresees = limits.can_skip_masked_blocks and not self._waiting
+            foresees = limits.can_skip_masked_blocks and not self._waiting.queue
             to_come = idle_rows * steps_left if foresees else 0
             if self._missed_savings[least] + to_come < limits.repays_compiling:
                 return min(compiled)
@@ -341,7 +409,9 @@ class Scheduler:
         length = len(request.prompt)
         both_ways = length if self._limits.is_prefix_lm and not request.scores_prompt else 0
         ids = np.append(request.prompt, np.array(reply, np.int32))
-        return as_tokens(ids, length, self._long_after, both_ways)
+        tokens = as_tokens(ids, length, self._long_after, both_ways)
+        tokens["schedule"] = request.schedule
+        return tokens
 
     def _with_keys(self, sequence: Sequence) -> Sequence:
         """The same sequence, with its pages' keys computed if it had none yet."""
@@ -354,7 +424,7 @@ class Scheduler:
         tokens = self._tokens(row.asked, row.reply)
         again = Sequence(row.id, row.request, tokens, first_read=len(tokens) - 1)
         again.reply, again.extra_passes = row.reply, row.extra_passes
-        self._waiting.appendleft(again)
+        self._waiting.add(again, first=True)
 
     def _remove(self, replica: Replica, sequence: Sequence) -> None:
         self._drafter.forget(sequence)

@@ -33,6 +33,14 @@ class Sequence:
         return self.request
 
     @property
+    def schedule(self) -> int:
+        return self.request.schedule if isinstance(self.request, Request) else 0
+
+    @property
+    def client(self) -> int | None:
+        return self.request.client if isinstance(self.request, Request) else None
+
+    @property
     def position(self) -> int:
         """The position of its last token, which is the next to be fed in."""
         return len(self.asked.prompt) + len(self.reply) - 1

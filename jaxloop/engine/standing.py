@@ -1,13 +1,20 @@
-"""Engines for requests that are not known in advance, as in a conversation or a server."""
+"""An engine for requests that are not known in advance, as in a conversation or a server."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
 
 from jaxloop.devices import backend
 from jaxloop.devices.sharding import data_size
+from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.limits import LOOKAHEAD, Limits
+from jaxloop.engine.rehearsal import Rehearsal
+from jaxloop.engine.requests import Request, Sampler
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError
 from jaxloop.model.decoder import Model
@@ -18,6 +25,13 @@ logger = logging.getLogger(__name__)
 
 _STEPS_A_PIECE = 8  # the most tokens of a row that are decoded before any is shown
 _LEAST_CONTEXT = 256
+_REHEARSED_TOKENS = 16  # enough for a reply to be drafted
+_ORDINARY: list[dict[str, Any]] = [  # each of these ways to choose a token has its own programs
+    {},
+    {"sampler": Sampler(1.0)},
+    {"sampler": Sampler(1.0, top_p=0.9)},
+    {"scores_reply": True, "scores_prompt": True},
+]
 
 
 def standing_limits(
@@ -26,11 +40,10 @@ def standing_limits(
     rows: int | None,
     context: int | None = None,
     draft: int | None = None,
-) -> tuple[list[Limits], int]:
-    """The limits of an engine for each schedule, and the most tokens in a prompt and its reply.
+) -> tuple[Limits, int]:
+    """The limits of one engine for all these schedules, and the most tokens of a sequence.
 
-    The engines share the free memory equally. By default the context is the model's, halved until
-    one sequence fits.
+    By default that context is the model's, halved until one sequence fits.
     """
     most = model.config.context_length
     if context is not None and not 2 < context <= most:
@@ -38,10 +51,7 @@ def standing_limits(
     tried = context or most
     while True:
         try:
-            limits = [
-                _limits(model, schedule, rows, tried, draft, share=1 / len(schedules))
-                for schedule in schedules
-            ]
+            limits = _limits(model, schedules, rows, tried, draft)
             break
         except InputError:
             if context is not None or tried // 2 < _LEAST_CONTEXT:
@@ -52,26 +62,71 @@ def standing_limits(
     return limits, tried
 
 
-def _limits(
-    model: Model,
-    schedule: Schedule,
-    rows: int | None,
-    context: int,
-    draft: int | None,
-    share: float,
-) -> Limits:
-    """The limits of one engine, within its `share` of the free memory.
+def rehearse(model: Model, schedules: Sequence[Schedule], limits: Limits) -> None:
+    """Compile the programs of ordinary requests, at every size of chunk and of batch."""
+    engine = Engine(model, schedules, limits, Rehearsal())
+    random = np.random.default_rng(0)
+    budget = min(_REHEARSED_TOKENS, limits.longest)
+    for schedule, options in product(range(len(schedules)), _ORDINARY):
+        batches = [(rows * limits.replicas, 1, budget) for rows in limits.batch_sizes]
+        chunks = [
+            (1, min(size, limits.longest), 1) for size in (*limits.smaller_chunks, limits.chunk)
+        ]
+        for count, length, tokens in batches + chunks:
+            for prompt in random.integers(
+                model.config.vocab_size, size=(count, length), dtype=np.int32
+            ):
+                engine.add(Request(prompt, tokens, schedule=schedule, **options))
+            for _ in engine.run():
+                pass
 
-    One sequence may fill the context. Most are expected to be short, so the KV cache starts small
-    and grows as it is needed.
-    """
+
+def _limits(
+    model: Model, schedules: Sequence[Schedule], rows: int | None, context: int, draft: int | None
+) -> Limits:
+    """One sequence may fill the context. Most are short, so the KV cache starts small and grows."""
+    placement = Placement.of(model)
     sequences = rows or backend.most_rows() * data_size(model.mesh)
     # Two tokens are the shortest reply that decodes.
-    workload = Workload.of(
-        schedule, prompt=context - 2, budget=2, sequences=sequences, tokens=sequences * LOOKAHEAD
+    each = [Workload.of(own, context - 2, 2, sequences, sequences * LOOKAHEAD) for own in schedules]
+    workload, slots = _sharing_slots(each, placement)
+    limits = Footprint(placement).limits(workload._replace(is_open=True, draft=draft), rows)
+    doubling = (min(2**power, limits.rows) for power in range(limits.rows.bit_length() + 1))
+    return replace(
+        limits,
+        smaller_chunks=tuple(size for size in backend.chunk_sizes() if size < limits.chunk),
+        steps=1 if rows == 1 else min(limits.steps, _STEPS_A_PIECE),
+        batch_sizes=tuple(dict.fromkeys(doubling)),
+        slots=slots,
     )
-    workload = workload._replace(is_open=True, draft=draft)
-    limits = Footprint(Placement.of(model)).limits(workload, rows, share=share)
-    smaller = tuple(size for size in backend.chunk_sizes() if size < limits.chunk)
-    steps = 1 if rows == 1 else min(limits.steps, _STEPS_A_PIECE)
-    return replace(limits, smaller_chunks=smaller, steps=steps)
+
+
+def _sharing_slots(
+    workloads: Sequence[Workload], placement: Placement
+) -> tuple[Workload, tuple[tuple[int, ...], ...]]:
+    """One workload that holds any of these, and where each one's slots lie among its own.
+
+    A slot is shared only by layers with the same window, since that decides its pool.
+    """
+    layers: list[int] = []  # of the shared slots that decoding needs
+    by_workload = []
+    for workload in workloads:
+        taken: list[int] = []
+        for layer in workload.slot_layers:
+            window = placement.window(layer)
+            alike = (slot for slot, its in enumerate(layers) if placement.window(its) == window)
+            taken.append(next((slot for slot in alike if slot not in taken), len(layers)))
+            if taken[-1] == len(layers):
+                layers.append(layer)
+        by_workload.append(taken)
+    first = max(1, len(layers))  # of the slots that only prompts use
+    for_prompts = range(first, first + max(w.slots - max(1, len(w.slot_layers)) for w in workloads))
+    merged = workloads[0]._replace(
+        steps=max(workload.steps for workload in workloads),
+        slots=for_prompts.stop,
+        slot_layers=tuple(layers),
+        reuses_kv=any(workload.reuses_kv for workload in workloads),
+        state_slots=max(workload.state_slots for workload in workloads),
+        readouts=max(workload.readouts for workload in workloads),
+    )
+    return merged, tuple((*taken, *for_prompts) for taken in by_workload)

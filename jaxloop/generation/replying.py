@@ -6,13 +6,11 @@ import numpy as np
 
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.engine.engine import Engine
-from jaxloop.engine.limits import Limits
 from jaxloop.engine.requests import Completion, Request, Sampler
 from jaxloop.engine.sampling import prompt_keys
 from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.generation.text import ReplyText
 from jaxloop.model.decoder import Model
-from jaxloop.schedule import Schedule
 
 
 class Replier:
@@ -22,11 +20,12 @@ class Replier:
         remark: Why the last reply ended, if the model did not end it.
     """
 
-    def __init__(self, model: Model, schedule: Schedule, limits: Limits, chat: Chat) -> None:
-        self.schedule = schedule
+    def __init__(self, model: Model, engine: Engine, index: int, chat: Chat) -> None:
+        """`index` is that of its schedule, among the engine's."""
+        self.schedule = engine.schedules[index]
         self.remark = ""
         self._model, self._chat = model, chat
-        self._engine = Engine(model, schedule, limits)
+        self._engine, self._index = engine, index
 
     def reply(
         self, ids: list[int], budget: int, sampler: Sampler, seed: int
@@ -38,7 +37,8 @@ class Replier:
         prompt = np.array(ids, np.int32)
         stop_ids = self._chat.stop_ids(self._model.config.stop_ids)
         (key,) = prompt_keys([prompt], seed).tolist()
-        id = self._engine.add(Request(prompt, budget, stop_ids, None, sampler, key))
+        request = Request(prompt, budget, stop_ids, None, sampler, key, schedule=self._index)
+        id = self._engine.add(request)
         text = ReplyText(self._chat)
         self.remark = "interrupted"  # unless the reply gets to its end
         try:

@@ -72,56 +72,38 @@ def encode_pair(chat: Chat, prompt: Prompt, continuation: str) -> tuple[list[int
 
 
 class ReplyText:
-    """A reply's text as its tokens come, up to the first of any `stops`.
+    """A reply's text as its tokens come. Text is held back while it is part of a character."""
 
-    Text is held back while it is part of a character, or may be the start of a stop.
-    """
-
-    def __init__(self, chat: Chat, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
+    def __init__(self, chat: Chat, after: Sequence[int] = ()) -> None:
         """`after` has the last ids of a text that the reply continues, with its own first space."""
-        self.ids: list[int] = []  # up to the one that completes a stop
-        self.has_stopped = False
-        self._chat, self._stops = chat, stops
-        self._settled = ""  # the text of the tokens up to the last whole character
-        self._unsettled: list[int] = []  # the tokens after those
+        self._chat = chat
+        self._unsettled: list[int] = []  # the tokens after the last whole character
         # The tokens before those. A decoder needs them, as it drops the space that opens a text.
         self._before = [] if chat.decode(list(after)).endswith(_PART_OF_A_CHARACTER) else [*after]
-        self._text = ""
-        self._given = 0  # how many characters of the text have been returned
+        self._given = 0  # how many characters of the unsettled tokens' text have been returned
 
     def add(self, tokens: list[int]) -> str:
         """Add tokens to the reply, and return the text that can be shown."""
-        for token in tokens:
-            self._read(token)
-            matches = [self._text.find(stop, self._given) for stop in self._stops]
-            stop_starts = [start for start in matches if start >= 0]
-            if stop_starts:
-                self._text = self._text[: min(stop_starts)]
-                self.has_stopped = True
-                return self.finish()
-        whole = self._text.rstrip(_PART_OF_A_CHARACTER)
-        for start in range(self._given, len(whole)):
-            if any(stop.startswith(whole[start:]) for stop in self._stops):
-                return self._give(start)
-        return self._give(len(whole))
-
-    def _read(self, token: int) -> None:
-        self.ids.append(token)
-        self._unsettled.append(token)
-        known = len(self._chat.decode(self._before))
-        new_text = self._chat.decode(self._before + self._unsettled)[known:]
-        self._text = self._settled + new_text
-        if new_text and not new_text.endswith(_PART_OF_A_CHARACTER):
-            self._settled = self._text
-            self._before, self._unsettled = self._unsettled, []
+        return "".join(map(self._read, tokens))
 
     def finish(self) -> str:
         """Return any text that was held back."""
-        return self._give(len(self._text))
+        return self._give(self._unsettled_text())
 
-    def _give(self, end: int) -> str:
-        piece = self._text[self._given : end]
-        self._given = max(end, self._given)
+    def _read(self, token: int) -> str:
+        self._unsettled.append(token)
+        text = self._unsettled_text()
+        piece = self._give(text.rstrip(_PART_OF_A_CHARACTER))
+        if text and not text.endswith(_PART_OF_A_CHARACTER):
+            self._before, self._unsettled, self._given = self._unsettled, [], 0
+        return piece
+
+    def _unsettled_text(self) -> str:
+        known = len(self._chat.decode(self._before))
+        return self._chat.decode(self._before + self._unsettled)[known:]
+
+    def _give(self, text: str) -> str:
+        piece, self._given = text[self._given :], max(len(text), self._given)
         return piece
 
 

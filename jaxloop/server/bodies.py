@@ -1,11 +1,12 @@
 """The bodies of OpenAI's requests. A field that is not declared here is refused."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import from_json
 
-from jaxloop.checkpoint.conversation import SYSTEM, Message, checked_conversation, turn
+from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, Message, checked_conversation, turn
 from jaxloop.engine.requests import LIKELIEST, Sampler
 from jaxloop.errors import quote
 from jaxloop.server.refusals import Refusal
@@ -17,9 +18,10 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 _PASSED_OVER = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation"),
+    *("name", "reasoning_content", "request_id"),  # the first two are of a message
 }
 # Fields that are not supported -> the values with which they ask for nothing.
-_NEUTRAL: dict[str, list[Any]] = {
+_NEUTRAL: dict[str, Sequence[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
     "logit_bias": [{}],
@@ -31,7 +33,26 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_calls": [[]],
     "annotations": [[]],
     "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
     "reasoning_effort": ["none"],
+    # Of vLLM, SGLang and llama.cpp.
+    **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("min_p", "top_a", "min_tokens", "priority"), (0,)),
+    **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
+    "top_k": [-1, 0],
+}
+# Fields that are not supported -> the way round.
+_INSTEAD = {
+    "reasoning_effort": "chat_template_kwargs.enable_thinking turns thinking on.",
+    "min_tokens": "With ignore_eos, a reply runs to its max_tokens.",
+    "min_p": "top_p and top_k are supported.",
+    "best_of": "Ask for n choices with logprobs, and keep the likeliest.",
+    "stop_token_ids": "Give the tokens' texts in stop.",
+    "prompt_logprobs": "A completion has them with echo and logprobs.",
+    "echo": "A completion can echo its prompt.",
 }
 
 T = TypeVar("T")
@@ -54,6 +75,7 @@ class _Fields(BaseModel):
                 continue
             if name not in cls.model_fields:
                 message = f"The field {quote(name)} is not supported with this value."
+                message = f"{message} {_INSTEAD.get(name, '')}".strip()
                 raise Refusal(400, message, name, "unsupported_parameter")
             kept[name] = value
         return kept
@@ -61,6 +83,7 @@ class _Fields(BaseModel):
 
 class _StreamOptions(_Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's: every chunk has the usage so far
 
 
 class Body(_Fields):
@@ -72,12 +95,13 @@ class Body(_Fields):
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=1)] | None = None  # not OpenAI's, but most servers have it
     seed: int | None = None
+    ignore_eos: bool = False  # vLLM's
     stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = []
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
     @classmethod
-    def read(cls, content: bytes) -> Self:
+    def read(cls, content: bytearray) -> Self:
         try:
             return cls.model_validate(from_json(content))
         except ValidationError as error:
@@ -140,21 +164,47 @@ class _Message(_Fields):
     type: Literal["text"] = "text"  # lm-evaluation-harness adds this
 
 
-class ChatBody(Body):
+class _Thinking(_Fields):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(Body, _Thinking):
     messages: Annotated[Items[_Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None  # its older name
     logprobs: bool = False
     top_logprobs: Likeliest = 0
+    chat_template_kwargs: _Thinking = _Thinking()
+    # vLLM's. They may only say what the last message's role already does.
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @property
-    def conversation(self) -> list[Message]:
-        turns = []
+    def thinks(self) -> bool:
+        asked = self.chat_template_kwargs.enable_thinking
+        return bool(self.enable_thinking if asked is None else asked)
+
+    @property
+    def conversation(self) -> tuple[list[Message], str]:
+        """The turns up to the user's last, and the start of the reply, which may be empty."""
+        turns: list[Message] = []
         for message in self.messages:
-            content = message.content
+            content, role = message.content, SYSTEM if message.role == "developer" else message.role
             text = content if isinstance(content, str) else "".join(part.text for part in content)
-            turns.append(turn(SYSTEM if message.role == "developer" else message.role, text))
-        return checked_conversation("messages", turns)
+            if role == SYSTEM and turns and turns[-1]["role"] == SYSTEM:  # templates take only one
+                text = f"{turns.pop()['content']}\n\n{text}"
+            turns.append(turn(role, text))
+        continues = len(turns) > 1 and turns[-1]["role"] == ASSISTANT
+        if (
+            self.continue_final_message is (not continues)
+            or self.add_generation_prompt is continues
+        ):
+            problem = (
+                "A last message is continued if it is the assistant's, and otherwise answered."
+            )
+            raise Refusal(400, problem, "continue_final_message")
+        start = turns.pop()["content"] if continues else ""
+        return checked_conversation("messages", turns), start
 
     @property
     def budget(self) -> int | None:

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -12,70 +13,104 @@ from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.engine.requests import Output, Request
 from jaxloop.engine.sampling import prompt_keys
 from jaxloop.server.bodies import Body
-from jaxloop.server.choices import Choice, Piece, Prompt, joined
+from jaxloop.server.choices import Choice, Piece, joined
+from jaxloop.server.prompts import Prompt
 from jaxloop.server.refusals import Refusal
 from jaxloop.server.responses import Json, Response, usage
 from jaxloop.server.worker import Job, Worker
 
+MAX_UNREAD = 20_000  # the `size` of a stream's unsent pieces, at which its choices are paused
+MAX_HELD = 2_000_000  # that of all clients' pieces, past which the one with most is dropped
+
+_clients = count()
+
 
 class Exchange:
-    """Making one submits its jobs. The worker makes its pieces, and the event loop sends them."""
+    """Making one submits its jobs. The worker makes its pieces, and the event loop sends them.
+
+    `others` has every open exchange of the server, which this one joins until it is closed.
+    """
 
     def __init__(
-        self, worker: Worker, body: Body, prompts: Sequence[Prompt], chat: Chat, response: Response
+        self,
+        worker: Worker,
+        schedule: int,
+        body: Body,
+        prompts: Sequence[Prompt],
+        chat: Chat,
+        response: Response,
+        others: set["Exchange"],
     ) -> None:
-        self._worker, self._body, self._response = worker, body, response
-        self._loop = asyncio.get_running_loop()
+        self._worker, self._body, self._response, self._others = worker, body, response, others
+        self._client, self._loop = next(_clients), asyncio.get_running_loop()
         self._events: asyncio.Queue[Piece | Refusal] = asyncio.Queue()
-        copies = [prompt for prompt in prompts for _ in range(body.n)]
-        self._choices = [
-            Choice(index, prompt, chat, body.stops, body.likeliest or 0)
-            for index, prompt in enumerate(copies)
-        ]
+        self._kept: list[list[Piece]] = []  # for a whole response, each choice's
+        self.held, self._is_paused = 0, False
+        self._prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        self._completion_tokens = 0
 
-        rows = [np.array(prompt.ids, np.int32) for prompt in copies]
+        arrays = [np.array(prompt.ids, np.int32) for prompt in prompts]
+        rows = [array for array in arrays for _ in range(body.n)]
         seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
         stop_ids = chat.stop_ids(worker.config.stop_ids, body.stops)
+        if body.ignore_eos:
+            stop_ids = [id for id in stop_ids if chat.token(id) in body.stops]
         has_scores = body.likeliest is not None
         self._jobs = []
-        for choice, key in zip(self._choices, prompt_keys(rows, seed).tolist(), strict=True):
+        for index, key in enumerate(prompt_keys(rows, seed).tolist()):
+            prompt = prompts[index // body.n]
             request = Request(
-                prompt=rows[choice.index],
-                budget=max(1, choice.prompt.budget),
+                prompt=rows[index],
+                budget=max(1, prompt.budget),
                 stop_ids=stop_ids,
                 sampler=body.sampler,
                 key=key,
                 scores_reply=has_scores,
-                scores_prompt=has_scores and choice.prompt.echo is not None,
+                scores_prompt=has_scores and prompt.echo is not None,
+                schedule=schedule,
+                client=self._client,
             )
-            self._jobs.append(Job(body.model, request, partial(self._deliver, choice)))
+            choice = Choice(index, prompt, chat, body.stops, body.likeliest or 0)
+            self._jobs.append(Job(request, partial(self._deliver, choice)))
         worker.submit(self._jobs)
+        others.add(self)
 
-    def close(self) -> None:
-        """Free its rows, once the client has gone or has its response."""
-        for job in self._jobs:
-            self._worker.cancel(job)
-        self._events.put_nowait(Refusal(400, "The client has disconnected."))
+    def close(self, refusal: Refusal) -> None:
+        """Free its rows and pieces. If the client is still waiting, it is told why."""
+        if self in self._others:
+            self._others.remove(self)
+            for job in self._jobs:
+                self._worker.cancel(job)
+            self._worker.resume(self._client)
+            self._kept = []
+            while not self._events.empty():
+                self._events.get_nowait()
+            self._events.put_nowait(refusal)
 
-    async def whole(self) -> str:
-        """The JSON of the whole response."""
-        by_choice: list[list[Piece]] = [[] for _ in self._choices]
+    async def whole(self) -> Iterator[str]:
+        """The JSON of the whole response, once every choice has ended."""
+        self._kept = [[] for _ in self._jobs]
         async for piece in self._pieces():
-            by_choice[piece.index].append(piece)
-
-        def written() -> str:
-            return json.dumps(self._response.whole(list(map(joined, by_choice)), self._usage))
-
-        return await asyncio.to_thread(written)
+            self._kept[piece.index].append(piece)
+        # If it is closed meanwhile, the response breaks off and is no valid JSON.
+        choices = (joined(kept[index]) for index in range(len(self._jobs)) if (kept := self._kept))
+        return takewhile(lambda _: self._kept, self._response.whole(choices, self._usage))
 
     async def events(self) -> AsyncIterator[str]:
         """Server-sent events. The status has been sent by now, so an error is an event too."""
-        with_usage = self._body.stream_options.include_usage
+        options = self._body.stream_options
         try:
             async for piece in self._pieces():
-                chunk = self._response.chunk([piece])
-                yield _event(chunk | {"usage": None} if with_usage else chunk)
-            if with_usage:
+                if piece.thought or piece.text or piece.scores or piece.finish_reason:
+                    chunk = self._response.chunk([piece])
+                    if options.include_usage:
+                        chunk["usage"] = self._usage if options.continuous_usage_stats else None
+                    yield _event(chunk)
+                self.held -= piece.size
+                if self._is_paused and not self.held:
+                    self._is_paused = False
+                    self._worker.resume(self._client)
+            if options.include_usage:
                 yield _event(self._response.chunk([]) | {"usage": self._usage})
         except Refusal as refusal:
             yield _event(refusal.body)
@@ -83,18 +118,18 @@ class Exchange:
 
     @property
     def _usage(self) -> Json:
-        return usage(self._choices, self._body.n)
+        """A prompt counts once, however many choices it has."""
+        return usage(self._prompt_tokens, self._completion_tokens)
 
     async def _pieces(self) -> AsyncIterator[Piece]:
-        unfinished = len(self._choices)
+        unfinished = len(self._jobs)
         while unfinished:
             event = await self._events.get()
             if isinstance(event, Refusal):
                 raise event
-            if event.finish_reason is not None:
-                unfinished -= 1
-            if event.text or event.scores or event.finish_reason:
-                yield event
+            unfinished -= event.finish_reason is not None
+            self._completion_tokens += event.tokens
+            yield event
 
     def _deliver(self, choice: Choice, output: Output | Refusal) -> None:
         """On the worker's thread, so that a stop string ends a row even if nobody is reading."""
@@ -105,7 +140,20 @@ class Exchange:
         if isinstance(event, Refusal) or event.finish_reason is not None:
             self._worker.cancel(self._jobs[choice.index])
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+            self._loop.call_soon_threadsafe(self._receive, event)
+
+    def _receive(self, event: Piece | Refusal) -> None:
+        if self not in self._others:
+            return
+        self._events.put_nowait(event)
+        self.held += event.size if isinstance(event, Piece) else 0
+        if self._body.stream and self.held > MAX_UNREAD and not self._is_paused:
+            self._is_paused = True
+            self._worker.pause(self._client)
+        if self.held > MAX_UNREAD and sum(other.held for other in self._others) > MAX_HELD:
+            message = "The server holds too many unsent replies. Stream, or ask for less at once."
+            largest = max(self._others, key=lambda other: other.held)
+            largest.close(Refusal(429, message, code="rate_limit_exceeded"))
 
 
 def _event(content: Json) -> str:

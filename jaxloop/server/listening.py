@@ -60,5 +60,7 @@ def listen(host: str, port: int, key: str | None, other_names: Sequence[str]) ->
         raise InputError(f"Cannot listen on {host}, port {port}: {error}. Try --port.") from None
     with opened:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
+        # The system would otherwise keep megabytes for each client that does not read.
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**18)
         shown = f"[{host}]" if ":" in host else host
         yield Listener(opened, f"http://{shown}:{opened.getsockname()[1]}/v1", access)

@@ -3,6 +3,7 @@
 from typing import Any
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES[503] = _TYPES[500]
 
 
 class Refusal(Exception):

@@ -1,17 +1,19 @@
 """The bodies of OpenAI's responses, whole and in chunks."""
 
+import json
 import math
 import time
 import uuid
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.engine.requests import TokenScore
-from jaxloop.server.choices import Choice, Piece
+from jaxloop.server.choices import Piece
 
 Json = dict[str, Any]
+
+_PART = 2**16  # characters
 
 
 class Response:
@@ -26,9 +28,14 @@ class Response:
         self._head["model"] = model
         self._chat, self._has_scores = chat, has_scores
 
-    def whole(self, pieces: Sequence[Piece], usage: Json) -> Json:
-        choices = [self._choice(piece, is_chunk=False) for piece in pieces]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+    def whole(self, pieces: Iterable[Piece], usage: Json) -> Iterator[str]:
+        """The JSON of the whole response, in small parts that are made as they are sent."""
+        head = json.dumps(self._head | {"object": self.whole_object, "usage": usage})
+        yield f'{head.removesuffix("}")}, "choices": ['
+        for index, piece in enumerate(pieces):
+            text = (", " if index else "") + json.dumps(self._choice(piece, is_chunk=False))
+            yield from (text[start : start + _PART] for start in range(0, len(text), _PART))
+        yield "]}"
 
     def chunk(self, pieces: Sequence[Piece]) -> Json:
         choices = [self._choice(piece, is_chunk=True) for piece in pieces]
@@ -49,33 +56,33 @@ class Response:
 class CompletionResponse(Response):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, chat: Chat, has_scores: bool) -> None:
-        super().__init__(model, chat, has_scores)
-        self._characters: Counter[int] = Counter()  # of each choice's tokens so far
-
     def _text(self, piece: Piece, *, is_chunk: bool) -> Json:
         return {"text": piece.text}
 
     def _logprobs(self, piece: Piece) -> Json:
         """A stop token has its entry too: lm-evaluation-harness drops the last one unseen."""
-        tokens, offsets = [self._chat.token(score.token) for score in piece.scores], []
-        for score, token in zip(piece.scores, tokens, strict=True):
-            offsets.append(self._characters[piece.index])
-            if not self._chat.is_special(score.token):
-                self._characters[piece.index] += len(token)
-        values = [score.log_probability for score in piece.scores]
+        scores = [scored.score for scored in piece.scores]
+        values = [score.log_probability for score in scores]
         return {
-            "tokens": tokens,
+            "tokens": [self._spelling(score.token) for score in scores],
             "token_logprobs": [None if math.isnan(value) else value for value in values],
-            "top_logprobs": list(map(self._by_text, piece.scores)),
-            "text_offset": offsets,
+            "top_logprobs": list(map(self._by_text, scores)),
+            "text_offset": [scored.offset for scored in piece.scores],
         }
+
+    def _spelling(self, id: int) -> str:
+        """A token's text or, as OpenAI writes part of a character, its bytes."""
+        spelt = self._chat.token_bytes(id)
+        try:
+            return spelt.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
     def _by_text(self, score: TokenScore) -> dict[str, float] | None:
         """The likeliest tokens and its own. Of two with one text, the likelier is kept."""
         found: dict[str, float] = {}
         for id, value in [*score.likeliest, score[:2]]:
-            found.setdefault(self._chat.token(id), value)
+            found.setdefault(self._spelling(id), value)
         return None if math.isnan(score.log_probability) else found
 
 
@@ -87,31 +94,29 @@ class ChatResponse(Response):
         self._begun: set[int] = set()  # the choices whose role has been sent
 
     def _text(self, piece: Piece, *, is_chunk: bool) -> Json:
+        said = {"content": piece.text} | (
+            {"reasoning_content": piece.thought} if piece.thought else {}
+        )
         if not is_chunk:
-            return {"message": {"role": "assistant", "content": piece.text, "refusal": None}}
+            return {"message": {"role": "assistant", **said, "refusal": None}}
         role = {} if piece.index in self._begun else {"role": "assistant"}
         self._begun.add(piece.index)
-        return {"delta": role | {"content": piece.text}}
+        return {"delta": role | said}
 
     def _logprobs(self, piece: Piece) -> Json:
         content = [
             self._entry(score.token, score.log_probability)
             | {"top_logprobs": [self._entry(*pair) for pair in score.likeliest]}
-            for score in piece.scores
+            for score, _ in piece.scores
             if not self._chat.is_special(score.token)
         ]
         return {"content": content, "refusal": None}
 
     def _entry(self, id: int, log_probability: float) -> Json:
-        token = self._chat.token(id)
-        is_whole = "\N{REPLACEMENT CHARACTER}" not in token
-        spelling = list(token.encode()) if is_whole else None
-        return {"token": token, "logprob": log_probability, "bytes": spelling}
+        spelt = list(self._chat.token_bytes(id))
+        return {"token": self._chat.token(id), "logprob": log_probability, "bytes": spelt}
 
 
-def usage(choices: Sequence[Choice], n: int) -> Json:
-    """A prompt counts once, however many choices it has."""
-    prompt = sum(len(choice.prompt.ids) for choice in choices[::n])
-    completion = sum(choice.tokens for choice in choices)
+def usage(prompt: int, completion: int) -> Json:
     total = prompt + completion
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}

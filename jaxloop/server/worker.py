@@ -1,4 +1,4 @@
-"""The one thread that runs the engines. Other threads hand it jobs, and take them back."""
+"""The one thread that runs the engine. Other threads hand it jobs, and take them back."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.requests import Output, Request
-from jaxloop.engine.standing import standing_limits
+from jaxloop.engine.standing import rehearse, standing_limits
 from jaxloop.model.decoder import Model
 from jaxloop.schedule import Schedule
 from jaxloop.server.refusals import Refusal
@@ -20,20 +20,21 @@ from jaxloop.server.refusals import Refusal
 logger = logging.getLogger(__name__)
 
 MAX_JOBS = 2048  # waiting or running
+MAX_PROMPT_TOKENS = 2**23  # of those jobs
+_SHORT_PROMPT = 4096  # the tokens of a single choice that those limits never turn away
 
 
 @dataclass(eq=False)
 class Job:
     """One choice of a client's request."""
 
-    model: str  # the text of its schedule
     request: Request
     deliver: Callable[[Output | Refusal], None]  # called on the worker's thread
-    id: int | None = None  # in its engine
+    id: int | None = None  # in the engine
 
 
 class Worker:
-    """It has an engine for each schedule, and those that have work take a step in turn."""
+    """It has one engine, in which all the schedules share the KV cache."""
 
     def __init__(
         self,
@@ -43,84 +44,94 @@ class Worker:
         context: int | None,
         draft: int | None = None,
     ) -> None:
-        self.config = model.config
-        self.schedules = {str(schedule): schedule for schedule in schedules}
+        self.config, self.schedules = model.config, schedules
         limits, self.context = standing_limits(model, schedules, rows, context, draft)
-        pairs = zip(schedules, limits, strict=True)
-        self._new_engine = {str(loop): partial(Engine, model, loop, plan) for loop, plan in pairs}
-        self.engines = {name: new() for name, new in self._new_engine.items()}
-        self._running: dict[str, dict[int, Job]] = {name: {} for name in self.engines}
+        self._new_engine = partial(Engine, model, schedules, limits)
+        self._rehearse = partial(rehearse, model, schedules, limits)
+        self.engine = self._new_engine()
+        self._running: dict[int, Job] = {}
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._jobs, self._lock = 0, Lock()  # those that were submitted and have not ended
+        self._jobs = self._tokens = 0  # of those that were submitted and have not ended
+        self._lock = Lock()
 
     def start(self) -> None:
-        """After one short reply from each engine, so that one that cannot run fails here."""
-        for engine in self.engines.values():
-            engine.add(Request(np.zeros(1, np.int32), budget=2))
-            list(engine.run())
-        Thread(target=self._serve, name="engines", daemon=True).start()
+        """After compiling, and a short reply under each schedule, so that any failure is here."""
+        self._rehearse()
+        for schedule in range(len(self.schedules)):
+            self.engine.add(Request(np.zeros(1, np.int32), budget=2, schedule=schedule))
+        list(self.engine.run())
+        Thread(target=self._serve, name="engine", daemon=True).start()
 
     @property
     def is_idle(self) -> bool:
         return not self._jobs
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        tokens = sum(len(job.request.prompt) for job in jobs)
         with self._lock:
-            if self._jobs + len(jobs) > MAX_JOBS:
-                message = f"The queue holds its limit of {MAX_JOBS:,} choices. Try again later."
+            is_full = self._jobs + len(jobs) > MAX_JOBS or self._tokens + tokens > MAX_PROMPT_TOKENS
+            if is_full and (len(jobs) > 1 or tokens > _SHORT_PROMPT):
+                limits = f"{MAX_JOBS:,} choices and {MAX_PROMPT_TOKENS:,} tokens of their prompts"
+                message = f"The queue holds at most {limits}. Ask for fewer, or try again later."
                 raise Refusal(429, message, code="rate_limit_exceeded")
             self._jobs += len(jobs)
+            self._tokens += tokens
         self._orders.put(partial(self._add, jobs))
 
     def cancel(self, job: Job) -> None:
         """Nothing happens if it has ended."""
         self._orders.put(partial(self._abort, job))
 
+    def pause(self, client: int) -> None:
+        self._orders.put(lambda: self.engine.pause(client))
+
+    def resume(self, client: int) -> None:
+        self._orders.put(lambda: self.engine.resume(client))
+
     def _serve(self) -> None:
         try:
             while True:
                 self._follow_orders()
-                for name in (name for name, jobs in self._running.items() if jobs):
-                    self._step(name)
+                self._step()
         except Exception:
             logger.exception("The server stops, because no request could be answered.")
             os._exit(1)
 
     def _follow_orders(self) -> None:
         """Carry out all that have come, and wait for more while there is nothing to run."""
-        while not self._orders.empty() or not any(self._running.values()):
+        while not self._orders.empty() or not self.engine.has_work:
             order = self._orders.get()
             order()
 
     def _add(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            job.id = self.engines[job.model].add(job.request)
-            self._running[job.model][job.id] = job
+            job.id = self.engine.add(job.request)
+            self._running[job.id] = job
 
     def _abort(self, job: Job) -> None:
-        if job.id is not None and self._running[job.model].get(job.id) is job:
-            self.engines[job.model].abort(job.id)
+        if job.id is not None and self._running.get(job.id) is job:
+            self.engine.abort(job.id)
             self._end(job)
 
-    def _step(self, name: str) -> None:
-        jobs = self._running[name]
+    def _step(self) -> None:
         try:
-            outputs = self.engines[name].step()
+            outputs = self.engine.step()
         except Exception:  # such as a device out of memory, after which its cache is gone
-            logger.exception("The engine of %s failed, and starts again.", name)
-            self.engines[name] = self._new_engine[name]()
-            for job in list(jobs.values()):
+            logger.exception("The engine failed, and starts again.")
+            self.engine = self._new_engine()
+            for job in list(self._running.values()):
                 self._end(job)
                 job.deliver(Refusal(500, "The engine failed. The server's log has the cause."))
             return
         for output in outputs:
-            job = jobs[output.id]
+            job = self._running[output.id]
             if output.result is not None:
                 self._end(job)
             job.deliver(output)
 
     def _end(self, job: Job) -> None:
         assert job.id is not None
-        del self._running[job.model][job.id]
+        del self._running[job.id]
         with self._lock:
             self._jobs -= 1
+            self._tokens -= len(job.request.prompt)

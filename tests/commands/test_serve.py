@@ -3,11 +3,10 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
-from threading import Thread
-from types import SimpleNamespace
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -17,13 +16,16 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 
 import jaxloop
-from jaxloop.server.app import MAX_BODY_BYTES, new_server
-from jaxloop.server.listening import Access, listen
-from jaxloop.server.worker import Worker
+from jaxloop.server.connections import MAX_BODY_BYTES
+from jaxloop.server.listening import Access
+from jaxloop.server.names import Names
+from jaxloop.server.refusals import Refusal
 from tests import reference
-from tests.checkpoints import byte_tokenizer, random_ids, random_prompts
+from tests.checkpoints import TEMPLATE, byte_tokenizer, random_ids, random_prompts
+from tests.commands.servers import post, serving, wait_until
 from tests.processes import started
 from tests.reference import assert_close
+from tests.training.learned import trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's, of completions
 
@@ -31,24 +33,6 @@ LOOP = "block:2:5x2"
 OVERFLOWS = jaxloop.Schedule.parse(None, 8).with_scales([(1e30, 1e30)] * 8)
 HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello there"}]
 GREEDY = {"model": LOOP, "temperature": 0, "max_tokens": 12}
-
-
-@contextmanager
-def serving(model, loops, key=None):
-    worker = Worker(model, [jaxloop.Schedule.parse(loop, model.config) for loop in loops], 4, None)
-    worker.start()
-    with listen("127.0.0.1", 0, key, []) as listener:
-        server = new_server(worker, byte_tokenizer(), listener.access)
-        thread = Thread(target=server.run, args=([listener.socket],))
-        thread.start()
-        client = openai.OpenAI(base_url=listener.url, api_key=key or "unused", max_retries=0)
-        try:
-            yield SimpleNamespace(
-                client=client, worker=worker, port=listener.socket.getsockname()[1]
-            )
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -60,23 +44,6 @@ def server(loaded):
 @pytest.fixture
 def endless(monkeypatch):
     monkeypatch.setattr("jaxloop.checkpoint.tokenizer.Chat.stop_ids", lambda *_: [])
-
-
-def post(server, body, path="/v1/completions", **headers):
-    with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
-        connection.request(
-            "POST", path, body if isinstance(body, bytes) else json.dumps(body), headers
-        )
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
-
-
-def wait_until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.02)
-    pytest.fail("It never happened.")
 
 
 def test_greedy_replies_equal_generates_streamed_or_not(server, model, endless):
@@ -251,7 +218,7 @@ def test_the_limits_of_the_body_and_the_queue(server, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_disconnects_frees_its_row(server, monkeypatch, endless, stream):
-    engine, tokens = server.worker.engines[LOOP], []
+    engine, tokens = server.worker.engine, []
     step = engine.step
 
     def slow_step():
@@ -291,10 +258,13 @@ def test_a_key_an_overflow_and_an_engine_that_fails(model, caplog):
             server.client.completions.create(**body | {"model": str(OVERFLOWS)})
         with pytest.raises(openai.APIError, match="overflowed"):
             list(server.client.completions.create(**body | {"model": str(OVERFLOWS)}, stream=True))
-        server.worker.engines["none"].step = lambda: 1 / 0
+        server.worker.engine.step = lambda: 1 / 0
         with pytest.raises(openai.InternalServerError):
             server.client.completions.create(**body)
         assert server.client.completions.create(**body).choices == expected
+        with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("GET", "/health")
+            assert connection.getresponse().status == 200
     assert "private prompt" not in caplog.text
 
 
@@ -364,3 +334,168 @@ def test_an_echoed_text_is_not_scored_where_only_prompts_loop(model):
         status, reply = post(server, body | {"logprobs": 0})
         assert (status, reply["error"]["param"]) == (400, "echo")
         assert post(server, body)[0] == 200
+
+
+PARTS = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+CONTINUOUS = {
+    "stream": True,
+    "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+}
+GUIDELLM = CONTINUOUS | {"stop": None, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        USAGE
+        | {
+            "prompt": "Hi",
+            "repetition_penalty": 1.0,
+            "max_tokens": 300,
+            "logprobs": None,
+            "ignore_eos": True,
+        },
+        USAGE | {"messages": PARTS, "max_completion_tokens": 300, "ignore_eos": True},
+        GUIDELLM | {"prompt": "Hi", "max_tokens": 300},
+        GUIDELLM | {"messages": PARTS, "max_completion_tokens": 300},
+    ],
+    ids=["vllm bench", "vllm bench, chat", "guidellm", "guidellm, chat"],
+)
+def test_what_benchmarks_send_gets_all_its_tokens(server, body):
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
+        connection.request("POST", path, json.dumps(body | {"model": LOOP, "seed": 0}))
+        *events, done = connection.getresponse().read().decode().removesuffix("\n\n").split("\n\n")
+    *so_far, total = [json.loads(event.removeprefix("data: "))["usage"] for event in events]
+    assert (done, total["completion_tokens"]) == ("data: [DONE]", 300)
+    if "stop" in body:
+        counts = [usage["completion_tokens"] for usage in so_far]
+        assert (counts, counts[-1]) == (sorted(counts), 300)
+
+
+def test_a_last_message_from_the_assistant_is_continued(server, model, endless):
+    system = [{"role": "system", "content": "Be"}, {"role": "developer", "content": "brief."}]
+    turns = [
+        {"role": "user", "content": "Hi", "name": "Me"},
+        {"role": "assistant", "content": "So"},
+    ]
+    neutral = {"top_k": -1, "min_p": 0, "enable_thinking": False}
+    found = server.client.chat.completions.create(
+        messages=system + turns, extra_body=neutral, **GREEDY
+    )
+    prompt = "<|im_start|>system\nBe\n\nbrief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+    ids = byte_tokenizer().encode(f"{prompt}<|im_start|>assistant\nSo")
+    (reply,) = jaxloop.generate(model, [ids], schedule=LOOP, max_new_tokens=12, stop_ids=())
+    assert found.choices[0].message.content == byte_tokenizer().decode(
+        reply, skip_special_tokens=True
+    )
+    refused = post(
+        server, GREEDY | {"messages": turns, "add_generation_prompt": True}, "/v1/chat/completions"
+    )
+    assert refused[0] == 400
+    assert (
+        "ignore_eos"
+        in post(server, GREEDY | {"prompt": "a", "min_tokens": 3})[1]["error"]["message"]
+    )
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_offsets_and_bytes_where_a_token_is_part_of_a_character(server, as_ids):
+    text = "é😀 日本 x"
+    prompt = byte_tokenizer().encode(text) if as_ids else text
+    settings = GREEDY | {"prompt": prompt, "max_tokens": 1, "echo": True, "logprobs": 0}
+    found = server.client.completions.create(**settings).choices[0].logprobs
+    starts = [index for index, character in enumerate(text) for _ in character.encode()]
+    assert found.text_offset == [*starts, len(text)]
+    assert found.tokens[:2] == ["bytes:\\xc3", "bytes:\\xa9"]
+
+
+def test_a_chats_bytes_spell_its_text_and_need_no_token_limit(server, monkeypatch, endless):
+    monkeypatch.setattr("jaxloop.server.app.MAX_SCORES", 21 * 40)
+    settings = {"model": LOOP, "messages": HELLO, "logprobs": True, "top_logprobs": 20, "seed": 1}
+    (choice,) = server.client.chat.completions.create(**settings).choices
+    spelt = b"".join(
+        bytes(entry.bytes)
+        for entry in choice.logprobs.content
+        if entry.token[0] != "<" or len(entry.token) == 1
+    )
+    assert (spelt.decode(errors="replace"), choice.finish_reason) == (
+        choice.message.content,
+        "length",
+    )
+    assert not spelt.isascii()
+
+
+def test_the_names_of_the_models(tmp_path):
+    plain, loop = (jaxloop.Schedule.parse(text, 8) for text in (None, LOOP))
+    (tmp_path / "found").mkdir()
+    loop.with_scales([(1, 0.5)] * 11).save(tmp_path / "found/schedule.json")
+    found = jaxloop.Schedule.parse(tmp_path / "found/schedule.json", 8)
+    names = Names([plain, found], "org/model")
+    assert names.listed == ["none", "found/schedule.json"]
+    assert names.index("found/schedule.json") == names.index(str(found)) == 1
+    with pytest.raises(Refusal, match="does not say which schedule"):
+        names.index("org/model")
+    assert Names([plain], "org/model").index("org/model") == 0
+
+
+@pytest.mark.slow
+def test_a_thought_is_asked_for_and_no_stop_ends_it(model, endless):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
+    ids = tokenizer.apply_chat_template(
+        HELLO, add_generation_prompt=True, enable_thinking=True
+    ).input_ids
+    (reply,) = jaxloop.generate(model, [ids], schedule=LOOP, max_new_tokens=12, stop_ids=())
+    thought = tokenizer.decode(reply, skip_special_tokens=True)
+    with serving(model, [LOOP], rows=1, tokenizer=tokenizer) as server:
+        thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+        ask = server.client.chat.completions.create
+        message = (
+            ask(messages=HELLO, stop=thought[0], extra_body=thinking, **GREEDY).choices[0].message
+        )
+        assert (message.reasoning_content, message.content) == (thought, "")
+        assert "reasoning_content" not in ask(messages=HELLO, **GREEDY).choices[0].message.to_dict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3.5"])
+def test_schedules_share_one_cache_and_never_each_others_pages(loaded, endless, kind):
+    model, (prompt,) = loaded(kind), random_prompts(300)
+    loops = [
+        "none",
+        "layer:1:4x2@on=prompt",
+        trained("lora,inject", model),
+        trained("layers", model),
+    ]
+    with serving(model, loops, rows=2) as server, ThreadPoolExecutor(8) as pool:
+
+        def ask(loop):
+            settings = GREEDY | {"model": str(loop), "prompt": prompt}
+            return server.client.completions.create(**settings).choices[0].text
+
+        texts = list(pool.map(ask, loops * 2))
+    replies = [
+        jaxloop.generate(model, [prompt], schedule=loop, max_new_tokens=12, stop_ids=())[0]
+        for loop in loops
+    ]
+    assert texts == 2 * byte_tokenizer().batch_decode(replies, skip_special_tokens=True)
+    assert len(set(texts)) == 4
+
+
+@pytest.mark.slow
+def test_ordinary_requests_compile_nothing(model, caplog):
+    jax.clear_caches()
+    jax.config.update("jax_log_compiles", True)  # for the worker's thread too
+    try:
+        with serving(model, ["none", f"{LOOP}@step=0.5"]) as server:
+            assert "Finished XLA compilation" in caplog.text
+            caplog.clear()
+            for index, n, temperature in [(0, 1, 0), (1, 3, 1), (1, 2, 0.5)]:
+                settings = {"n": n, "temperature": temperature, "max_tokens": 30}
+                name = str(server.worker.schedules[index])
+                server.client.completions.create(model=name, prompt="ab" * 40 * n, **settings)
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    assert "Finished XLA compilation" not in caplog.text

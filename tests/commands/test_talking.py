@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.generation.replying import Replier
 from jaxloop.generation.text import ReplyText
+from jaxloop.server.reply_parts import ReplyParts
 from jaxloop.utils.terminal import printable
 from tests import reference
 from tests.checkpoints import STOP_IDS, byte_tokenizer
@@ -97,18 +98,32 @@ def test_a_conversation_past_the_context_is_refused(cli, saved, monkeypatch):
 @given(
     st.text("abé語", max_size=12),
     st.lists(st.text("abé語", min_size=1, max_size=3), max_size=3),
-    st.integers(1, 5),
 )
-def test_the_pieces_join_to_the_text_before_the_first_stop(whole, stops, size):
-    text, ids, pieces = ReplyText(BYTES, stops), BYTES.encode(whole), []
-    for start in range(0, len(ids), size):
-        if not text.has_stopped:
-            pieces.append(text.add(ids[start : start + size]))
+def test_the_pieces_join_to_the_text_before_the_first_stop(whole, stops):
+    text, parts, ids, pieces = ReplyText(BYTES), ReplyParts(stops), BYTES.encode(whole), []
+    for id in ids:
+        if not parts.has_stopped:
+            pieces.append(parts.add(text.add([id]))[1])
     starts = (whole[:end] for end in range(len(whole) + 1))
     read = next((start for start in starts if any(stop in start for stop in stops)), whole)
     end = min((read.index(stop) for stop in stops if stop in read), default=len(whole))
-    assert "".join(pieces) + text.finish() == whole[:end]
-    assert text.ids == BYTES.encode(read)
+    rest = "" if parts.has_stopped else parts.add(text.finish(), is_last=True)[1]
+    assert "".join(pieces) + rest == whole[:end]
+    assert len(pieces) == len(BYTES.encode(read))
+
+
+@given(st.text("a.< ", max_size=6), st.text("b.< ", max_size=6), st.booleans(), st.integers(1, 9))
+def test_no_stop_ends_a_thought(thought, answer, is_open, size):
+    parts = ReplyParts(["."], may_think=True, thought_end="</think>" if is_open else None)
+    whole = f"{'' if is_open else ' <think>'}{thought}</think>\n\n{answer}"
+    shown = []
+    for start in range(0, len(whole), size):
+        if not parts.has_stopped:
+            shown.append(parts.add(whole[start : start + size], is_last=start + size >= len(whole)))
+    assert list(map("".join, zip(*shown, strict=True))) == [
+        thought,
+        answer.lstrip().partition(".")[0],
+    ]
 
 
 def test_a_continuation_and_its_tokens_keep_a_sentencepiece_tokenizers_spaces():

@@ -43,6 +43,7 @@ class Simulated:
         self.prefilled, self.chunks, self.batches, self.reads = 0, 0, [], []
 
     def step(self):
+        self.scheduler._share_rows()  # a row that gives way holds no pages
         held = [
             [set(pool.holders) for pool in replica.pools] for replica in self.scheduler.replicas
         ]
@@ -52,7 +53,7 @@ class Simulated:
 
     def prefill(self, work, held):
         chunk, page = work.chunk, self.limits.page
-        assert work.pieces
+        assert len({piece.sequence.schedule for piece in work.pieces}) == 1
         self.prefilled, self.chunks = self.prefilled + np.count_nonzero(chunk.ends), self.chunks + 1
         keys = np.stack([chunk.position_ids, chunk.ids, chunk.is_long], axis=-1).tolist()
         for replica, pools in enumerate(self.pools):
@@ -100,6 +101,7 @@ class Simulated:
 
     def decode(self, work):
         found = []
+        assert len({row.schedule for rows in work.rows for row in rows}) == 1
         assert max(map(len, work.rows)) <= self.limits.rows
         assert all(sum(len(work.fed(row)) for row in rows) <= work.size for rows in work.rows)
         assert work.size <= (self.limits.most_rows if work.drafts else self.limits.rows)
@@ -195,18 +197,28 @@ SIZES = st.fixed_dictionaries(
     random=st.randoms(use_true_random=True),
     model=st.sampled_from([following, repeating]),
     draft=st.sampled_from([0, 1, 3, 15]),
+    is_served=st.booleans(),
 )
 def test_requests_that_come_and_go_each_end_once_with_their_own_reply_and_leak_no_page(
-    prompts, sizes, stop_rate, long_after, random, model, draft
+    prompts, sizes, stop_rate, long_after, random, model, draft, is_served
 ):
     requests = [Request(prompt, random.choice([1, 2, 9, 40, 170]), {STOP}) for prompt in prompts]
+    if is_served:
+        requests = [
+            request._replace(schedule=random.randrange(2), client=random.randrange(3))
+            for request in requests
+        ]
     longest = max(len(request.prompt) + request.budget - 1 for request in requests)
     if not sizes["state_slots"]:
         sizes = sizes | {"draft": min(draft, sizes["page"] - 1), "free_rows": 16}
     limits = limits_of(longest, layer_in_tokens=9999, **sizes)
     device = Simulated(limits, stop_rate, long_after, model)
     scheduler, added, aborted, ended, streamed = device.scheduler, 0, set(), {}, {}
-    while added < len(requests) or scheduler.has_work:
+    is_paused = False
+    while added < len(requests) or scheduler.has_work or is_paused:
+        if is_served and random.random() < 0.1:
+            (scheduler.resume if is_paused else scheduler.pause)(0)
+            is_paused = not is_paused
         while added < len(requests) and random.random() < 0.6:
             assert scheduler.add(requests[added]) == added
             added += 1
