@@ -25,6 +25,7 @@ from jaxloop.engine.waiting import Waiting
 _UNTIL_STEPS = 8  # the most decoding steps between two visits to the host, if there is an `until`
 # A chunk keeps recurrent states at the pages where so many of the waiting requests branch off.
 _FORESEEN = 1024
+_MOST_PREFILLS = 4  # in a row, while clients' replies wait
 
 
 class Decode(NamedTuple):
@@ -71,6 +72,7 @@ class Scheduler:
         self._drafter = Drafter(limits)
         self.replicas = [Replica(limits) for _ in range(limits.replicas)]
         self._waiting = Waiting()
+        self._prefills_in_a_row = 0
         self._decoded_last = 0  # the schedule of the latest decoding
         self._last_added = np.empty(0, TOKEN)  # the tokens of the latest request
         first_pages = max(1, limits.first_pages)
@@ -124,7 +126,9 @@ class Scheduler:
     def plan(self) -> Prefill | Decode:
         """Plan the next step. The caller runs it, and passes every new token to `extend`."""
         is_owed = self._share_rows()
-        return self._plan_prefill() if is_owed or self._prefill_is_due() else self._plan_decode()
+        prefills = not self._decoding_is_owed() and (is_owed or self._prefill_is_due())
+        self._prefills_in_a_row = self._prefills_in_a_row + 1 if prefills else 0
+        return self._plan_prefill() if prefills else self._plan_decode()
 
     def extend(
         self, replica: int, sequence: Sequence, tokens: list[int], extra_passes: list[int]
@@ -167,6 +171,17 @@ class Scheduler:
             if most == 1:
                 return False
             self._preempt(*next(pair for pair in reversed(rows) if counts[pair[1].client] == most))
+
+    def _decoding_is_owed(self) -> bool:
+        """Whether clients' replies have waited long for prompts, and can go on beside those."""
+        if not self._waiting.has_clients or self._prefills_in_a_row < _MOST_PREFILLS:
+            return False
+        for replica in self.replicas:
+            if (own := replica.reading) and (
+                replica.pages_to_admit(own, own.prefilled) > replica.unclaimed_pages()
+            ).any():
+                return False
+        return any(replica.decoding for replica in self.replicas)
 
     def _has_room(self, replica: Replica, sequence: Sequence) -> bool:
         if not replica.decoding:
@@ -256,7 +271,8 @@ class Scheduler:
 
         reading = [replica.reading for replica in self.replicas if replica.reading]
         schedule = (reading or self._waiting.queue)[0].schedule
-        while waiting := self._waiting.next_of(schedule):
+        is_its_turn = all(first.schedule == schedule for first in islice(self._waiting.queue, 1))
+        while is_its_turn and (waiting := self._waiting.next_of(schedule)):
             sequence = self._with_keys(waiting)
             offers = []
             for index, chunk_row in enumerate(replica_chunks):
@@ -266,7 +282,7 @@ class Scheduler:
             if not offers:
                 break
             best = min(offers)
-            self._waiting.queue.remove(sequence)
+            self._waiting.admit(sequence)
             self.replicas[best.replica].hold_prefix(sequence, best.start)
             add_piece(best.replica, sequence, best.stop, best.needs)
         return replica_chunks

@@ -27,10 +27,9 @@ _STEPS_A_PIECE = 8  # the most tokens of a row that are decoded before any is sh
 _LEAST_CONTEXT = 256
 _REHEARSED_TOKENS = 16  # enough for a reply to be drafted
 _ORDINARY: list[dict[str, Any]] = [  # each of these ways to choose a token has its own programs
-    {},
-    {"sampler": Sampler(1.0)},
-    {"sampler": Sampler(1.0, top_p=0.9)},
-    {"scores_reply": True, "scores_prompt": True},
+    {"sampler": sampler, "scores_reply": is_scored, "scores_prompt": is_scored}
+    for sampler in (Sampler(), Sampler(1.0), Sampler(1.0, top_p=0.9))
+    for is_scored in (False, True)
 ]
 
 

@@ -48,7 +48,7 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             limit_concurrency=MAX_CONNECTIONS,
-            timeout_graceful_shutdown=1,
+            timeout_graceful_shutdown=2,
         )
         super().__init__(config)
 

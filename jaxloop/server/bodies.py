@@ -18,7 +18,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 _PASSED_OVER = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation"),
-    *("name", "reasoning_content", "request_id"),  # the first two are of a message
+    *("name", "request_id"),  # the first is of a message
 }
 # Fields that are not supported -> the values with which they ask for nothing.
 _NEUTRAL: dict[str, Sequence[Any]] = {
@@ -134,7 +134,8 @@ class Body(_Fields):
 
 class CompletionBody(Body):
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
-    max_tokens: Annotated[int, Field(ge=0)] = _COMPLETION_TOKENS
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None  # some clients send both
     echo: bool = False
     logprobs: Likeliest | None = None
 
@@ -146,7 +147,8 @@ class CompletionBody(Body):
 
     @property
     def budget(self) -> int:
-        return self.max_tokens
+        given = (n for n in (self.max_tokens, self.max_completion_tokens) if n is not None)
+        return min(given, default=_COMPLETION_TOKENS)
 
     @property
     def likeliest(self) -> int | None:
@@ -161,6 +163,7 @@ class _TextPart(_Fields):
 class _Message(_Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[_TextPart]
+    reasoning_content: str = ""  # an earlier turn's thought, which chat templates leave out
     type: Literal["text"] = "text"  # lm-evaluation-harness adds this
 
 
@@ -203,6 +206,8 @@ class ChatBody(Body, _Thinking):
                 "A last message is continued if it is the assistant's, and otherwise answered."
             )
             raise Refusal(400, problem, "continue_final_message")
+        if continues and self.messages[-1].reasoning_content:
+            raise Refusal(400, "To continue a thought, put it in the content.", "reasoning_content")
         start = turns.pop()["content"] if continues else ""
         return checked_conversation("messages", turns), start
 

@@ -29,7 +29,8 @@ class Piece(NamedTuple):
     @property
     def size(self) -> int:
         """About the memory that it holds, in log-probabilities."""
-        return 3 + sum(3 + len(scored.score.likeliest) for scored in self.scores)
+        of_text = 3 + (len(self.thought) + len(self.text)) // 32
+        return of_text + sum(3 + len(scored.score.likeliest) for scored in self.scores)
 
 
 class Choice:

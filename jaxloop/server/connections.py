@@ -13,6 +13,7 @@ from jaxloop.server.refusals import Refusal
 MAX_CONNECTIONS = 1024
 MAX_BODY_BYTES = 16 * 2**20
 PATIENCE = 30.0  # the seconds that a client has to send a request, or to read some of a response
+_LAST_WORDS = 0.5  # the seconds that a client has to read that the server is shutting down
 _SMALL_BODY_BYTES = 2**18
 _LARGE_BODIES = 4  # that are read at once
 
@@ -32,6 +33,10 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._next_check.cancel()
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.loop.call_later(_LAST_WORDS, self.transport.abort)
 
     def _check(self, before: Any) -> None:
         unsent = self.transport.get_write_buffer_size()

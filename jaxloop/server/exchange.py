@@ -20,7 +20,7 @@ from jaxloop.server.responses import Json, Response, usage
 from jaxloop.server.worker import Job, Worker
 
 MAX_UNREAD = 20_000  # the `size` of a stream's unsent pieces, at which its choices are paused
-MAX_HELD = 2_000_000  # that of all clients' pieces, past which the one with most is dropped
+MAX_HELD = 1_000_000  # that of all other clients, past which the one with most is dropped
 
 _clients = count()
 
@@ -79,8 +79,7 @@ class Exchange:
         """Free its rows and pieces. If the client is still waiting, it is told why."""
         if self in self._others:
             self._others.remove(self)
-            for job in self._jobs:
-                self._worker.cancel(job)
+            self._worker.release(self._jobs)
             self._worker.resume(self._client)
             self._kept = []
             while not self._events.empty():
@@ -150,10 +149,11 @@ class Exchange:
         if self._body.stream and self.held > MAX_UNREAD and not self._is_paused:
             self._is_paused = True
             self._worker.pause(self._client)
-        if self.held > MAX_UNREAD and sum(other.held for other in self._others) > MAX_HELD:
-            message = "The server holds too many unsent replies. Stream, or ask for less at once."
-            largest = max(self._others, key=lambda other: other.held)
-            largest.close(Refusal(429, message, code="rate_limit_exceeded"))
+        if self.held > MAX_UNREAD:
+            *others, largest = sorted(self._others, key=lambda exchange: exchange.held)
+            if sum(exchange.held for exchange in others) > MAX_HELD:
+                message = "The server holds too many unsent replies. Stream, or ask for less."
+                largest.close(Refusal(429, message, code="rate_limit_exceeded"))
 
 
 def _event(content: Json) -> str:

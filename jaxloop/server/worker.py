@@ -20,7 +20,7 @@ from jaxloop.server.refusals import Refusal
 logger = logging.getLogger(__name__)
 
 MAX_JOBS = 2048  # waiting or running
-MAX_PROMPT_TOKENS = 2**23  # of those jobs
+MAX_PROMPT_TOKENS = 2**23  # of the requests that are open
 _SHORT_PROMPT = 4096  # the tokens of a single choice that those limits never turn away
 
 
@@ -51,7 +51,7 @@ class Worker:
         self.engine = self._new_engine()
         self._running: dict[int, Job] = {}
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._jobs = self._tokens = 0  # of those that were submitted and have not ended
+        self._jobs = self._tokens = 0  # that count towards the limits
         self._lock = Lock()
 
     def start(self) -> None:
@@ -81,6 +81,13 @@ class Worker:
     def cancel(self, job: Job) -> None:
         """Nothing happens if it has ended."""
         self._orders.put(partial(self._abort, job))
+
+    def release(self, jobs: Sequence[Job]) -> None:
+        """Cancel a request's jobs, whose prompts count until now, since it has kept them."""
+        for job in jobs:
+            self.cancel(job)
+        with self._lock:
+            self._tokens -= sum(len(job.request.prompt) for job in jobs)
 
     def pause(self, client: int) -> None:
         self._orders.put(lambda: self.engine.pause(client))
@@ -134,4 +141,3 @@ class Worker:
         del self._running[job.id]
         with self._lock:
             self._jobs -= 1
-            self._tokens -= len(job.request.prompt)

@@ -105,8 +105,11 @@ def test_clients_that_stall_are_dropped_and_large_bodies_take_turns(server, send
     wait_until(lambda: server.worker.is_idle)
 
 
-def test_past_the_limit_of_unsent_replies_the_largest_is_refused(server, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_HELD", 30_000)
+def test_past_the_limit_of_unsent_replies_the_largest_is_refused(server, send, monkeypatch):
+    monkeypatch.setattr(exchange, "MAX_HELD", 10_000)
+    assert post(server, SCORED | {"stream": False, "max_tokens": 1000})[0] == 200  # it is alone
+    send(SCORED)
+    wait_until(lambda: any(x.held > exchange.MAX_UNREAD for x in server.server.routes.exchanges))
     status, answer = post(server, SCORED | {"stream": False})
     assert (status, "unsent replies" in answer["error"]["message"]) == (429, True)
 
@@ -136,6 +139,11 @@ def test_a_failure_is_logged_and_a_signal_ends_each_stream_with_an_error(saved):
                 "POST", "/v1/completions", json.dumps(body | {"stream": True, "n": 99})
             )
             response = connection.getresponse()
+            half_sent = socket.create_connection(("127.0.0.1", port))
+            half_sent.send(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n")
+            half_sent.send(b"Content-Length: 9\r\n\r\n{")
             process.terminate()
             assert "shutting down" in response.read().decode().split("\n\n")[-3]
-        assert "MemoryError: the cause" in process.communicate(timeout=120)[1]
+        with half_sent:
+            _, log = process.communicate(timeout=120)
+        assert ("MemoryError: the cause" in log, log.count("Traceback")) == (True, 1)

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -314,3 +315,17 @@ def test_prompts_keep_their_order_unless_they_share_many_tokens():
 def test_the_scheduler_imports_no_jax():
     code = "import sys, jaxloop.engine.scheduler; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("schedule", [0, 1])
+@pytest.mark.parametrize("budget", [1, 50])
+def test_a_short_request_is_served_beside_a_client_with_many_long_ones(schedule, budget):
+    random, device = np.random.default_rng(0), Simulated(limits_of(200, rows=6, steps=4))
+    for length in random.integers(20, 60, 99):
+        device.scheduler.add(Request(random.integers(1, 9, length, np.int32), budget, client=0))
+    for _ in range(20):
+        device.step()
+    id = device.scheduler.add(Request(np.int32([1, 2]), 9, schedule=schedule, client=1))
+    own = [[output for output in device.step() if output.id == id] for _ in range(16)]
+    assert any(own[:3])
+    assert sum(len(output.tokens) for outputs in own for output in outputs) == 9
