@@ -1,6 +1,6 @@
 """`jaxloop tune`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -174,9 +174,7 @@ def _trial(
         return dialogues.dialogue_trial(chosen, checkpoint.find(), **options)
 
     def rows_of(file: Any) -> Any:
-        if form != dialogues.MESSAGES:
-            return file
-        return [dialogue.as_row for dialogue in dialogues.read_dialogues(file)]
+        return [dialogue.as_row for dialogue in dialogues.read_dialogues(file)] if form else file
 
     task = make_task(rows_of(chosen), options)
     asked = given(split_options, text_options)
@@ -184,13 +182,16 @@ def _trial(
         if not isinstance(task, Data):
             raise InputError("--test-data goes with --data or --text.")
         task = task.with_test_data(rows_of(test_data))
-    if form and "train_on" not in asked and any(map(task.solution_of, task.items(None))):
-        asked = {"train_on": trial.SOLUTION, "prompt": PLACEHOLDER} | asked
-    if form != dialogues.MESSAGES:
-        return trial.Trial.prepare(task, checkpoint.find(), seed=item_options.seed, **asked)
-    asked.setdefault("prompt", PLACEHOLDER)
+    if form:  # its prompts are whole, and so are its replies
+        asked.setdefault("prompt", PLACEHOLDER)
+        if any(map(task.solution_of, task.items(None))):
+            asked.setdefault("train_on", trial.SOLUTION)
     prepared = trial.Trial.prepare(task, checkpoint.find(), seed=item_options.seed, **asked)
-    return dialogues.with_earlier_replies(prepared, chosen, split_options.stop or ())
+    if form:
+        prepared = replace(prepared, options=prepared.options | {"data": str(chosen)})
+    if form == dialogues.MESSAGES:
+        prepared = dialogues.with_earlier_replies(prepared, split_options.stop or ())
+    return prepared
 
 
 def _refuse_unused(options: dict[str, Any], make: Any, subject: str) -> None:

@@ -16,18 +16,22 @@ from eval.models import AnyModel, ModelSource
 from eval.search.evidence import Id
 from eval.search.plain_text import MOST_HELD_OUT, ungraded
 from eval.search.trial import Trial, require_share, split
-from eval.tasks import identity, normalised
+from eval.tasks import identity
 from eval.tasks.asking import Pair
+from eval.tasks.templates import PLACEHOLDER
 from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, USER, Message, turn
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, require_integer
-from jaxloop.training.examples import checked_dialogue, cut_to, reply_pairs
+from jaxloop.training.examples import checked_dialogue, cut_to, replies_in, reply_pairs
 from jaxloop.utils.files import local_path
 
 logger = logging.getLogger(__name__)
 
 File = str | os.PathLike[str]
 MESSAGES, COMPLETION = "messages", "completion"
+_TURNS_COLUMNS = MESSAGES, "conversations", "conversation"
+_TEST = "test-"  # opens the id of each row of a test file
+_SPEAKERS = {"human": USER, "gpt": ASSISTANT}
 
 
 class Dialogue(NamedTuple):
@@ -40,16 +44,49 @@ class Dialogue(NamedTuple):
         return {"prompt": self.turns[:-1], "answer": self.turns[-1]["content"]}
 
 
+class _Reply(NamedTuple):
+    pair: Pair
+    asked: str  # a hash of what it answers, whatever the system prompt
+    identity: str  # by which a later run knows that question
+
+
+def _replies(chat: Chat, turns: Sequence[Message], end: Sequence[int]) -> list[_Reply]:
+    replies = []
+    for pair, index in zip(reply_pairs(chat, turns, end), replies_in(turns), strict=True):
+        *earlier, question = turns[:index]
+        whole = Question(earlier, {}, question["content"], {}).whole_text
+        replies.append(_Reply(pair, _asked(turns[:index]), identity(whole, (), "")))
+    return replies
+
+
+def _asked(turns: Sequence[Message]) -> str:
+    texts = (message["content"] for message in turns if message["role"] != SYSTEM)
+    return identity("\n".join(texts), (), "")
+
+
+def _as_turn(fields: Any) -> dict[str, Any]:
+    """A turn in OpenAI's form, or in ShareGPT's."""
+    if has(fields, "role"):
+        return {key: find(fields, key) for key in ("role", "content")}
+    speaker = str(find(fields, "from"))
+    return {"role": _SPEAKERS.get(speaker, speaker), "content": find(fields, "value")}
+
+
+def _turns_column(fields: Fields) -> str:
+    return next((name for name in _TURNS_COLUMNS if has(fields, name)), MESSAGES)
+
+
 def _form(fields: Fields) -> str | None:
     if has(fields, "prompt") and has(fields, COMPLETION):
         return COMPLETION
-    roles = find(unpacked(find(fields, MESSAGES)), "role")
-    return MESSAGES if isinstance(roles, list) and roles[-1:] == [ASSISTANT] else None
+    turns = unpacked(find(fields, _turns_column(fields)))
+    roles = [_as_turn(last)["role"] for last in turns[-1:]] if isinstance(turns, list) else []
+    return MESSAGES if roles == [ASSISTANT] else None
 
 
 def _rows(file: File) -> Iterator[FileRow]:
     def is_header(fields: Fields) -> bool:
-        return has(fields, MESSAGES) or _form(fields) is not None
+        return has(fields, _turns_column(fields)) or _form(fields) is not None
 
     wanted = "the column 'messages', or 'prompt' and 'completion'"
     return read_rows(local_path(file), Header([is_header], wanted))
@@ -66,15 +103,15 @@ def read_dialogues(file: File) -> Iterator[Dialogue]:
     def turns(row: FileRow, column: str, role: str) -> list[Any]:
         cell = required(row, column)
         listed = unpacked(cell) if row.in_table else cell
-        if not isinstance(listed, list) or not any(has(message, "role") for message in listed):
+        if not isinstance(listed, list) or not all(isinstance(one, tuple) for one in listed):
             return [turn(role, as_text(row, column, cell))]
-        return [{key: find(message, key) for key in ("role", "content")} for message in listed]
+        return list(map(_as_turn, listed))
 
     for row in _rows(file):
         if has(row.fields, COMPLETION):
             given = turns(row, "prompt", USER) + turns(row, COMPLETION, ASSISTANT)
         else:
-            given = turns(row, MESSAGES, USER)
+            given = turns(row, _turns_column(row.fields), USER)
         subject = f"{row.place}: the conversation"
         yield Dialogue(checked_dialogue(subject, given), not has(row.fields, COMPLETION))
 
@@ -97,7 +134,7 @@ def dialogue_trial(
     Args:
         file: Rows with `messages` that end in the assistant's turn, or `prompt` and `completion`.
         model: A hub id, a folder or a `jaxloop.Model`.
-        heldout: The share to hold out, up to 500. Rows that open alike stay on one side.
+        heldout: The share to hold out, up to 500. No reply to a held-out prompt is trained on.
         seed: The seed of the split, and of the order of the rows that are trained on.
         test_data: A file to hold out, in place of a share.
         context: The most tokens of a conversation; by default the model's. The rest is cut.
@@ -113,53 +150,68 @@ def dialogue_trial(
     )
     chat = Chat(source.tokenizer, raw=raw)
     end = _end_of_reply(chat, source, stop)
-    pairs: dict[Id, list[Pair]] = {}
-    identities: dict[Id, str] = {}
-    by_opening: defaultdict[str, list[Id]] = defaultdict(list)
-    cut = 0
-    for prefix, its_file in (("", file), ("test-", test_data)):
+    rows: dict[Id, list[_Reply]] = {}
+    by_question: defaultdict[str, list[Id]] = defaultdict(list)
+    too_long = 0
+    for prefix, its_file in (("", file), (_TEST, test_data)):
         dialogues = () if its_file is None else islice(read_dialogues(its_file), samples)
         for index, (turns, trains_all) in enumerate(dialogues):
             opening = [turn(SYSTEM, system)] if system and turns[0]["role"] != SYSTEM else []
-            whole = reply_pairs(chat, [*opening, *turns], end)[0 if trains_all else -1 :]
-            fitting = [cut_to(pair, limit) for pair in whole if len(pair[0]) <= limit]
-            cut += fitting != whole
+            whole = _replies(chat, [*opening, *turns], end)[0 if trains_all else -1 :]
+            cut = (reply._replace(pair=cut_to(reply.pair, limit)) for reply in whole)
+            fitting = [reply for reply in cut if len(reply.pair[0]) <= limit]
+            too_long += fitting != whole
             if fitting:
-                id = f"{prefix}{index}"
-                *earlier, question, _ = turns
-                pairs[id] = fitting
-                asked = Question(earlier, {}, question["content"], {}).whole_text
-                identities[id] = identity(asked, (), "")
-                by_opening[normalised(chat.decode(fitting[0][0]))].append(id)
-    if cut:
-        logger.warning("%d rows have more than %d tokens, and are cut there.", cut, limit)
-    tests = {id for id in pairs if str(id).startswith("test-")}
-    if not pairs or (test_data is not None and not tests):
+                rows[f"{prefix}{index}"] = fitting
+                by_question[fitting[-1].asked].append(f"{prefix}{index}")
+    if too_long:
+        logger.warning("%d rows pass %d tokens, and what follows is left out.", too_long, limit)
+    tests = {id for id in rows if str(id).startswith(_TEST)}
+    if not rows or (test_data is not None and not tests):
         raise InputError(f"No row has a prompt of at most {limit:,} tokens.")
-    share = min(heldout, MOST_HELD_OUT / len(by_opening))
-    search, kept = split(list(by_opening.values()), share, seed, tests)
+    share = min(heldout, MOST_HELD_OUT / len(rows))
+    search, kept = split(list(by_question.values()), share, seed, tests)
 
-    texts = {id: pairs[id][-1] for id in search}
+    held_out = {reply.asked for group in kept for id in group for reply in rows[id]}
+    trained = _without(held_out, {id: rows[id] for id in search})
+    if not trained:
+        raise InputError("Every reply answers a held-out prompt, so none is left to train on.")
+    texts = {id: replies[-1].pair for id, replies in trained.items()}
     groups: list[list[Id]] = []
     for group in kept:  # every held-out reply is scored
-        replies = {f"{id}/{n}": pair for id in group for n, pair in enumerate(pairs[id])}
-        texts.update(replies.items())
-        groups.append(list(replies))
-    earlier_replies = {id: pairs[id][:-1] for id in search if len(pairs[id]) > 1}
-    experiment = ungraded(file, source)
-    return Trial(experiment, texts, search, groups, seed, {}, {}, earlier_replies, identities)
+        pairs = {f"{id}/{n}": reply.pair for id in group for n, reply in enumerate(rows[id])}
+        texts.update(pairs.items())
+        groups.append(list(pairs))
+    earlier = {id: [reply.pair for reply in own[:-1]] for id, own in trained.items() if own[1:]}
+    trial = Trial(ungraded(file, source), texts, list(trained), groups, seed, {})
+    return replace(trial, earlier=earlier, identities=_identities(trained))
 
 
-def with_earlier_replies(trial: Trial, file: File, stop: Sequence[str]) -> Trial:
+def with_earlier_replies(trial: Trial, stop: Sequence[str]) -> Trial:
     """A trial of conversations' last replies, in which the earlier ones are trained too."""
-    experiment = trial.experiment
+    experiment, task = trial.experiment, trial.experiment.task
     end = _end_of_reply(experiment.chat, experiment.source, stop)
-    earlier = {
-        item.id: reply_pairs(experiment.chat, experiment.task.earlier_turns(item), end)
-        for item in trial.items(trial.search)
+    held_out = {
+        _asked([*task.earlier_turns(item), turn(USER, task.message(PLACEHOLDER, item, {}))])
+        for item in experiment.items(None)
     }
-    options = trial.options | {"data": str(local_path(file))}
-    return replace(trial, earlier=earlier, options=options)
+    items = trial.items(trial.search)
+    replies = {item.id: _replies(experiment.chat, task.earlier_turns(item), end) for item in items}
+    trained = _without(held_out, replies)
+    earlier = {id: [reply.pair for reply in own] for id, own in trained.items()}
+    return replace(trial, earlier=earlier, identities=_identities(trained))
+
+
+def _without(held_out: set[str], rows: dict[Id, list[_Reply]]) -> dict[Id, list[_Reply]]:
+    """The rows without their replies to `held_out` prompts, if they have others."""
+    kept = {id: [reply for reply in own if reply.asked not in held_out] for id, own in rows.items()}
+    if lost := sum(map(len, rows.values())) - sum(map(len, kept.values())):
+        logger.warning("%d replies answer held-out prompts, and are not trained on.", lost)
+    return {id: replies for id, replies in kept.items() if replies}
+
+
+def _identities(rows: dict[Id, list[_Reply]]) -> dict[Id, list[str]]:
+    return {id: [reply.identity for reply in replies] for id, replies in rows.items()}
 
 
 def _end_of_reply(chat: Chat, source: ModelSource, stops: Sequence[str]) -> list[int]:

@@ -1,6 +1,7 @@
 """The two sides of a tuning, the loop and its control, and what each is trained on."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,6 @@ from eval.store.folder import SCHEDULE_FILES
 from eval.tasks import Item
 from eval.tasks.asking import Pair
 from eval.tasks.generated import Dice, Generated
-from jaxloop.errors import InputError
 from jaxloop.schedule import LORA, MAP, RANK, SCALES, Schedule
 from jaxloop.schedule.learned import LAYERS
 from jaxloop.training.curriculum import Lesson, Update, as_text, turns_of, updates_of
@@ -162,10 +162,10 @@ class Sides:
                 layers = {MAP: (repeated[0], max(repeated[len(repeated) // 2], repeated[0] + 1))}
             elif layers and not self._is_released:
                 widened = control_layers(loop, layers)
-                layers = {LAYERS if LAYERS in layers else LORA: widened}
-            learning = Learning(
-                tuple(kind for kind in (SCALES, *layers) if kind in (*layers, *learning.kinds))
-            )
+                # Whole layers learn slowly, so alone they would be weak beside any low-rank kind.
+                kinds = {kind if kind == LAYERS else LORA for kind in layers}
+                layers = dict.fromkeys(sorted(kinds), widened)
+            learning = Learning((*{SCALES}.intersection(learning.kinds), *layers))
         source, rank = trial.experiment.source, self.learning.rank or RANK
         starts = starting_weights(
             run.runner.model, layers, loop, rank, (trial.seed, seed), source.fused
@@ -211,14 +211,22 @@ class Sides:
             return []
         wanted = self.recipe.updates * self.recipe.items // 20
         wanted = min(max(wanted, _VALIDATION_ITEMS[0]), _VALIDATION_ITEMS[-1])
-        is_fresh = isinstance(trial.experiment.task, Generated) and self.learning.has_weights
-        spare = len(trial.search) if is_fresh else len(trial.search) // 10
-        return trial.search[len(trial.search) - min(wanted, spare) :]
+        if isinstance(trial.experiment.task, Generated) and self.learning.has_weights:
+            return trial.search[-wanted:]
+        by_prompt: defaultdict[int, list[Id]] = defaultdict(list)  # so that no copy is trained on
+        for id in reversed(trial.search):
+            prompt, end = trial.texts[id]
+            by_prompt[hash((*prompt, *(end if len(prompt) == 1 else ())))].append(id)
+        chosen: list[Id] = []
+        for copies in by_prompt.values():
+            if len(chosen) + len(copies) <= min(wanted, len(trial.search) // 10):
+                chosen += copies
+        return chosen
 
     @cached_property
     def _training_ids(self) -> list[Id]:
-        search = self.scorer.trial.search
-        return search[: len(search) - len(self._validation_ids)]
+        validated = set(self._validation_ids)
+        return [id for id in self.scorer.trial.search if id not in validated]
 
     @cached_property
     def _ended(self) -> dict[Id, Pair]:
@@ -248,9 +256,8 @@ class Sides:
     def _lesson(self, items: list[list[Pair]]) -> Lesson:
         trial, model = self.scorer.trial, self.scorer.run.runner.model
         context = trial.options.get("context") or model.config.context_length
-        if (longest := max(len(prompt) for pairs in items for prompt, _ in pairs)) > context:
-            raise InputError(f"A prompt has {longest:,} tokens, which is more than --context.")
         return [
             [as_text(model, self.loops[-1], *cut_to(pair, context)) for pair in pairs]
             for pairs in items
+            if all(len(prompt) <= context for prompt, _ in pairs)
         ]

@@ -43,7 +43,8 @@ class Trial:
     spaced: dict[Id, Pair] = field(default_factory=dict)  # `texts` with a space before the answer
     # The pairs that are trained with an item: the earlier replies of its conversation.
     earlier: dict[Id, list[Pair]] = field(default_factory=dict)
-    identities: dict[Id, str] = field(default_factory=dict)  # of texts that are no task's items
+    # The hashes of what is trained with an item, beside those that its task gives.
+    identities: dict[Id, list[str]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # any more that a run must store
 
     @classmethod
@@ -110,6 +111,8 @@ class Trial:
                 spaced[item.id] = with_space
         tests = {item.id for item in items if task.is_for_testing(item)}
         search, kept = split(_groups(task, items), heldout, seed, tests)
+        if context is not None:
+            search = _within(context, search, texts)
         unseen = replace(whole, among=frozenset(id for group in kept for id in group))
         experiment = unseen.of([whole.cells[0].method])
         return cls(experiment, texts, search, kept, seed, wrong, spaced, options=stored)
@@ -129,11 +132,10 @@ class Trial:
     def plain(self) -> Schedule:
         return Schedule.parse(None, self.experiment.config)
 
-    def hashes(self, ids: Iterable[Id]) -> frozenset[str]:
+    def hashes(self, ids: Collection[Id]) -> frozenset[str]:
         """The hashes of these items, by which any later run can recognise them."""
-        if self.identities:
-            return frozenset(self.identities[id] for id in ids)
-        return self.experiment.task.identities(self.items(ids))
+        more = (hash for id in ids for hash in self.identities.get(id, ()))
+        return self.experiment.task.identities(self.items(ids)).union(more)
 
     def ended(self) -> dict[Id, Pair]:
         """The search items' `texts`, with each reply's end as weights are trained on it."""
@@ -216,6 +218,16 @@ def split(
             "Only %d prompts are held out, which is too few to confirm a gain.", len(kept)
         )
     return Dice(f"order/{seed}").shuffled(id for group in rest for id in group), kept
+
+
+def _within(context: int, ids: list[Id], texts: Mapping[Id, Pair]) -> list[Id]:
+    """The items whose prompts leave some of the context for an answer."""
+    kept = [id for id in ids if len(texts[id][0]) <= context]
+    if not kept:
+        raise InputError(f"No item has a prompt within --context {context}.")
+    if lost := len(ids) - len(kept):
+        logger.warning("%d items have prompts past --context, and are not trained on.", lost)
+    return kept
 
 
 def _for_solutions(task: Task, source: ModelSource, options: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxloop.training.recipe import LEARNING_RATES, MUON, Recipe
@@ -26,6 +27,18 @@ def optimizer_of(recipe: Recipe, factor: float = 1) -> optax.GradientTransformat
         core = optax.adamw(rate, weight_decay=0)
     clip = optax.clip_by_global_norm(_MAX_GRADIENT_NORM)
     return optax.chain(clip, core, optax.stateless(_at_usual_rates))
+
+
+def first_steps(optimizer: optax.GradientTransformation, learned: Any) -> str:
+    """The sizes of an optimiser's first steps on a tiny problem, which tell it from another."""
+    tiny = jax.tree.map(lambda array: np.ones((2,) * array.ndim, np.float32), learned)
+
+    def step(state: Any, gradient: jax.Array) -> tuple[Any, jax.Array]:
+        changes, state = optimizer.update(jax.tree.map(lambda x: gradient * x, tiny), state, tiny)
+        return state, optax.tree.norm(changes)
+
+    _, sizes = jax.lax.scan(step, optimizer.init(tiny), jax.numpy.array([1, -0.1, 3]))
+    return " ".join(f"{size:.4g}" for size in sizes.tolist())
 
 
 def _matrices(learned: Any) -> Any:

@@ -30,7 +30,7 @@ from jaxloop.schedule.learned import WEIGHT_FILES
 from jaxloop.training.curriculum import Lesson, as_text, in_epochs, turns_of, updates_of
 from jaxloop.training.examples import Pair, checked_dialogue, is_conversation, reply_pairs
 from jaxloop.training.folder import CHECKPOINT, Metrics
-from jaxloop.training.optimizers import optimizer_of
+from jaxloop.training.optimizers import first_steps, optimizer_of
 from jaxloop.training.recipe import Learning, Recipe
 from jaxloop.training.starting_weights import layers_by_kind, starting_weights
 from jaxloop.training.trainer import Trainer
@@ -126,11 +126,9 @@ def train(
     def lesson(index: int) -> Lesson:
         return [[as_text(model, loops[-1], *pair)] for pair in pairs_of("", pool[index])]
 
+    optimizer = optimizer or optimizer_of(recipe)
     with ExitStack() as stack:
         folder = None if out is None else local_path(out)
-        if folder is not None:
-            settings["model"] = trained_on and trained_on.fingerprints
-            hosts.from_first(lambda: _claim(stack, folder, settings))
         trainer = Trainer(
             model,
             [loop.with_weights(*starts) for loop in loops],
@@ -139,10 +137,14 @@ def train(
             events=folder and folder / _EVENTS,
             on_update=on_update,
         )
+        if folder is not None:
+            settings["model"] = trained_on and trained_on.fingerprints
+            settings["optimizer's steps"] = first_steps(optimizer, trainer.start)
+            hosts.from_first(lambda: _claim(stack, folder, settings))
         turns = turns_of(len(loops), [seed], drawn=learning.draws_passes)
         order = in_epochs(len(pool), [seed])
         stream = updates_of(lesson, order, min(recipe.items, len(pool)), turns)
-        trained = trainer.run(optimizer or optimizer_of(recipe), stream, recipe.updates).schedule
+        trained = trainer.run(optimizer, stream, recipe.updates).schedule
         if folder is not None:
             hosts.from_first(
                 lambda: trained.save(folder / _SCHEDULE) if not trained.has_code else None

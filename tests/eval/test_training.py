@@ -2,8 +2,11 @@
 
 import json
 import re
+import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -11,6 +14,7 @@ import jaxloop
 from eval.analysis import stats
 from eval.models import ModelSource
 from eval.search import plain_text
+from eval.search.dialogues import dialogue_trial
 from eval.search.fresh_items import fresh_items
 from eval.search.sides import control_layers
 from eval.tasks import Item
@@ -229,8 +233,8 @@ def test_solutions_are_trained_on_only_if_asked_and_a_test_file_is_held_out(cli,
     findings = json.loads((tmp_path / "out/tune.json").read_text())
     assert findings["heldout_ids"] == [f"test-{n}" for n in range(10)]
     assert findings["search_ids"] == list(range(20))
-    (whole,) = Schedule.parse(tmp_path / "out/control.json", 3).weights
-    assert (whole.kind, whole.layers) == ("layers", (1, 2))
+    control = Schedule.parse(tmp_path / "out/control.json", 3).weights
+    assert [(own.kind, own.layers) for own in control] == [("lora", (1, 2)), ("layers", (1, 2))]
     for entry in lines(tmp_path / "out/training.jsonl"):
         assert entry["best_update"] == min(entry["validation"], key=lambda mark: mark[1])[0]
     assert (
@@ -262,10 +266,69 @@ def test_conversations_are_tested_by_the_loss_on_the_assistants_turns(cli, shall
         total -= float(reference.log_probability(theirs, prompt, end).detach())
         tokens += len(end)
     assert findings["loss"]["none"] == pytest.approx(total / tokens, rel=1e-4)
-    assert len(Schedule.parse(tmp_path / "out/schedule.json", 3).fitted_on.items) == 12
+    assert len(Schedule.parse(tmp_path / "out/schedule.json", 3).fitted_on.items) == 24
 
     graded = cli(*command, "--match=exact", "--out=graded")
     assert (graded.code, "Accuracy" in graded.out) == (0, True)
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
+
+
+@pytest.mark.parametrize("match", [[], ["--match=exact"]])
+def test_no_reply_to_a_held_out_prompt_is_trained_on(cli, shallow, tmp_path, monkeypatch, match):
+    trials = []
+    monkeypatch.setattr(
+        "eval.search.tune.tune", lambda trial, **_: trials.append(trial) or sys.exit(0)
+    )
+    rows = [chat(f"q{n}", f"secret{n}", "more", "b", system="Be brief.") for n in range(9)]
+    files = ["--data", write_lines(tmp_path / "a.jsonl", rows), "--test-data"]
+    files += [write_lines(tmp_path / "b.jsonl", [chat(f"q{n}", f"secret{n}") for n in range(7)])]
+    assert (
+        "7 replies answer held-out prompts" in cli("tune", "--model", shallow, *files, *match).err
+    )
+    (trial,) = trials
+    pairs = [pair for id in trial.search for pair in (trial.texts[id], *trial.earlier.get(id, ()))]
+    replies = {byte_tokenizer().decode(ids, skip_special_tokens=True) for _, ids in pairs}
+    assert replies == {"b", "secret7", "secret8"}
+
+
+def test_chats_that_open_alike_are_split_by_their_rows_in_any_form(shallow, tmp_path):
+    chats = [chat("Hi", "Hello", f"q{n}", f"a{n}") for n in range(20)]
+    names = {"user": "human", "assistant": "gpt"}
+    shared = [
+        {
+            "conversations": [
+                {"from": names[t["role"]], "value": t["content"]} for t in row["messages"]
+            ]
+        }
+        for row in chats
+    ]
+    pq.write_table(pa.Table.from_pylist(chats), tmp_path / "c.parquet")
+    (tmp_path / "d.csv").write_text(
+        "id,Messages\n" + "".join(f'1,"{row["messages"]}"\n' for row in chats)
+    )
+    files = [write_lines(tmp_path / "a.jsonl", chats), write_lines(tmp_path / "b.jsonl", shared)]
+    first, *others = (
+        dialogue_trial(file, shallow)
+        for file in (*files, tmp_path / "c.parquet", tmp_path / "d.csv")
+    )
+    assert (len(first.search), len(first.heldout)) == (10, 10)
+    assert all(other.texts == first.texts for other in others)
+
+
+@pytest.mark.slow
+def test_completions_are_graded_with_match_and_cut_to_the_context(cli, shallow, tmp_path):
+    rows = [{"prompt": f"{n}{'?' * 99 * (n < 9)}", "completion": f"{n + 1}"} for n in range(30)]
+    data = ["--data", write_lines(tmp_path / "a.jsonl", rows), "--max-new-tokens=3"]
+    done = cli("tune", "--model", shallow, *data, *QUICK, "--match=numeric", "--context=60")
+    assert (done.code, "Accuracy" in done.out, "prompts past --context" in done.err) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_text_read_in_pieces_has_the_tokens_of_the_whole(shallow, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from tests.checkpoints import random_prompts
 from tests.reference import PATHS, assert_close
 from tests.training.learned import LOOP, in_torch, untrained
 
+HI = [{"role": "user", "content": "Hi"}]
 PAIRS = list(zip(random_prompts(9, 20, 4), random_prompts(3, 2, 7), strict=True))
 
 
@@ -62,14 +63,14 @@ def events(path):
 def test_an_interrupted_training_resumes_to_the_same_bytes(model, tmp_path):
     seen = {}
 
-    def train(out, interrupted_at=None, updates=20):
+    def train(out, interrupted_at=None, **changes):
         def on_update(update, metrics):
             seen[update] = metrics
             if update == interrupted_at:
                 raise KeyboardInterrupt
 
         endless = ((f"{n} is", " odd" if n % 2 else " even") for n in itertools.count())
-        options = {"learn": "inject,pass-lora", "rank": 2, "passes": "2:3", "updates": updates}
+        options = {"learn": "inject,pass-lora", "rank": 2, "passes": "2:3", "updates": 20} | changes
         return jaxloop.train(
             model, LOOP, endless, **options, out=tmp_path / out, on_update=on_update
         )
@@ -88,6 +89,8 @@ def test_an_interrupted_training_resumes_to_the_same_bytes(model, tmp_path):
     assert last["loss"] == pytest.approx(seen[20]["loss"])
     with pytest.raises(InputError, match="holds a training with"):
         train("broken", updates=21)
+    with pytest.raises(InputError, match="holds a training with optimizer"):
+        train("broken", optimizer=optax.adamw(0.1))
 
 
 @pytest.mark.slow
@@ -140,6 +143,8 @@ def test_a_few_long_examples_do_not_pad_the_others(model, monkeypatch, seed):
         ([("a", "b"), "ab"], {}, r"examples\[1\] must be \(prompt, completion\)"),
         ([("", "b")], {}, "empty prompt"),
         ([[{"role": "user", "content": "a"}]], {}, "must end with the assistant's turn"),
+        ([[*HI, {"role": "assistant", "content": " "}]], {}, "empty turn"),
+        ([[*HI, *[{"role": "assistant", "content": "a"}] * 2]], {}, "in a row"),
         ([([1], [10**6])], {}, "vocabulary"),
         (PAIRS, {"optimizer": optax.adam}, "one of optax's"),
         (PAIRS, {"learn": "scales", "rank": 2}, "--rank is for"),
