@@ -35,7 +35,7 @@ from jaxloop.training.gradients import Backprop, learned_of, loss_and_gradient
 from jaxloop.training.optimizers import optimizer_of
 from jaxloop.training.recipe import Learning, Recipe
 from jaxloop.training.starting_weights import layers_by_kind, starting_weights
-from jaxloop.training.step import Step, Sums, Term
+from jaxloop.training.step import Step, Sums, Term, add_term
 from jaxloop.utils.options import require_choice
 
 EPILOG = """Example:
@@ -161,7 +161,7 @@ def training(mesh: Mesh) -> Rows:
     applying = _compiled(step.apply, mesh, state, sums).as_text()
     for keeps in (True, False):
         backprop = replace(Backprop.of(loop, of_scales=False), keeps_products=keeps)
-        adding: Any = step.add.lower(model, backprop, state.learned, term, sums).compile()
+        adding: Any = add_term.lower(model, backprop, state.learned, term, sums).compile()
         memory, text = adding.memory_analysis(), adding.as_text() + applying
         peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         planned = footprint.training_bytes(loop, tokens, keeps_products=keeps)

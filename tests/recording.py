@@ -116,7 +116,8 @@ def reply_and_logits(model, prompt, schedule, budget):
 def training_batch(prompts, continuations, replicas=1):
     pairs = zip(map(np.int32, prompts), map(np.int32, continuations), strict=True)
     tree = Tree({row: Text.of(*pair, as_reply=True) for row, pair in enumerate(pairs)}, replicas)
-    return TrainingBatch.of(tree, (bucket(tree.size), bucket(tree.reads)), tree.size)
+    longest = max(len(text.tokens) for text in tree.texts.values())
+    return TrainingBatch.of(tree, (bucket(tree.size), bucket(tree.reads)), longest)
 
 
 @jax.jit

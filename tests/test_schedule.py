@@ -173,7 +173,7 @@ def test_a_schedule_file_of_version_1(tmp_path):
     ("change", "cause"),
     [
         ({"num_layers": 3}, "for 3 layers, not 2"),
-        ({"format_version": 5}, "format version 5"),
+        ({"format_version": 6}, "format version 6"),
         ({"fitted_on": ["abc"]}, "fitted_on must have a model"),
         ({"schedule": "other.json"}, "cannot read"),
         ({"scales": [[1, 1]]}, "3 pairs"),
@@ -271,5 +271,5 @@ def test_a_rule_is_never_silently_left_out(tmp_path):
 
 def test_a_file_without_a_version_is_told_which_key_it_lacks(tmp_path):
     (tmp_path / "own.json").write_text('{"num_layers": 2, "schedule": "model:x2"}')
-    with pytest.raises(InputError, match='lacks the key "format_version", which is 4'):
+    with pytest.raises(InputError, match='lacks the key "format_version", which is 5'):
         Schedule.parse(tmp_path / "own.json", 2)

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh
 
 from jaxloop.devices import backend
-from jaxloop.devices.sharding import Axes, constrain, on_mesh
+from jaxloop.devices.sharding import constrain, on_mesh
 from jaxloop.model.decoder import Model
 from jaxloop.model.parameters import parameters
 from jaxloop.model.step_table import StepTable
@@ -39,36 +38,34 @@ class Sums(NamedTuple):
     gradient: Learned
 
 
+@jax.jit(donate_argnames="sums")
+def add_term(model: Model, backprop: Backprop, learned: Learned, term: Term, sums: Sums) -> Sums:
+    loss, gradient = loss_and_gradient(model, term.batch, backprop, learned, term.plain)
+    gradient = optax.tree.add_scale(sums.gradient, term.weight, gradient)
+    return _sharded(model, Sums(sums.loss + (loss if term.plain is None else 0), gradient))
+
+
 class Step:
-    """The programs of one training. All of them donate what they replace."""
+    """The programs that depend on a training's optimiser. They donate what they replace."""
 
     def __init__(self, model: Model, optimizer: optax.GradientTransformation) -> None:
         self._model = model
-        axes = _axes_by_name(model)
-
-        def sharded(arrays: T) -> T:
-            return _sharded(model.mesh, axes, arrays)
 
         def start(learned: Learned) -> State:
-            return sharded(State(learned, optimizer.init(learned)))
-
-        def add(model: Model, backprop: Backprop, learned: Learned, term: Term, sums: Sums) -> Sums:
-            loss, gradient = loss_and_gradient(model, term.batch, backprop, learned, term.plain)
-            loss = loss if term.plain is None else 0
-            gradient = optax.tree.add_scale(sums.gradient, term.weight, gradient)
-            return sharded(Sums(sums.loss + loss, gradient))
+            return _sharded(model, State(learned, optimizer.init(learned)))
 
         def apply(state: State, sums: Sums) -> tuple[State, Sums, dict[str, jax.Array]]:
             changes, moments = optimizer.update(sums.gradient, state.optimizer, state.learned)
             metrics = {"loss": sums.loss, "gradient_norm": optax.tree.norm(sums.gradient)}
             new = State(optax.apply_updates(state.learned, changes), moments)
-            return sharded((new, optax.tree.zeros_like(sums), metrics))
+            return _sharded(model, (new, optax.tree.zeros_like(sums), metrics))
 
         self.start = jax.jit(start)
-        self.place = jax.jit(lambda arrays: sharded(jax.tree.map(jnp.copy, arrays)))
-        self.add = jax.jit(add, donate_argnames="sums")
+        self.place = jax.jit(lambda arrays: _sharded(model, jax.tree.map(jnp.copy, arrays)))
         self.apply = jax.jit(apply, donate_argnames=("state", "sums"))
-        self._zeros = jax.jit(lambda x: sharded(Sums(jnp.zeros(()), optax.tree.zeros_like(x))))
+        self._zeros = jax.jit(
+            lambda x: _sharded(model, Sums(jnp.zeros(()), optax.tree.zeros_like(x)))
+        )
         self._sums: Sums | None = None
 
     def update(
@@ -77,7 +74,7 @@ class Step:
         with on_mesh(self._model.mesh):
             sums = self._sums or self._zeros(state.learned)
             for term in terms:
-                sums = self.add(self._model, backprop, state.learned, term, sums)
+                sums = add_term(self._model, backprop, state.learned, term, sums)
                 if backend.on_cpu():  # or queued programs would hold a collective's threads
                     jax.block_until_ready(sums)
             state, self._sums, metrics = self.apply(state, sums)
@@ -91,17 +88,14 @@ class Step:
 _loss = jax.jit(batch_loss)
 
 
-def _axes_by_name(model: Model) -> dict[str, Axes]:
-    of_layers = (parameter for parameter in parameters(model.config) if parameter.stacked)
-    return {parameter.name.removeprefix("layers."): parameter.axes for parameter in of_layers}
-
-
-def _sharded(mesh: Mesh | None, axes: dict[str, Axes], arrays: T) -> T:
+def _sharded(model: Model, arrays: T) -> T:
     """Whole layers, with their gradients and moments, are split as the model's. The rest is not."""
+    of_layers = (parameter for parameter in parameters(model.config) if parameter.stacked)
+    axes = {parameter.name.removeprefix("layers."): parameter.axes for parameter in of_layers}
 
     def split(path: Any, array: jax.Array) -> jax.Array:
         its_axes = axes.get(getattr(path[-1], "key", ""), ()) if path else ()
-        return constrain(array, mesh, its_axes if array.ndim > len(its_axes) else ())
+        return constrain(array, model.mesh, its_axes if array.ndim > len(its_axes) else ())
 
     constrained: T = jax.tree.map_with_path(split, arrays)
     return constrained

@@ -328,6 +328,25 @@ def test_lm_eval_scores_the_command_as_it_scores_the_back_end(saved, tmp_path):
 
 
 @pytest.mark.slow
+def test_lm_evals_chat_client_begins_the_reply(server, model, tmp_path, endless):
+    import lm_eval
+
+    (tmp_path / "rows.json").write_text(json.dumps([{"q": "Why?", "a": "So"}]))
+    task = {"task": "why", "dataset_path": "json", "test_split": "train", "gen_prefix": "Because"}
+    task |= {"dataset_kwargs": {"data_files": str(tmp_path / "rows.json")}}
+    task |= {"output_type": "generate_until", "doc_to_text": "q", "doc_to_target": "a"}
+    task |= {"generation_kwargs": {"until": ["never"], "max_gen_toks": 5}}
+    task |= {"metric_list": [{"metric": "exact_match"}]}
+    arguments = {"model": LOOP, "base_url": f"http://127.0.0.1:{server.port}/v1/chat/completions"}
+    found = lm_eval.simple_evaluate(
+        "local-chat-completions", arguments, tasks=[task], apply_chat_template=True
+    )
+    prompt = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\nBecause"
+    (reply,) = jaxloop.generate(model, [prompt], schedule=LOOP, max_new_tokens=5, stop_ids=())
+    assert found["samples"]["why"][0]["resps"] == [[reply]]
+
+
+@pytest.mark.slow
 def test_an_echoed_text_is_not_scored_where_only_prompts_loop(model):
     body = {"model": f"{LOOP}@on=prompt", "prompt": "Hi", "max_tokens": 1, "echo": True}
     with serving(model, [body["model"]]) as server:

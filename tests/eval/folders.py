@@ -2,10 +2,12 @@
 
 import csv
 import json
+from contextlib import contextmanager
 
 from eval.store.entries import Record, Timing
 from eval.store.folder import RunFolder
 from jaxloop import Schedule
+from jaxloop.utils.files import write_whole
 
 DETAILS = {"started": "", "devices": 1, "device_kind": "cpu", "mesh": "data=1", "versions": {}}
 
@@ -46,3 +48,17 @@ def summary(folder):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps({"prompt": p, "answer": a}) + "\n" for p, a in rows))
     return path
+
+
+@contextmanager
+def interrupted_training(monkeypatch, after):
+    """As on a full disk, once so many checkpoints have been written."""
+    written = []
+
+    def write(path, content):
+        written.append(path)
+        write_whole(path if len(written) <= after else path / "nowhere", content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxloop.training.folder.write_whole", write)
+        yield

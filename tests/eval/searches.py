@@ -44,7 +44,7 @@ class Luck:
         self.trial, self.luck, self.records = trial, {}, []
         self.rng, self.runner = np.random.default_rng(seed), SimpleNamespace(model=0, batch_size=0)
         self.items = {tuple(prompt): id for id, (prompt, _) in trial.texts.items()}
-        monkeypatch.setattr("eval.search.trial.score_each", self.score_each)
+        monkeypatch.setattr("eval.search.scorer.score_each", self.score_each)
 
     def of(self, schedule):
         if schedule not in self.luck:

@@ -77,7 +77,7 @@ def test_a_search_scores_and_trains_the_right_choices_share(cli, saved, tokenize
     }
     assert stored == pytest.approx({id: shares[id] for id in found["heldout_ids"]}, abs=1e-3)
     loss = -np.mean([shares[id] for id in found["search_ids"]])
-    assert lines(tmp_path / "run/training.jsonl")[0]["losses"] == pytest.approx([loss], abs=1e-3)
+    assert lines(tmp_path / "run/training.jsonl")[1]["losses"] == pytest.approx([loss], abs=1e-3)
     assert json.loads((tmp_path / "run/schedule.json").read_text())["confirmed"] is False
 
 

@@ -27,7 +27,7 @@ from jaxloop.schedule import FittedOn
 from tests.checkpoints import byte_tokenizer, save_random
 from tests.eval.folders import write_rows
 from tests.eval.test_harness import tasks  # noqa: F401
-from tests.eval.test_training import trained
+from tests.training.learned import trained
 
 
 def quiz(count, spelling=str, wrong="stone"):
@@ -123,7 +123,7 @@ def learned(saved, model, tmp_path):
 
 @pytest.fixture
 def over_an_adapter(saved, model, tmp_path):
-    trained("lora", model, side=1).save(tmp_path / "first.json")
+    trained("lora", model, None, {"lora": (2, 3, 4)}).save(tmp_path / "first.json")
     return Source.find(saved(), adapter=tmp_path / "first-adapter")
 
 
@@ -201,7 +201,7 @@ def test_a_scored_choice_has_no_end(saved):
 @pytest.mark.slow
 def test_raw_replies_end_and_their_weights_outlast_the_checkpoints(cli, tmp_path):
     model = save_random(tmp_path / "model", num_hidden_layers=3)
-    rows = write_rows(tmp_path / "rows.jsonl", [(f"{n}=", "xy") for n in range(24)])
+    rows = write_rows(tmp_path / "rows.jsonl", [(f"{n}=", "xy") for n in range(60)])
     command = ["tune", "--model", model, "--mesh=data=1", "--data", rows, "--raw", "--out=out"]
     command += "--learn lora --loop layer:1:2x2 --updates 40 --learning-rate 0.02".split()
     command += "--seeds 2 --max-new-tokens 6".split()
@@ -211,8 +211,6 @@ def test_raw_replies_end_and_their_weights_outlast_the_checkpoints(cli, tmp_path
     weights = {path: path.read_bytes() for path in tmp_path.glob("out/*adapter/*")}
     assert Schedule.parse("out/schedule.json", 3).weights[0].trained_on.model == str(model)
     shutil.rmtree("out/checkpoints")
-    assert cli(*command).out == first.out
-    (tmp_path / "out/checkpoints.jsonl").unlink()
     assert cli(*command).out == first.out
     assert {path: path.read_bytes() for path in weights} == weights
     run = json.loads((tmp_path / "out/run.json").read_text())

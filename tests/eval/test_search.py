@@ -24,7 +24,7 @@ from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
 from tests import reference
 from tests.checkpoints import contents
-from tests.eval.folders import lines, planted, records, write_rows
+from tests.eval.folders import interrupted_training, lines, planted, records, write_rows
 from tests.eval.searches import Luck, mean_score, prompts, taught_by
 
 PLANTED = "block:2:5x2"
@@ -244,13 +244,12 @@ def test_tune_credits_only_the_gain_over_its_control(cli, saved, taught, tmp_pat
         == stored["scales"]
     )
 
-    control, looped = lines(out / "training.jsonl")
+    looped, control = lines(out / "training.jsonl")
     assert control["losses"][0] == pytest.approx(looped["losses"][0])  # the same items and start
     (out / "training.jsonl").write_text(json.dumps(control) + "\n")
-    kept = (out / "checkpoints.jsonl").read_text().splitlines(keepends=True)
-    (out / "checkpoints.jsonl").write_text("".join(kept[:27]))  # the control's 20, and 7
-    assert "carries on after update 7" in cli(*command, "--batch-size", 6).err
-    assert len(lines(out / "checkpoints.jsonl")) == 40
+    with pytest.MonkeyPatch.context() as patch, interrupted_training(patch, after=4):
+        cli(*command)
+    assert "carries on after update 8" in cli(*command, "--batch-size", 6).err
     assert lines(out / "training.jsonl")[1]["losses"] == pytest.approx(looped["losses"], rel=1e-3)
     assert "is the control" in cli(*command[:-8], "--loop", "none").err
 

@@ -28,7 +28,7 @@ from jaxloop.schedule.stack import Stack
 from jaxloop.training.batches import training_batches
 from tests import reference
 from tests.checkpoints import contents, edit_tensors, random_ids
-from tests.eval.folders import lines, records, write_rows
+from tests.eval.folders import interrupted_training, lines, records, write_rows
 from tests.eval.searches import Luck, mean_score, taught_by
 
 FLAGS = "--raw --max-new-tokens 3 --out run".split()
@@ -65,15 +65,15 @@ def test_it_finds_a_full_strength_repeat_and_resumes(cli, saved, tmp_path, monke
 
     # As after a kill in the control's training.
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-    checkpoints = (out / "checkpoints.jsonl").read_bytes()
-    (out / "checkpoints.jsonl").write_bytes(checkpoints[: checkpoints.rindex(b"\n", 0, -1) - 9])
     (out / "training.jsonl").write_text(json.dumps(lines(out / "training.jsonl")[0]) + "\n")
     for name in ("finalists", "selection", "records"):
         (out / f"{name}.jsonl").unlink()
     assert "Unfinished: nothing is confirmed" in cli("report", out).out
     assert "reply_tokens" in cli(*command, "--max-new-tokens=9").err
+    with interrupted_training(monkeypatch, after=2):
+        cli(*command)
     assert "carries on after update" in cli(*command).err
-    assert ((out / "checkpoints.jsonl").read_bytes(), findings(out)) == (checkpoints, found)
+    assert findings(out) == found
 
     before = contents(out)
     monkeypatch.delattr("jaxloop.checkpoint.loading.load")
@@ -204,10 +204,11 @@ def test_items_that_differ_only_in_their_choices_are_halved(saved, tmp_path):
     assert list(map(len, _halves(trial))) == [2, 2]
 
 
-def test_one_long_item_does_not_lengthen_the_other_batches(model):
+def test_one_long_item_does_not_lengthen_the_other_batches(model, monkeypatch):
+    monkeypatch.setattr("jaxloop.devices.backend.flops_to_compile", lambda: 1e8)  # for this model
     items = [[Text.of(random_ids(n), random_ids(1), as_reply=False)] for n in (400, 101, 100, 20)]
     batches = training_batches(model, Schedule.parse(None, 8), [[item] for item in items], None)
-    assert [batch.chunk.ids.shape[1] for (batch,) in batches] == [416, 416, 104, 32]
+    assert [batch.chunk.ids.shape[1] for (batch,) in batches] == [416, 104, 104, 104]
 
 
 def test_too_small_a_budget_or_too_few_items_are_refused(cli, saved, tmp_path):

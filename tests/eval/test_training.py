@@ -20,10 +20,9 @@ from eval.search.sides import control_layers
 from eval.tasks import Item
 from eval.tasks.chains import Chains
 from jaxloop import Schedule
-from jaxloop.training import folder
 from tests import reference
 from tests.checkpoints import byte_tokenizer, save_random
-from tests.eval.folders import lines, write_rows
+from tests.eval.folders import interrupted_training, lines, write_rows
 from tests.reference import PATHS
 from tests.training.learned import LOOP, in_torch, trained
 
@@ -68,19 +67,12 @@ def test_a_training_resumes_and_what_it_learned_goes_everywhere(
     model = ["--model", shallow, "--mesh", "data=1"]
     task = "--task chains --lengths 1,2 --samples 8 --raw --max-new-tokens 7".split()
     recipe = "--learn lora --rank 2 --passes 2,3 --updates 20 --update-items 2 --seeds 2".split()
-    command, write = ["tune", *model, *task, "--loop", "layer:1:2x2", *recipe], folder.write_whole
+    command = ["tune", *model, *task, "--loop", "layer:1:2x2", *recipe]
     out = cli(*command, "--out", "whole").out
     assert ("Over 2 trainings a side" in out, "@learned" in out) == (True, False)
     assert ("whole/schedule.json x5" in out, "control, training 2" in out) == (True, True)
 
-    written = []
-
-    def full_after_three(path, content):
-        written.append(path)
-        write(path if len(written) <= 3 else path / "nowhere", content)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(folder, "write_whole", full_after_three)
+    with interrupted_training(monkeypatch, after=3):
         failed = cli(*command, "--out", "broken")
     assert (failed.code, "Cannot write to" in failed.err, "Traceback" in failed.err) == (
         1,
