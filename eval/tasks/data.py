@@ -124,6 +124,7 @@ class Data(ReadAsFile):
         self._data = _rereadable(data)
         self._shots_from = None if shots_from is None else _rereadable(shots_from)
         self._test_data: Rows | None = None
+        self._flags = ""  # that would name the columns, as last reported
         wrong = distractors if isinstance(distractors, str | None) else ",".join(distractors)
         given = Options(
             prompt_column,
@@ -227,8 +228,9 @@ class Data(ReadAsFile):
         self._choice_columns = table.choice_columns
         # Only the direct prompt says what the classes mean, so the other methods ask it too.
         self.question = (options.prompt if table.labels else None) or Task.question
-        if isinstance(self._data, str | os.PathLike):
+        if isinstance(self._data, str | os.PathLike) and table.flags != self._flags:
             logger.info("Reading %s with %s.", Path(self._data).name, table.flags)
+        self._flags = table.flags
         self._all = candidates = self._entries_of(table, "")
 
         def other_entries(data: Rows, id_prefix: str) -> list[_Entry]:
