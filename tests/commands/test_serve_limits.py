@@ -4,7 +4,7 @@ import json
 import socket
 import tracemalloc
 from contextlib import ExitStack, closing
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 
 import pytest
 
@@ -108,10 +108,13 @@ def test_clients_that_stall_are_dropped_and_large_bodies_take_turns(server, send
 def test_past_the_limit_of_unsent_replies_the_largest_is_refused(server, send, monkeypatch):
     monkeypatch.setattr(exchange, "MAX_HELD", 10_000)
     assert post(server, SCORED | {"stream": False, "max_tokens": 1000})[0] == 200  # it is alone
-    send(SCORED)
-    wait_until(lambda: any(x.held > exchange.MAX_UNREAD for x in server.server.routes.exchanges))
-    status, answer = post(server, SCORED | {"stream": False})
-    assert (status, "unsent replies" in answer["error"]["message"]) == (429, True)
+    stalled, exchanges = send(SCORED), server.server.routes.exchanges
+    wait_until(lambda: any(x.held > exchange.MAX_UNREAD for x in exchanges))
+    monkeypatch.setattr(exchange, "MAX_UNREAD", 100)  # so that the next request is checked early
+    assert post(server, SCORED | {"stream": False, "max_tokens": 500})[0] == 200
+    with HTTPResponse(stalled) as response:
+        response.begin()
+        assert "unsent replies" in response.read().decode().split("\n\n")[-3]
 
 
 FAILING = """
