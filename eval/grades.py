@@ -132,11 +132,10 @@ def graded_by_harness(record: Record, document: Document) -> Record:
         prediction = None if answer in (NO_ANSWER, "") and not correct else str(answer)
         return replace(record, prediction=prediction, correct=correct)
 
-    # Format version 2 stored no `greedy`. Only the prediction shows it, and not among choices.
-    greedy = record.greedy or [record.prediction != _ANOTHER_TEXT] * len(record.scores)
-    lacks_greedy = record.choices and not record.greedy and document.metric == "exact_match"
+    lacks_greedy = not record.greedy and document.metric == "exact_match"  # which alone reads it
     if lacks_greedy or len(record.scores) != len(document.requests):
         return record
+    greedy = record.greedy or [True] * len(record.scores)
     _, metrics = document.graded([[pair] for pair in zip(record.scores, greedy, strict=True)])
     if choices := by_letter(record.choices or ()):
         prediction = _likeliest(choices, record.scores, by_length=document.metric == "acc_norm")

@@ -13,17 +13,18 @@ from jaxloop.errors import InputError, quote
 def require_same_items(folder: RunFolder, experiment: Experiment) -> None:
     task = experiment.task
     items = {item.id: item for length in task.lengths for item in task.items(length)}
+    is_version_1 = folder.holds_a_run and folder.run()["format_version"] == 1
     for record in folder.read(Record):
         if record.id not in items:
             continue
-        if change := _change(record, items[record.id], experiment):
+        if change := _change(record, items[record.id], experiment, is_version_1):
             raise InputError(
                 f"{folder.path} holds a run whose item {record.id} {change} It is left as it is; "
                 "choose another folder."
             )
 
 
-def _change(record: Record, item: Item, experiment: Experiment) -> str | None:
+def _change(record: Record, item: Item, experiment: Experiment, is_version_1: bool) -> str | None:
     """How the item now differs from its stored record, as the end of a sentence, or None."""
     task = experiment.task
     style = style_of(record.method)
@@ -35,7 +36,6 @@ def _change(record: Record, item: Item, experiment: Experiment) -> str | None:
         return f"is {quote(stored)}, not {quote(asked)}."
     if not any(cell.method.style == style for cell in experiment.cells):
         return None
-    is_version_1 = record.correct is None
     prompt = experiment.prompt(style, item)
     if record.prompt != prompt:
         cause = (

@@ -1,4 +1,4 @@
-"""The entries that a run folder stores, each type in a JSONL file of its own."""
+"""What a run folder stores: its run.json, and entries, each type in a JSONL file of its own."""
 
 import math
 from collections.abc import Iterable
@@ -19,6 +19,43 @@ class _Chain(TypedDict):
     finish: Literal["stop", "length"]
     prediction: NotRequired[Any]
     correct: NotRequired[bool]
+
+
+class _PlannedCell(TypedDict):
+    method: str
+    length: int | None
+    items: int
+
+
+class _Settings(TypedDict):
+    kind: str
+    task: str
+    match: str
+    model: str
+    revision: str | None
+    dtype: str
+    quantize: str | None
+    data: NotRequired[str]
+    config: NotRequired[dict[str, Any]]
+    digests: NotRequired[dict[str, Any]]
+    choices: NotRequired[list[str]]
+    answer_lines: NotRequired[int | None]
+    reply_prefix: NotRequired[str]
+    fitted_on: NotRequired[dict[str, list[str]]]
+    constant_by_length: NotRequired[dict[str, Any]]
+
+
+class RunFile(TypedDict):
+    """What the run.json of every release holds. It may have other keys too."""
+
+    started: str
+    devices: int
+    device_kind: str
+    mesh: str
+    versions: dict[str, str]
+    settings: _Settings
+    planned: list[_PlannedCell]
+    commands: list[str]
 
 
 # What a stored record or grade may hold, where that differs from its annotation. A user's own task,
@@ -66,7 +103,7 @@ class Record:
     flops: int
     cache_bytes: int
     chains: list[dict[str, Any]] | None = None  # of a vote: each reply, prediction and finish
-    correct: bool | None = None  # version 1 has none, and compares `prediction` with `target`
+    correct: bool | None = None  # None until it is graded
     choices: list[str] | None = None
     scores: list[float | None] | None = None  # each choice's log-probability; None if it overflowed
     correct_norm: bool | None = None  # when each score is divided by its choice's length

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 from eval.naming import Naming
 from eval.store.checking import check
 from eval.store.csv_text import csv_text
-from eval.store.description import Description
 from eval.store.entries import (
     STORED_AS,
     Checkpoint,
@@ -23,6 +22,7 @@ from eval.store.entries import (
     Key,
     Loss,
     Record,
+    RunFile,
     Scores,
     Selection,
     Slopes,
@@ -32,6 +32,7 @@ from eval.store.entries import (
     Training,
 )
 from eval.store.settings import Settings, merged_settings
+from eval.store.upgrade import upgrade_entry, upgrade_run
 from jaxloop.errors import InputError
 from jaxloop.schedule import Schedule
 from jaxloop.schedule.learned import WEIGHT_FILES
@@ -99,16 +100,17 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no {self._run.name}.")
         run = read_versioned(self._run, FORMAT_VERSION)
         try:
-            check(run, Description)
+            check(run, RunFile)
             check(run.get("naming", {}), Naming)
         except ValueError as error:
             problem = f"{self._run} is damaged, or not of format version {run['format_version']}"
             raise InputError(f"{problem}: {error}. {_MEND}") from error
+        upgrade_run(run)
         return run
 
     def nested(self) -> list["RunFolder"]:
         """The runs within this one, which only the paper's has."""
-        names = (RECALL, LATENCY) if self.run()["settings"].get("kind") == "paper" else ()
+        names = (RECALL, LATENCY) if self.run()["settings"]["kind"] == "paper" else ()
         folders = [RunFolder(self.path / name) for name in names]
         return [folder for folder in folders if folder.holds_a_run]
 
@@ -211,11 +213,14 @@ class RunFolder:
         path = self.path / _LOGS[kind]
         if kind is Grade and not path.exists():
             path = self.path / _VERSION_2_GRADES
+        if not path.exists():
+            return
+        match = self.run()["settings"]["match"]
         for number, line in enumerate(_whole_lines(path), 1):
             if line.strip():
                 try:
                     fields = {**json.loads(line)}
-                    fields.pop("reader", None)  # in version 2, the release that read the reply
+                    upgrade_entry(kind, fields, match)
                     check(fields, kind, STORED_AS if kind in (Record, Grade) else None)
                     if fields.get("target") == []:
                         raise ValueError("'target' has no answer")

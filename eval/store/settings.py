@@ -140,7 +140,6 @@ def merged_settings(
         elif name == "samples":
             joined[name] = max(old, new)
         elif name == "digests":
-            old = old or {}  # the first release stored none
             if changed := [part for part in new if part in old and old[part] != new[part]]:
                 raise InputError(
                     f"{folder} holds a run of a model whose {changed[0]} had other contents. It is "

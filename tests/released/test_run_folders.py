@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from eval.store.entries import Record
+from eval.store.folder import RunFolder
 from tests.eval.folders import lines, summary, write_rows
 
 FLAGS = "--data rows.jsonl --raw --max-new-tokens 4 --mesh data=1 --out run".split()
@@ -20,6 +22,18 @@ def stored(tmp_path):
     return lambda name, version=1: shutil.copytree(
         Path(__file__).parent / f"version_{version}" / name, tmp_path / "run"
     )
+
+
+def test_what_version_1_did_not_store_is_worked_out_as_it_is_read(stored):
+    run = stored("sums")
+    first, second, *_ = lines(run / "records.jsonl")
+    edited = [first | {"prediction": float(first["target"])}, second | {"prediction": -1}]
+    (run / "records.jsonl").write_text("".join(json.dumps(line) + "\n" for line in edited))
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    assert [record.correct for record in RunFolder(run).read(Record)] == [True, False]
+    loop = RunFolder(run).run()["naming"]["schedules"]["layer:7:15x2"]
+    assert (loop["role"], loop["passes"]) == ("loop", 2)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
 
 
 def test_replies_keep_their_reading_until_they_are_read_again_with_no_model(cli, stored):
@@ -43,7 +57,7 @@ def test_a_run_carries_on_with_one_way_of_reading(cli, stored, saved):
     assert cli("eval", "--model", saved(), *FLAGS, *flags).code == 0
     assert (run / "records.jsonl").read_bytes().startswith(records)
     assert [row["n"] for row in summary(run)] == ["4"] * 3
-    assert {grade["id"] for grade in lines(run / "grades.jsonl")} == {0, 1}
+    assert "--reread" not in cli("report", run).out
     assert json.loads((run / "run.json").read_text())["format_version"] == 3
 
 
