@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import tempfile
 from dataclasses import replace
 from importlib import metadata
@@ -12,30 +11,30 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from benchmarks import few_shot, llama_cpp
+from benchmarks import few_shot
 from benchmarks.isolation import Processes
-from benchmarks.job import read_cells
-from benchmarks.limit import Limit, Rates
+from benchmarks.limit import least_seconds
 from benchmarks.report import LEGEND, merged, print_results
-from benchmarks.shapes import SHAPES
-from benchmarks.work import JOB, Pass, Result, Settings
+from benchmarks.shapes import SHAPES, shape_named
+from benchmarks.work import Result, Settings
 from jaxloop import InputError, Schedule
 from jaxloop.checkpoint.hf_config import read_config
 from jaxloop.checkpoint.manifest import is_converted
 from jaxloop.checkpoint.source import Source
 from jaxloop.commands import flags
 from jaxloop.defaults import SMALL_MODEL
+from jaxloop.devices.published import Rates
 from jaxloop.schedule.stack import DEFAULT_LOOP
 from jaxloop.utils.options import require_choice
 
-PARTS = ("parity", "passes", "job", *few_shot.JOBS, "scaling", "sweep")
+PARTS = ("passes", "job", *few_shot.JOBS)
 SIDES = {"eager": False, "compiled": True}
 
 EPILOG = """Examples:
 
     python -m benchmarks
     python -m benchmarks --parts choices,chains --choices arc.parquet --chains gsm8k.jsonl
-    python -m benchmarks --shape 7B --parts parity,passes --peers none --minutes 7.5
+    python -m benchmarks --shape 7B --parts passes --peers none --minutes 7.5
     python -m benchmarks --shape 72B --quantize int8 --peers none --parts passes
 """
 
@@ -51,9 +50,9 @@ def command(
         Option(metavar="SIZE", help=f"Random weights at a Qwen2.5 shape: {', '.join(SHAPES)}."),
     ] = None,
     loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
-    parts: Annotated[
-        str, Option(metavar="NAMES", help=f"Some of {', '.join(PARTS)}.")
-    ] = "passes,job,choices,chains,scaling",
+    parts: Annotated[str, Option(metavar="NAMES", help=f"Some of {', '.join(PARTS)}.")] = ",".join(
+        PARTS
+    ),
     peers: Annotated[
         str, Option(metavar="NAMES", help="transformers' modes, or none.")
     ] = "eager,compiled",
@@ -61,9 +60,7 @@ def command(
         int | None,
         Option(metavar="N", min=2, help="A full batch.", show_default="16 on a CPU, otherwise 100"),
     ] = None,
-    samples: Annotated[
-        int, Option(metavar="N", min=1, help="Strings a length, for the job and the search.")
-    ] = 48,
+    samples: Annotated[int, Option(metavar="N", min=1, help="Strings a length, for the job.")] = 48,
     repeats: Annotated[int, Option(metavar="N", min=1, help="Timed runs of each.")] = 3,
     minutes: Annotated[
         float | None, Option(metavar="M", min=0, help="Stop then, and report what is finished.")
@@ -71,8 +68,6 @@ def command(
     choices: Annotated[Path | None, _file("Rows in ARC's form, as Parquet or JSONL.")] = None,
     chains: Annotated[Path | None, _file("Rows in GSM8K's form, as Parquet or JSONL.")] = None,
     chain_shots: Annotated[Path | None, _file("Such rows, for the chains' shots.")] = None,
-    gguf: Annotated[Path | None, _file("The model for llama-server, to time the chains.")] = None,
-    slots: Annotated[int, Option(metavar="N", min=1, help="llama-server's parallel slots.")] = 16,
     dtype: flags.Dtype = None,
     mesh: flags.MeshFlag = None,
     quantize: flags.Quantize = None,
@@ -80,12 +75,10 @@ def command(
 ) -> None:
     """Time jaxloop beside transformers and the hardware's limit, and check that they agree.
 
-    parity checks the engine on four random layers, in float32 and bfloat16, before all else.
     passes is a prefill, and decoding at batch 1 and at a full batch. job is the whole counting
     command. choices and chains are few-shot jobs of lm-evaluation-harness, on generated rows
-    unless you name files. scaling is jaxloop alone, with more passes, items and tokens. sweep is
-    the default search, with and without dropping. It exits 1 if a side fails, or if its tokens or
-    scores do not pass the check.
+    unless you name files. It exits 1 if a side fails, or if its tokens or scores do not pass the
+    check.
     """
     processes = Processes(None if minutes is None else monotonic() + 60 * minutes)
     wanted = [require_choice("part", part.strip(), PARTS) for part in parts.lower().split(",")]
@@ -93,8 +86,6 @@ def command(
     sides = [require_choice("peer", side.strip(), (*SIDES,)) for side in sides]
     if shape is not None and model is not None:
         raise InputError("Give --model or --shape, not both.")
-    if gguf is not None and not shutil.which(llama_cpp.SERVER):
-        raise InputError(f"--gguf needs {llama_cpp.SERVER} on the path.")
     if chain_shots is not None and (chains is None or chains.suffix != chain_shots.suffix):
         raise InputError("--chain-shots needs --chains, in a file of the same kind.")
 
@@ -110,9 +101,9 @@ def command(
                 raise InputError("Merge the adapter first, with jaxloop export --loop none.")
             name, config = source.name, read_config(source)
         else:
-            needs_files = sides or {"job", "sweep", *few_shot.JOBS} & {*wanted}
+            needs_files = sides or {"job", *few_shot.JOBS} & {*wanted}
             name = str(folder / "model") if needs_files else None
-            config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
+            config = shape_named(shape)
         schedule = Schedule.parse(loop, config.num_layers)
         started = processes.run(
             "JAX's start", "ours:choices", config, dtype, mesh, layout, quantize
@@ -134,10 +125,8 @@ def command(
             samples=samples,
             quantize=quantize,
         )
-        results = _parity(processes, settings, folder / "parity") if "parity" in wanted else []
-        if processes.failed or not all(result.agrees for result in results):
-            wanted = []  # the times of wrong tokens would mean nothing
-        rates = _rates(processes, settings) if wanted else None
+        rates = _rates(processes, settings)
+        results: list[Result] = []
         if "passes" in wanted:
             results += _passes(processes, settings, sides)
         if "job" in wanted:
@@ -145,18 +134,13 @@ def command(
         for part, files in (("choices", (choices, None)), ("chains", (chains, chain_shots))):
             if part in wanted:
                 few_shot.write_task(few_shot.JOBS[part], folder / part, *files)
-                results += _few_shot(processes, settings, folder / part, bool(sides), gguf, slots)
-        if "sweep" in wanted:
-            results += processes.run("jaxloop's sweeps", "sweeps:ours", settings, folder)
-            if sides and not processes.failed and not processes.out_of_time:
-                results += processes.run("transformers' sweep", "sweeps:peer", settings, folder)
-        scaling = _scaling(processes, settings) if "scaling" in wanted else []
-        limits = _limits(Limit(settings, rates), results, folder) if rates else {}
+                results += _few_shot(processes, settings, folder / part, bool(sides))
 
     _print_heading(
         f"random weights at {shape}'s shape" if shape else str(name), device, settings, rates
     )
-    print_results(merged(results + scaling), limits)
+    limits = {work.name: least_seconds(settings, rates, work) for work in settings.passes if rates}
+    print_results(merged(results), limits)
     print(LEGEND)
     for problem, labels in (("Out of time", processes.out_of_time), ("Failed", processes.failed)):
         if labels:
@@ -177,35 +161,8 @@ def _rates(processes: Processes, settings: Settings) -> Rates | None:
     )
 
 
-def _parity(processes: Processes, settings: Settings, folder: Path) -> list[Result]:
-    """Check the engine against transformers, on four random layers of the model's width.
-
-    The check goes through several chunks, and through shared and private pages.
-    """
-    widths = ("hidden_size", "intermediate_size", "num_heads", "num_kv_heads")
-    sizes = {name: getattr(settings.config, name) for name in widths}
-    sizes["head_dim"] = sizes["hidden_size"] // sizes["num_heads"]
-    config = replace(SHAPES["0.5B"], num_layers=4, vocab_size=4096, **sizes)
-    schedule = Schedule.parse("block:1:3x2", 4)
-    results: list[Result] = []
-    processes.run("the parity check's weights", "shapes:save_random", config, folder)
-    for dtype in ("float32", "bfloat16"):
-        work = Pass(f"parity in {dtype}", 8, 700, 40, shared=100)
-        small = replace(settings, model=str(folder), config=config, schedule=schedule)
-        small = replace(small, dtype=dtype, quantize=None, repeats=1)
-        ours = processes.run(work.name, "ours:passes", small, [work])
-        checked = processes.run(f"transformers in {dtype}", "peer:checks", small, work, ours)
-        results += checked or ours
-    return results
-
-
 def _few_shot(
-    processes: Processes,
-    settings: Settings,
-    folder: Path,
-    with_peer: bool,
-    gguf: Path | None,
-    slots: int,
+    processes: Processes, settings: Settings, folder: Path, with_peer: bool
 ) -> list[Result]:
     """Time the few-shot job that the folder is named after. The sides take turns."""
     job = few_shot.JOBS[folder.name]
@@ -216,16 +173,13 @@ def _few_shot(
             break
         results += ours
         if with_peer:
-            results += processes.run(
-                f"lm-eval's {job.name}", "few_shot:peer", settings, job, folder
-            )
-        if gguf is not None and job.name == "chains":
-            results += processes.run("llama.cpp", "llama_cpp:chains", settings, gguf, slots, folder)
+            label = f"lm-eval's {job.name}"
+            results += processes.run(label, "few_shot:peer", settings, job, folder)
     return results
 
 
 def _passes(processes: Processes, settings: Settings, sides: list[str]) -> list[Result]:
-    unchecked = processes.run("jaxloop's passes", "ours:passes", settings, settings.passes)
+    unchecked = processes.run("jaxloop's passes", "ours:passes", settings)
     if not sides:  # so no check is owed
         return [replace(result, agrees=True) for result in unchecked]
     results: list[Result] = []
@@ -254,27 +208,6 @@ def _jobs(processes: Processes, settings: Settings, sides: list[str], folder: Pa
         label = "transformers' compiled job"
         results += processes.run(label, "peer:job", settings, True, folder / "run0")
     return results
-
-
-def _scaling(processes: Processes, settings: Settings) -> list[Result]:
-    results = processes.run("more passes", "ours:more_passes", settings)
-    length = min(500, settings.config.context_length // 11)
-    sizes = [(2 * settings.batch, 32), (20 * settings.batch, 32), (1, length), (1, 10 * length)]
-    for size in sizes:
-        results += processes.run("{} x {} tokens".format(*size), "ours:more_input", settings, *size)
-    return results
-
-
-def _limits(limit: Limit, results: list[Result], folder: Path) -> dict[str, float]:
-    settings = limit.settings
-    limits = {work.name: limit.of_pass(work) for work in settings.passes}
-    if any(result.work == JOB for result in results):
-        runs = {False: Schedule.parse(None, settings.config.num_layers), True: settings.schedule}
-        cells = read_cells(settings, folder / "run0")
-        limits[JOB] = sum(
-            limit.of_batch(runs[cell.looped], cell.prompts, cell.chosen) for cell in cells
-        )
-    return limits
 
 
 def _print_heading(name: str, device: str, settings: Settings, rates: Rates | None) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 from typer import Option
 
 from benchmarks.abstract import H100, Compiler, Program, one_gpu, placed
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import shape_named
 from eval.paper.grid import Grid, Size
 from jaxloop import InputError, Schedule
 from jaxloop.commands.app import run_alone
 from jaxloop.devices import backend
-from jaxloop.devices.gpu_share import gpu_share
+from jaxloop.devices.published import usable_bytes
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.prefix_tree import new_tokens
@@ -22,7 +22,6 @@ from jaxloop.engine.rehearsal import without_weights
 from jaxloop.engine.requests import Request
 from jaxloop.engine.workload import Workload
 from jaxloop.placement import Placement
-from jaxloop.utils.options import require_choice
 
 EPILOG = """Example:
 
@@ -84,14 +83,13 @@ def command(
 
     It prints the programs, and the seconds to trace and compile them. It needs the CUDA plugin.
     """
-    config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
+    config = shape_named(shape)
     more = [Schedule.parse(text, config) for text in then or (_MORE if shape == "72B" else ())]
     plain, loop, compiler = Schedule.parse(None, config), Grid(config.num_layers).main, Compiler()
     mesh = one_gpu(gpu)
     with backend.assuming("gpu"):
         placement = placed(config, mesh, None if quantize == "none" else quantize)
-        memory = device_memory * 1e9
-        free = int(gpu_share(memory) * memory) - placement.weight_bytes()
+        free = usable_bytes("gpu", device_memory) - placement.weight_bytes()
         table = (plain, _ANSWER_BUDGET), (loop, _ANSWER_BUDGET), (plain, _CHAIN_BUDGET)
         for schedule, budget in table:
             run_method(placement, free, compiler, schedule, budget)

@@ -9,12 +9,11 @@ import jax
 from flax import nnx
 from typer import Option
 
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import shape_named
 from jaxloop import Model, Stopwatch, generate
 from jaxloop.commands.app import run_alone
 from jaxloop.devices import backend
 from jaxloop.schedule.stack import DEFAULT_LOOP
-from jaxloop.utils.options import require_choice
 
 _TINY = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 256}
 
@@ -44,7 +43,7 @@ def command(
 
     The device then takes next to no time, and what is left is the host's.
     """
-    config = replace(SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))], **_TINY)  # type: ignore[arg-type]
+    config = replace(shape_named(shape), **_TINY)  # type: ignore[arg-type]
     model, clock = Model(config, rngs=nnx.Rngs(0)), TokenClock()
     stacked = model.layers
     layers = range(config.num_layers)

@@ -17,11 +17,11 @@ from eval.prose import PROSE
 
 _QUESTION = "Question: {{question}}\nAnswer:"
 _TOLERANCE = {"float32": 0.01, "bfloat16": 2.0, "int8": 2.0, "int4": 8.0}  # nats
-STOP = "Question:"
-BUDGET = 192
+_STOP = "Question:"
+_BUDGET = 192
 
 
-class Job(NamedTuple):
+class FewShotJob(NamedTuple):
     name: str
     shots: int
     items: int
@@ -33,7 +33,7 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "choices": Job(
+    "choices": FewShotJob(
         "choices",
         5,
         150,
@@ -44,21 +44,21 @@ JOBS = {
             "metric_list": [{"metric": "acc"}],
         },
     ),
-    "chains": Job(
+    "chains": FewShotJob(
         "chains",
         3,
         64,
         {
             "output_type": "generate_until",
             "doc_to_target": "{{answer}}",
-            "generation_kwargs": {"until": [STOP], "do_sample": False, "max_gen_toks": BUDGET},
+            "generation_kwargs": {"until": [_STOP], "do_sample": False, "max_gen_toks": _BUDGET},
             "metric_list": [{"metric": "exact_match"}],
         },
     ),
 }
 
 
-def write_task(job: Job, folder: Path, rows: Path | None, shots: Path | None) -> None:
+def write_task(job: FewShotJob, folder: Path, rows: Path | None, shots: Path | None) -> None:
     """Write the job's task for the harness into a new folder.
 
     Without a file of `rows`, they are generated. Without one of `shots`, those are the first rows.
@@ -82,7 +82,7 @@ def write_task(job: Job, folder: Path, rows: Path | None, shots: Path | None) ->
     (folder / "task.yaml").write_text(yaml.safe_dump(task))
 
 
-def ours(settings: Settings, job: Job, folder: Path) -> Iterator[Result]:
+def ours(settings: Settings, job: FewShotJob, folder: Path) -> Iterator[Result]:
     options = {"model": settings.model, "loop": "none", "out": folder / "ours"} | settings.placing
     flags = [f"--{name}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "jaxloop", "lm-eval", *flags, *_task_flags(job, folder)]
@@ -90,14 +90,14 @@ def ours(settings: Settings, job: Job, folder: Path) -> Iterator[Result]:
     yield Result(job.work, "jaxloop", [seconds], None, peak)
 
 
-def peer(settings: Settings, job: Job, folder: Path) -> Iterator[Result]:
+def peer(settings: Settings, job: FewShotJob, folder: Path) -> Iterator[Result]:
     device = "cuda" if settings.platform == "gpu" else "cpu"
     flags = ["--model=hf", f"--model_args=pretrained={settings.model},dtype={settings.dtype}"]
     flags += [f"--device={device}", "--batch_size=16", f"--output_path={folder / 'peer'}"]
     command = [sys.executable, "-m", "lm_eval", "run", *flags, *_task_flags(job, folder)]
     seconds, peak = cold_process(command, settings)
     result = Result(job.work, "lm-eval's hf", [seconds], None, peak)
-    pairs = list(zip(responses(folder / "ours"), responses(folder / "peer"), strict=True))
+    pairs = list(zip(_responses(folder / "ours"), _responses(folder / "peer"), strict=True))
     yield compared(result, pairs, settings.quantize or settings.dtype)
 
 
@@ -119,16 +119,11 @@ def compared(result: Result, pairs: list[tuple[Any, Any]], precision: str) -> Re
     return result
 
 
-def samples(folder: Path) -> list[dict[str, Any]]:
-    """What the harness logged of each item, in its latest run there."""
+def _responses(folder: Path) -> list[Any]:
+    """Each item's reply, or its choices' log-probabilities, from the harness's latest log there."""
     lines = max(folder.rglob("samples_*.jsonl")).read_bytes().splitlines()
-    return sorted(map(json.loads, lines), key=lambda sample: sample["doc_id"])
-
-
-def responses(folder: Path) -> list[Any]:
-    """Each item's reply or, if it has choices, their log-probabilities."""
     by_item: list[Any] = []
-    for sample in samples(folder):
+    for sample in sorted(map(json.loads, lines), key=lambda sample: sample["doc_id"]):
         outputs = [repeats[0] for repeats in sample["resps"]]  # one for each request
         if isinstance(outputs[0], str):
             by_item.append(outputs[0])
@@ -137,7 +132,7 @@ def responses(folder: Path) -> list[Any]:
     return by_item
 
 
-def _task_flags(job: Job, folder: Path) -> list[str]:
+def _task_flags(job: FewShotJob, folder: Path) -> list[str]:
     flags = {
         "tasks": job.name,
         "include_path": folder,

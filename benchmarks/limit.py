@@ -1,21 +1,12 @@
 """The least time that the work could take, from the bandwidth and matmul rate of this machine."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import takewhile
+from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from benchmarks.work import Pass, Settings
-from jaxloop import Schedule
 from jaxloop.devices.published import Rates
 from jaxloop.utils.options import parse_mesh
-
-__all__ = ["Limit", "Rates", "jax_rates", "torch_rates"]
-
-if TYPE_CHECKING:
-    from jaxloop.model.bound import Bound
 
 
 def jax_rates(settings: Settings) -> Iterator[Rates]:
@@ -68,49 +59,15 @@ def _rates(
     return Rates(tall.nbytes / best(random(1, side), tall), 2 * side**3 / best(square, square))
 
 
-@dataclass(frozen=True)
-class Limit:
-    """The least seconds that the benchmarks' work could take at these rates."""
+def least_seconds(settings: Settings, rates: Rates, work: Pass) -> float:
+    """The least time of a prefill, or of the token in the middle of a reply."""
+    from jaxloop.model.bound import Bound
+    from jaxloop.model.cost import Cost
+    from jaxloop.model.parameters import abstract_model  # which starts no back end
 
-    settings: Settings
-    rates: Rates
-
-    @cached_property
-    def _bound(self) -> "Bound":
-        from jaxloop.model.bound import Bound
-        from jaxloop.model.cost import Cost
-        from jaxloop.model.parameters import abstract_model  # which starts no back end
-
-        cost = Cost(abstract_model(self.settings.config, self.settings.dtype))
-        return Bound(cost, self.rates, self.settings.quantize, *parse_mesh(self.settings.mesh))
-
-    def of_pass(self, work: Pass) -> float:
-        schedule = self.settings.schedule
-        if work.new_tokens == 1:
-            return self._bound.of_pass(schedule.steps, [range(work.prompt)] * work.batch)
-        position = work.prompt + work.new_tokens // 2
-        return self._bound.of_pass(
-            schedule.reply_steps, [range(position - 1, position)] * work.batch
-        )
-
-    def of_batch(
-        self, schedule: Schedule, prompts: Sequence[list[int]], chosen: Sequence[int]
-    ) -> float:
-        """The least seconds for a batch whose replies have `chosen` tokens each.
-
-        It is a prefill that reads the shared prefix once, and then a pass for each further token
-        of the rows that go on.
-        """
-        shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))))
-        rests = [range(shared, len(prompt)) for prompt in prompts]
-        seconds = self._bound.of_pass(schedule.steps, rests, shared)
-        for token in range(1, max(chosen)):
-            ends = [
-                len(prompt) + token
-                for prompt, count in zip(prompts, chosen, strict=True)
-                if token < count
-            ]
-            seconds += self._bound.of_pass(
-                schedule.reply_steps, [range(end - 1, end) for end in ends]
-            )
-        return seconds
+    cost = Cost(abstract_model(settings.config, settings.dtype))
+    bound = Bound(cost, rates, settings.quantize, *parse_mesh(settings.mesh))
+    if work.new_tokens == 1:
+        return bound.of_pass(settings.schedule.steps, work.batch, range(work.prompt))
+    position = work.prompt + work.new_tokens // 2
+    return bound.of_pass(settings.schedule.reply_steps, work.batch, range(position - 1, position))

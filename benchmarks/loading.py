@@ -21,7 +21,7 @@ _MANY = "many-tensors"
 _SOURCE = f"A hub id, a Hugging Face folder, or `{_MANY}` for 75,000 tiny ones in GPTQ's format."
 
 
-class Cost(NamedTuple):
+class Usage(NamedTuple):
     seconds: float
     cpu_seconds: float
     peak_bytes: int
@@ -54,15 +54,15 @@ def command(
     raise Exit(1 if processes.failed else 0)
 
 
-def converting(source: str, dest: str) -> Iterator[Cost]:
+def converting(source: str, dest: str) -> Iterator[Usage]:
     from convert.to_orbax import to_orbax
 
     start, cpu_start = perf_counter(), process_time()
     to_orbax(source, dest)
-    yield Cost(perf_counter() - start, process_time() - cpu_start, resident_bytes())
+    yield Usage(perf_counter() - start, process_time() - cpu_start, resident_bytes())
 
 
-def loading(source: str, options: dict[str, Any]) -> Iterator[Cost]:
+def loading(source: str, options: dict[str, Any]) -> Iterator[Usage]:
     import jax
 
     load = jaxloop.load  # which imports it
@@ -72,7 +72,7 @@ def loading(source: str, options: dict[str, Any]) -> Iterator[Cost]:
     shards = (shard for array in arrays for shard in array.addressable_shards)
     on_cpu = (shard.data for shard in shards if shard.device.platform == "cpu")
     bits = sum(shard.size * jax.dtypes.itemsize_bits(shard.dtype) for shard in on_cpu)
-    yield Cost(*times, resident_bytes() - bits // 8)
+    yield Usage(*times, resident_bytes() - bits // 8)
 
 
 def write_many_tensors(folder: Path, layers: int = 48, experts: int = 128, width: int = 32) -> Path:

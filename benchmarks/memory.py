@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from benchmarks import audit
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import shape_named
 from jaxloop import Schedule
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 from jaxloop.schedule.stack import DEFAULT_LOOP
-from jaxloop.utils.options import parse_mesh, require_choice
+from jaxloop.utils.options import parse_mesh
 
 if TYPE_CHECKING:
     from benchmarks.abstract import Program
@@ -60,7 +60,7 @@ def command(
     from jaxloop.engine.workload import Workload
     from jaxloop.placement import Placement
 
-    config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
+    config = shape_named(shape)
     schedule = Schedule.parse(loop, config.num_layers)
     data, model = parse_mesh(mesh)
     platform, devices = _devices(data * model, tpu, gpu)

@@ -4,16 +4,18 @@ import copy
 import functools
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig, StaticCache
 
-from benchmarks.job import read_cells
 from benchmarks.work import JOB, Pass, Result, Settings, resident_bytes
+from eval.store.entries import Record
+from eval.store.folder import RunFolder
 from jaxloop import load_tokenizer
 from jaxloop.checkpoint.tokenizer import Chat
 
@@ -119,11 +121,6 @@ class Peer:
         return result
 
 
-def checks(settings: Settings, work: Pass, ours: Sequence[Result]) -> Iterator[Result]:
-    peer = Peer(settings, compiled=False)
-    yield from (peer.check(work, result) for result in ours)
-
-
 def passes(settings: Settings, compiled: bool, ours: Sequence[Result]) -> Iterator[Result]:
     """Check and yield the results in `ours`, and then transformers' own."""
     peer = Peer(settings, compiled=compiled)
@@ -146,7 +143,7 @@ def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
     assert settings.model is not None
     peer = Peer(settings, compiled=compiled)
     chat = Chat(load_tokenizer(settings.model))
-    cells = read_cells(settings, folder)
+    cells = _read_cells(settings, chat, folder)
     stops = settings.config.stop_ids
     warm_ups = 1 if compiled else 0
     runs = []
@@ -194,3 +191,27 @@ def _compile_decoding(model: Any) -> None:
         return (compiled if input_ids.shape[1] == 1 else eager)(input_ids, **inputs)
 
     model.forward = forward
+
+
+class _JobCell(NamedTuple):
+    """One method at one length of the counting job, as jaxloop's run folder has it."""
+
+    looped: bool
+    budget: int
+    prompts: list[list[int]]
+    replies: list[str]
+
+
+def _read_cells(settings: Settings, chat: Chat, folder: Path) -> list[_JobCell]:
+    groups: defaultdict[tuple[str, int | None], list[Record]] = defaultdict(list)
+    for record in RunFolder(folder).records():
+        groups[record.method, record.length].append(record)
+    return [
+        _JobCell(
+            looped=method == str(settings.schedule),
+            budget=settings.job_budgets[method],
+            prompts=[chat.encode(record.prompt) for record in records],
+            replies=[record.reply for record in records],
+        )
+        for (method, _), records in groups.items()
+    ]

@@ -8,9 +8,9 @@ from jaxloop.utils.terminal import print_figures
 _HEADER = ["", "median", "range", "of limit", "x jaxloop", "compile", "peak", "check"]
 LEGEND = """
 Decoding is in time a token, around position 400. choices, chains and jaxloop's counting job are
-whole processes with a cold compile, and its search includes the compile; every other time leaves
-out both. peak is the process's most memory so far. gap is how far the worst chosen token lay below
-the best logit of an uncached transformers pass, in standard deviations of the logits."""
+whole processes with a cold compile; every other time leaves out loading and compiling. peak is the
+process's most memory so far. gap is how far the worst chosen token lay below the best logit of an
+uncached transformers pass, in standard deviations of the logits."""
 
 
 def merged(results: Iterable[Result]) -> list[Result]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from eval.methods import Style
 from eval.tasks.counting import Counting
 from jaxloop import Config
+from jaxloop.utils.options import require_choice
 
 # layers, hidden, intermediate, heads, key/value heads, vocabulary, tied
 _QWEN = {
@@ -32,6 +33,10 @@ SHAPES = {
     for name, (layers, hidden, intermediate, heads, kv_heads, vocab, tied) in _QWEN.items()
 }
 _TEMPLATE = "user\n{{ messages[0].content }}\nassistant\n"
+
+
+def shape_named(name: str) -> Config:
+    return SHAPES[require_choice("shape", name.upper(), (*SHAPES,))]
 
 
 def save_random(config: Config, folder: Path) -> Iterator[None]:

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import shape_named
 from jaxloop import InputError, Schedule
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
@@ -16,7 +16,6 @@ from jaxloop.engine.limits import Limits
 from jaxloop.engine.requests import Request
 from jaxloop.engine.scheduler import Decode, Scheduler
 from jaxloop.schedule.stack import DEFAULT_LOOP
-from jaxloop.utils.options import require_choice
 
 _STOP, _PROMPT, _BUDGET = 1, 192, 4096
 
@@ -76,16 +75,16 @@ def gpu_limits(
     shape: str, quantize: str | None, gigabytes: float, loop: str, chains: int
 ) -> Limits:
     from jaxloop.devices import backend
-    from jaxloop.devices.gpu_share import gpu_share
+    from jaxloop.devices.published import usable_bytes
     from jaxloop.engine.footprint import Footprint
     from jaxloop.engine.workload import Workload
     from jaxloop.placement import Placement
 
-    config = SHAPES[require_choice("shape", shape.upper(), (*SHAPES,))]
+    config = shape_named(shape)
     workload = Workload.of(Schedule.parse(loop, config.num_layers), _PROMPT, _BUDGET, chains)
     with backend.assuming("gpu"):
         placement = Placement.unplaced(config, None, None, quantize)
-        free = int(gpu_share(gigabytes * 1e9) * gigabytes * 1e9) - placement.weight_bytes()
+        free = usable_bytes("gpu", gigabytes) - placement.weight_bytes()
         limits = Footprint(placement).within(workload._replace(draft=0), None, free)
     if limits is None:
         raise InputError(f"The weights and one chain do not fit in {gigabytes:g} GB.")

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,11 +24,9 @@ class Pass(NamedTuple):
     batch: int
     prompt: int
     new_tokens: int  # 1 for a prefill
-    shared: int = 0  # the tokens that all the prompts begin with
 
     def prompts(self, config: Config) -> list[list[int]]:
         ids = np.random.default_rng(0).integers(config.vocab_size, size=(self.batch, self.prompt))
-        ids[:, : self.shared] = ids[0, : self.shared]
         return [list(map(int, row)) for row in ids]
 
     def checked(self, rows: list[list[int]]) -> list[list[int]]:
@@ -63,7 +61,7 @@ class Settings:
         ]
 
     @property
-    def placing(self) -> dict[str, str]:
+    def placing(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in ("dtype", "mesh", "layout", "quantize")}
         return {name: value for name, value in given.items() if value is not None}
 

@@ -10,22 +10,23 @@ import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
-from benchmarks import audit, few_shot, ours, peer, simulation, sweeps
+from benchmarks import audit, few_shot, ours, peer, simulation
 from benchmarks.abstract import compile_job
 from benchmarks.isolation import Processes
-from benchmarks.limit import Limit
+from benchmarks.limit import least_seconds
 from benchmarks.report import merged, print_results
 from benchmarks.shapes import SHAPES, save_random
 from benchmarks.work import Pass, Result, Settings
 from eval.tasks.harness import HarnessTask
 from jaxloop import Schedule
-from jaxloop.checkpoint.hf_config import read_config
-from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.devices.published import Rates
 from jaxloop.devices.sharding import device_mesh
+from jaxloop.model.bound import Bound
+from jaxloop.model.cost import Cost
+from jaxloop.model.parameters import abstract_model
 from jaxloop.placement import Placement
-from tests import checkpoints, reference
+from tests import reference
 from tests.checkpoints import random_prompts
 from tests.recording import OPTIMISED
 
@@ -53,35 +54,34 @@ def test_the_peer_is_the_reference_with_shared_weights(saved, settings):
 @pytest.mark.parametrize(("loop", "agrees"), [(LOOP, True), ("layer:2:5x2", False)])
 def test_the_check_tells_our_tokens_from_another_schedules(settings, monkeypatch, loop, agrees):
     monkeypatch.setattr(Settings, "passes", [Pass("decode", 2, 8, 16)])
-    results = list(
-        ours.passes(replace(settings, schedule=Schedule.parse(loop, 8)), settings.passes)
-    )
+    results = list(ours.passes(replace(settings, schedule=Schedule.parse(loop, 8))))
     checked = [(result.side, result.agrees) for result in peer.passes(settings, False, results)]
     assert checked == [("jaxloop", agrees), ("transformers, eager", True)]
 
 
-def test_the_limit_counts_pytorchs_flops(saved, settings):
+def test_the_limit_counts_pytorchs_flops(saved, model, settings):
     theirs = reference.load(saved(), reference.PATHS[LOOP], attn_implementation="eager")
     with FlopCounterMode(display=False) as counter:
         reference.greedy(theirs, [1], 5)
-    limit = Limit(settings, Rates(bytes_a_second=1e30, flops=1))
-    assert limit.of_batch(settings.schedule, [[1]], [5]) == pytest.approx(
-        counter.get_total_flops(), rel=1e-4
-    )
+    bound = Bound(Cost(model), Rates(bytes_a_second=1e30, flops=1))
+    seconds = bound.of_replies(settings.schedule, {range(1): 1}, 5)
+    assert seconds == pytest.approx(counter.get_total_flops(), rel=1e-4)
 
 
 def test_the_limit_of_decoding_is_the_bytes_of_each_steps_weights_and_live_cache():
     settings = settings_for("", SHAPES["7B"], "layer:25%:50%x2", "bfloat16")
-    limit = Limit(settings, Rates(bytes_a_second=1, flops=1e30))
+    rates, work = Rates(bytes_a_second=1, flops=1e30), Pass("", 100, 368, 64)
     a_layer, head, cache = 233_046_016, 152_064 * 3584, 35 * 2 * 100 * 400 * 512
-    assert limit.of_pass(Pass("", 100, 368, 64)) == 2 * (35 * a_layer + head + cache)
-    limit = replace(limit, settings=replace(settings, quantize="int8"))
-    assert limit.of_pass(Pass("", 100, 368, 64)) == 35 * a_layer + head + 2 * cache
+    assert least_seconds(settings, rates, work) == 2 * (35 * a_layer + head + cache)
+    settings = replace(settings, quantize="int8")
+    assert least_seconds(settings, rates, work) == 35 * a_layer + head + 2 * cache
 
 
 def test_a_cache_that_holds_half_of_the_replies_doubles_the_reads_of_the_weights():
     settings = settings_for("", SHAPES["7B"], "none", "bfloat16")
-    bound = Limit(settings, Rates(bytes_a_second=1, flops=1e30))._bound
+    bound = Bound(
+        Cost(abstract_model(SHAPES["7B"], "bfloat16")), Rates(bytes_a_second=1, flops=1e30)
+    )
     weights, cache = 2 * (28 * 233_046_016 + 152_064 * 3584), 100 * 400 * 28 * 2 * 512 * 2
     for room, passes in [(cache, 1), (cache / 2, 2)]:
         seconds = bound.of_replies(settings.schedule, {range(399): 100}, 2, room=room)
@@ -100,20 +100,9 @@ def test_random_weights_load_with_a_token_for_each_letter(tmp_path):
 @pytest.mark.slow
 def test_int8_passes_on_random_weights_that_are_never_written(settings, monkeypatch):
     monkeypatch.setattr(Settings, "passes", [Pass("decode", 2, 8, 16)])
-    (result,) = ours.passes(replace(settings, model=None, quantize="int8"), settings.passes)
+    (result,) = ours.passes(replace(settings, model=None, quantize="int8"))
     assert result.check == "not checked"
     assert len({token for reply in result.replies for token in reply}) > 4  # NaN would give only 0
-
-
-@pytest.mark.slow
-def test_the_peers_search_scores_what_ours_does(tmp_path):
-    folder = checkpoints.save_random(tmp_path / "model", num_hidden_layers=3)
-    settings = replace(settings_for(folder, read_config(Source.find(folder)), "none"), samples=6)
-    _, exact = sweeps.ours(settings, tmp_path)
-    assert "has rank 1, 0.000 below" in exact.check  # 6 candidates are too few to drop any
-    assert [result.agrees for result in sweeps.peer(settings, tmp_path)] == [True]
-    checkpoints.edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].mul_(2))
-    assert [result.agrees for result in sweeps.peer(settings, tmp_path)] == [False]
 
 
 def test_the_table_gives_the_spread_the_ratios_and_any_difference(capsys):

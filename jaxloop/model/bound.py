@@ -1,8 +1,7 @@
 """The least time that work could take, from a device's bandwidth and matmul rate."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxloop.devices.published import Rates
@@ -26,16 +25,11 @@ class Bound:
     data: int = 1
     model: int = 1
 
-    def of_pass(self, steps: Sequence[Step], rows: Iterable[range], shared: int = 0) -> float:
-        """One pass, in which each row reads the tokens at its positions.
-
-        A prefix of `shared` tokens is read once, before them.
-        """
-        cost, counts = self.cost, Counter(rows).items()
-        flops = cost.layer_flops(steps, range(shared))
-        flops += sum(n * (cost.layer_flops(steps, row) + cost.head_flops) for row, n in counts)
-        cache = sum(n * cost.bytes_seen(steps, range(row.stop - 1, row.stop)) for row, n in counts)
-        return self._seconds(steps, flops, cache, passes=1)
+    def of_pass(self, steps: Sequence[Step], rows: int, positions: range) -> float:
+        """One pass, in which each of `rows` reads the tokens at these positions."""
+        flops = self.cost.layer_flops(steps, positions) + self.cost.head_flops
+        cache = self.cost.bytes_seen(steps, positions[-1:])
+        return self._seconds(steps, rows * flops, rows * cache, passes=1)
 
     def of_replies(
         self,
