@@ -1,137 +1,175 @@
-"""Scores a batch of items under one method, and makes records that hold each item's cost."""
+"""Puts a batch of items to the model, and makes records that hold each item's answer and cost."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypeVar
+from itertools import accumulate, groupby, pairwise
+from typing import Any, TypeVar
 
-from eval.methods import Cell
+from eval.experiment import Experiment
+from eval.methods import Cell, is_vote
 from eval.store.entries import Record
 from eval.tasks import Item
-from eval.tasks.asking import Pair
+from eval.tasks.asking import Request
+from eval.tasks.decoding import Reply
 from jaxloop import Model, Stopwatch
-from jaxloop.engine.requests import Completion
 from jaxloop.generation import Scored, refuse_if_plain, score_each
 from jaxloop.model.cost import Cost
 
 T = TypeVar("T")
 
 
-class Likelihood(NamedTuple):
-    log_probability: float
-    greedy: bool  # whether each token of the answer is the likeliest
-    extra_passes: int  # the passes after the first that @halt used, over all the tokens read
-
-
 @dataclass(frozen=True)
 class Batch:
-    """Some items of one cell, which the model answers together.
+    """Answers some items of one cell together.
 
     No cached keys or values outlast a batch, so no method is timed on another's work.
     """
 
+    experiment: Experiment
     model: Model
     cell: Cell
-    items: Sequence[Item]
     size: int | None  # the most sequences at once, if the user gave that
     stopwatch: Stopwatch
-    draft: int | None = None
+    draft: int | None
 
-    def score(self, choices: Sequence[Sequence[Pair]]) -> Iterator[dict[int, list[Likelihood]]]:
-        """The likelihood of each choice, by the index of its item, as the items are completed."""
-        prompts, answers = zip(*(pair for pairs in choices for pair in pairs), strict=True)
+    def records(self, items: Iterable[Item]) -> Iterator[list[Record]]:
+        """Yield the items' graded records in groups, as they are finished."""
+        for _, group in groupby(items, self.experiment.asker.subtask):
+            subtask = list(group)
+            answer = self._score if self._tokens(subtask[0]).answers else self._generate
+            for records in answer(subtask):
+                yield list(map(self.experiment.grader.graded, records))
+
+    def _score(self, items: list[Item]) -> Iterator[list[Record]]:
+        pairs = [self._tokens(item).pairs for item in items]
+        prompts, answers = zip(*(pair for choices in pairs for pair in choices), strict=True)
         schedules = [self.cell.method.schedule]
-
-        def by_pair(chunk: Scored) -> dict[int, Likelihood]:
-            likelihoods = map(
-                Likelihood,
-                chunk.log_probabilities[0].tolist(),
-                chunk.greedy.tolist(),
-                chunk.extra_passes.tolist(),
-            )
-            return dict(zip(chunk.rows, likelihoods, strict=True))
-
         chunks = score_each(
             self.model, prompts, answers, schedules, self.size, stopwatch=self.stopwatch
         )
-        return by_item(map(by_pair, chunks), map(len, choices))
+        for ended in _by_item(map(_by_row, chunks), map(len, pairs)):
+            yield [self._scored_record(items[index], its) for index, its in ended.items()]
 
-    def scored(
+    def _scored_record(self, item: Item, results: Sequence[tuple[float, bool, int]]) -> Record:
+        tokens = self._tokens(item)
+        scores, greedy, extra_passes = zip(*results, strict=True)
+        new_tokens: dict[tuple[int, ...], int] = {}  # by prompt, so a shared one is paid for once
+        overflows = []
+        tokens_read = 0
+        for (prompt, answer), score in zip(tokens.pairs, scores, strict=True):
+            fed = answer[:-1]  # its last token is never fed in
+            new_tokens[tuple(prompt)] = new_tokens.get(tuple(prompt), 1) + len(fed)
+            tokens_read += len(prompt) + len(fed)
+            if not math.isfinite(score):
+                overflows.append([*prompt, *fed])
+        return self._record(
+            item,
+            [(len(prompt), count) for prompt, count in new_tokens.items()],
+            sum(extra_passes) / tokens_read,
+            overflows,
+            reply="",
+            finish="stop",
+            new_tokens=0,
+            scores=[score if math.isfinite(score) else None for score in scores],
+            greedy=list(greedy),
+            terminated=tokens.terminated,
+        )
+
+    def _generate(self, items: list[Item]) -> Iterator[list[Record]]:
+        asker, seed = self.experiment.asker, self.experiment.seed
+        chains = range(asker.chains(self.cell.method, items[0]))
+        prompts = [self._tokens(item).prompt for item in items]
+        replies = asker.decoding(self.cell, items).replies(
+            self.model,
+            [prompt for prompt in prompts for _ in chains],
+            schedule=self.cell.method.schedule,
+            seed=[_seed(seed, item.id, chain) for item in items for chain in chains],
+            batch_size=self.size,
+            draft=self.draft,
+            stopwatch=self.stopwatch,
+        )
+        for ended in _by_item(replies, [len(chains)] * len(items)):
+            yield [self._generated_record(items[index], its) for index, its in ended.items()]
+
+    def _generated_record(self, item: Item, replies: Sequence[Reply]) -> Record:
+        prompt = self._tokens(item).prompt
+        sizes, overflows = [], []
+        extra_passes = tokens_read = 0
+        for _, kept, _ in replies:
+            chosen = min(len(kept.ids) + 1, self.cell.budget)  # counting the token that stopped it
+            sizes.append((len(prompt), chosen))
+            extra_passes += sum(kept.extra_passes[:chosen])
+            tokens_read += len(prompt) + chosen - 1  # the last token chosen is never fed in
+            if kept.overflowed:
+                overflows.append([*prompt, *kept.ids])
+        chains = [
+            {"reply": reply.text, "finish": "length" if reply.cut_off else "stop"}
+            for reply in replies
+        ]
+        return self._record(
+            item,
+            sizes,
+            extra_passes / tokens_read,
+            overflows,
+            **chains[0],
+            chains=chains if len(chains) > 1 or is_vote(self.cell.method.name) else None,
+            new_tokens=sum(len(reply.kept.ids) for reply in replies),
+        )
+
+    def _record(
         self,
         item: Item,
-        pairs: Sequence[Pair],
-        likelihoods: Sequence[Likelihood],
-        **fields: Any,
+        sizes: Sequence[tuple[int, int]],
+        extra_passes: float,
+        overflows: Sequence[Sequence[int]],
+        **answer: Any,
     ) -> Record:
-        """An item's ungraded record. A prompt that its choices share is paid for once."""
-        new_tokens = {tuple(prompt): 1 for prompt, _ in pairs}
-        for prompt, answer in pairs:
-            new_tokens[tuple(prompt)] += max(0, len(answer) - 1)  # its last token is never fed in
-        sizes = [(len(prompt), tokens) for prompt, tokens in new_tokens.items()]
-        tokens_read = sum(len(prompt) + len(answer[:-1]) for prompt, answer in pairs)
-        extra_passes = sum(likelihood.extra_passes for likelihood in likelihoods) / tokens_read
-        scores: list[float | None] = []
-        for (prompt, answer), likelihood in zip(pairs, likelihoods, strict=True):
-            if math.isfinite(likelihood.log_probability):
-                scores.append(likelihood.log_probability)
-            else:
-                scores.append(None)
-                fields |= self._overflow(item, [*prompt, *answer[:-1]])
-        fields |= {"reply": "", "new_tokens": 0, "finish": "stop", "scores": scores}
-        fields["greedy"] = [likelihood.greedy for likelihood in likelihoods]
-        return self._record(item, sizes, extra_passes, **fields)
+        """An item's ungraded record.
 
-    def generated(
-        self, item: Item, ids: Sequence[int], replies: Sequence[Completion], **fields: Any
-    ) -> Record:
-        """An item's ungraded record, from its prompt's `ids` and its replies, less any stops."""
-        sizes = []
-        total_extra_passes = tokens_read = 0
-        for reply in replies:
-            chosen = min(len(reply.ids) + 1, self.cell.budget)  # counting the token that stopped it
-            sizes.append((len(ids), chosen))
-            total_extra_passes += sum(reply.extra_passes[:chosen])
-            tokens_read += len(ids) + chosen - 1  # the last token chosen is never fed in
-            if reply.overflowed:
-                fields |= self._overflow(item, [*ids, *reply.ids])
-        extra_passes = total_extra_passes / tokens_read
-        new_tokens = sum(len(reply.ids) for reply in replies)
-        return self._record(item, sizes, extra_passes, new_tokens=new_tokens, **fields)
+        Args:
+            item: The item.
+            sizes: Each sequence's numbers of prompt tokens and new tokens.
+            extra_passes: The passes after the first that @halt used, as a mean over the tokens.
+            overflows: The tokens of each sequence on which the model overflowed.
+            **answer: The record's fields that hold its replies or scores.
+        """
+        task, method = self.experiment.task, self.cell.method
+        for ids in overflows:
+            refuse_if_plain(self.model, method.schedule, ids, f"item {item.id}")
+        units = method.schedule.halting_units
+        return Record(
+            **item._asdict(),
+            method=method.name,
+            prompt=self.experiment.prompt(method.style, item),
+            choices=list(task.choices_of(item)) or None,
+            item_hash=task.hash_of(item),
+            steps=len(method.schedule.path),
+            flops=sum(self._cost.flops(method.schedule, *size) for size in sizes),
+            cache_bytes=sum(self._cost.cache_bytes(method.schedule, *size) for size in sizes),
+            mean_passes=1 + extra_passes / units if units else None,
+            overflowed=bool(overflows),
+            prediction=None,
+            **answer,
+        )
 
-    def _overflow(self, item: Item, ids: Sequence[int]) -> dict[str, Any]:
-        """The fields of a record whose model overflowed on these tokens."""
-        refuse_if_plain(self.model, self.cell.method.schedule, ids, f"item {item.id}")
-        return {"overflowed": True}
+    def _tokens(self, item: Item) -> Request:
+        return self.experiment.asker.request(self.cell.method.style, item)
 
     @cached_property
     def _cost(self) -> Cost:
         return Cost(self.model)
 
-    def _record(
-        self, item: Item, sizes: Sequence[tuple[int, int]], extra_passes: float, **fields: Any
-    ) -> Record:
-        """An item's record with its cost.
 
-        `sizes` has each sequence's numbers of prompt tokens and new tokens. `extra_passes` is the
-        mean over the tokens that were read.
-        """
-        schedule = self.cell.method.schedule
-        units = schedule.halting_units
-        return Record(
-            **item._asdict(),
-            method=self.cell.method.name,
-            steps=len(schedule.path),
-            flops=sum(self._cost.flops(schedule, *size) for size in sizes),
-            cache_bytes=sum(self._cost.cache_bytes(schedule, *size) for size in sizes),
-            prediction=None,
-            mean_passes=1 + extra_passes / units if units else None,
-            **fields,
-        )
+def _by_row(chunk: Scored) -> dict[int, tuple[float, bool, int]]:
+    columns = chunk.log_probabilities[0], chunk.greedy, chunk.extra_passes
+    results = zip(*(column.tolist() for column in columns), strict=True)
+    return dict(zip(chunk.rows, results, strict=True))
 
 
-def by_item(groups: Iterable[dict[int, T]], sizes: Iterable[int]) -> Iterator[dict[int, list[T]]]:
+def _by_item(groups: Iterable[dict[int, T]], sizes: Iterable[int]) -> Iterator[dict[int, list[T]]]:
     """Regroup numbered results by item, and yield each item once all its results have come.
 
     The results come in any order. Item 0 owns the first `sizes[0]` numbers, item 1 the next
@@ -148,3 +186,7 @@ def by_item(groups: Iterable[dict[int, T]], sizes: Iterable[int]) -> Iterator[di
                 complete[item] = [waiting.pop(number) for number in spans[item]]
         if complete:
             yield complete
+
+
+def _seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8])

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from eval.execution.answering import answered
 from eval.execution.batch import Batch
 from eval.experiment import Experiment
 from eval.methods import Cell
@@ -65,9 +64,9 @@ def compiling_meanwhile(
         for cell, items in first_batches:
             if loaded.is_set():
                 return
-            batch = Batch(model, cell, items, batch_size, _UntilLoaded(loaded), draft)
+            batch = Batch(experiment, model, cell, batch_size, _UntilLoaded(loaded), draft)
             try:
-                list(answered(experiment, batch))
+                list(batch.records(items))
             except _Enough:
                 continue
             except Exception:  # the run itself will meet this, and report it

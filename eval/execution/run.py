@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 
 import jax
 
-from eval.execution.answering import answered
 from eval.execution.batch import Batch
 from eval.execution.compiling import compiling_meanwhile
 from eval.execution.progress import Progress
@@ -293,15 +292,9 @@ class Run:
         stopwatch = stopwatch or Stopwatch()
         unasked = iter(items)
         while batch_items := list(islice(unasked, _items_at_once(cell))):
-            batch = Batch(
-                runner.model,
-                cell,
-                batch_items,
-                batch_size or runner.batch_size,
-                stopwatch,
-                runner.draft,
-            )
-            for records in answered(experiment, batch):
+            size = batch_size or runner.batch_size
+            batch = Batch(experiment, runner.model, cell, size, stopwatch, runner.draft)
+            for records in batch.records(batch_items):
                 compile_seconds, run_seconds = stopwatch.lap()
                 timing = Timing(
                     method=cell.method.name,
