@@ -32,6 +32,7 @@ from jaxloop.schedule import RANK
 from jaxloop.schedule.stack import DEFAULT_LOOP
 from jaxloop.training.batches import TrainingBatch, Tree
 from jaxloop.training.gradients import Backprop, learned_of, loss_and_gradient
+from jaxloop.training.memory import training_bytes
 from jaxloop.training.optimizers import optimizer_of
 from jaxloop.training.recipe import Learning, Recipe
 from jaxloop.training.starting_weights import layers_by_kind, starting_weights
@@ -58,7 +59,7 @@ def decoding(mesh: Mesh) -> Rows:
     schedule = Schedule.parse(DEFAULT_LOOP, config.num_layers)
     steps = len(schedule.steps)
     device = Device(without_weights(placement), limits, compiler)
-    (route,) = device.routes([schedule.steps], schedule, backend.stage_size())
+    (route,) = device.routes([schedule.steps], schedule, backend.hardware().stage_size)
     sizes = {parameter.name: placement.held_bytes(parameter) for parameter in placement.parameters}
     weights = sum(
         size * (steps if name.startswith("layers.") else 1) for name, size in sizes.items()
@@ -155,7 +156,7 @@ def training(mesh: Mesh) -> Rows:
     ids = np.zeros(tokens + 1, np.int32)
     tree = Tree({0: Text.of(ids[:1], ids[1:], as_reply=False)}, 1)
     term = Term(TrainingBatch.of(tree, (tokens, tokens), tokens), 1.0)
-    step, footprint = Step(model, optimizer_of(Recipe())), Footprint(placement)
+    step = Step(model, optimizer_of(Recipe()))
     state = step.start.eval_shape(learned_of(loop, of_scales=False))
     sums = Sums(np.float32(0), state.learned)  # type: ignore[arg-type]
     applying = _compiled(step.apply, mesh, state, sums).as_text()
@@ -164,7 +165,7 @@ def training(mesh: Mesh) -> Rows:
         adding: Any = add_term.lower(model, backprop, state.learned, term, sums).compile()
         memory, text = adding.memory_analysis(), adding.as_text() + applying
         peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-        planned = footprint.training_bytes(loop, tokens, keeps_products=keeps)
+        planned = training_bytes(placement, loop, tokens, keeps_products=keeps)
         transfers = len(re.findall(r" (outfeed|send|copy-start)\(|callback", text))
         yield (
             f"A LoRA's update of the 7B at {tokens:,} tokens, {'keeping' if keeps else 'redoing'}"

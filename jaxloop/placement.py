@@ -111,9 +111,10 @@ class Placement:
         if jax.local_devices()[0].platform == "cpu":
             memory = memory or host_memory() // len(devices.local_devices)
         if memory is not None and placed.weight_bytes() > memory:
+            platform = backend.hardware().platform
             raise InputError(
                 f"In {placed.precision} on {mesh_text(devices)}, the weights need "
-                f"{placed.weight_bytes() / 1e9:.1f} GB a device, and each {backend.platform()} "
+                f"{placed.weight_bytes() / 1e9:.1f} GB a device, and each {platform} "
                 f"device has {memory / 1e9:.1f} GB. `jaxloop plan` shows what they need with "
                 f"another --mesh, --dtype or --quantize.{memory_remedy()}"
             )

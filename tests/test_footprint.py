@@ -20,6 +20,7 @@ from jaxloop.engine.workload import Workload
 from jaxloop.model.cost import Cost
 from jaxloop.model.parameters import parameters
 from jaxloop.placement import Placement
+from jaxloop.training.memory import training_tokens
 from tests import reference
 from tests.checkpoints import QWEN_72B
 from tests.processes import python
@@ -215,7 +216,7 @@ def test_a_refusal_on_a_gpu_names_the_share_that_jax_takes(gpu):
     with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
         footprint.limits(Workload.of(LOOPED, 192, 16))
     with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION"):
-        footprint.training_tokens(LOOPED, 192, footprint.free_bytes())
+        training_tokens(footprint.placement, LOOPED, 192, footprint.free_bytes())
 
 
 def test_a_batch_that_fits_with_sliding_caches_is_not_cut_to_one_row(monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 import jaxloop
 from benchmarks.shapes import SHAPES
 from jaxloop.commands import plan
-from jaxloop.devices import caps, gpu_share
+from jaxloop.devices import gpu_share, memory
 from jaxloop.devices.memory import free_memory, host_memory
 from jaxloop.placement import Placement
 from tests.checkpoints import QWEN_72B, random_ids, save_random
@@ -51,8 +51,8 @@ def cgroups(monkeypatch, tmp_path):
 
     machine = SimpleNamespace(total=1000 * GB, available=900 * GB)
     monkeypatch.setattr("psutil.virtual_memory", lambda: machine)
-    monkeypatch.setattr(caps, "_PROCESS", tmp_path)
-    monkeypatch.setattr(caps, "_RESERVE", 0)
+    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
+    monkeypatch.setattr(memory, "_RESERVE", 0)
     return describe
 
 

@@ -27,7 +27,8 @@ class Bandwidth(NamedTuple):
 
 def measure_bandwidth() -> Bandwidth:
     """Time a random model of eight layers, as wide as Qwen2.5-7B's or, on a CPU, the 0.5B's."""
-    heads, head_dim, wide = (14, 64, 4864) if backend.on_cpu() else (28, 128, 18944)
+    on_cpu = backend.hardware().platform == "cpu"
+    heads, head_dim, wide = (14, 64, 4864) if on_cpu else (28, 128, 18944)
     config = Config(
         vocab_size=4096,
         hidden_size=heads * head_dim,

@@ -205,7 +205,7 @@ def cases() -> list[Case]:
         Case("int4", (decoding,), quantize="int4"),
         Case("FP8", (decoding,), FP8),
     ]
-    if backend.on_cpu():
+    if backend.hardware().platform == "cpu":
         chosen.append(Case("16-bit weights", (decoding,), is_compact=True))
     devices = jax.device_count()
     if devices > 1:  # the cases above are data parallel

@@ -8,10 +8,11 @@ from typer import Option
 from jaxloop.commands import flags, least_time
 from jaxloop.defaults import ANSWER_TOKENS, token_budget
 from jaxloop.devices import gpu_share
+from jaxloop.devices.hardware import PLATFORMS
 from jaxloop.devices.published import published, usable_bytes
 from jaxloop.errors import InputError
 from jaxloop.training.recipe import Learning
-from jaxloop.utils.options import PLATFORMS, parse_mesh, require_choice
+from jaxloop.utils.options import parse_mesh, require_choice
 from jaxloop.utils.units import with_prefix
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -76,7 +77,7 @@ def command(
     mesh = device_options.mesh
     learning = None if learn is None else Learning.of(learn, rank)
     if platform is not None:
-        platform = require_choice("platform", platform.lower(), PLATFORMS)
+        platform = require_choice("platform", platform.lower(), (*PLATFORMS,))
     known = None if device is None else published(device)
     if known is not None:
         if platform not in (None, known.platform):
@@ -101,13 +102,14 @@ def command(
     from jaxloop.model.cost import Cost
     from jaxloop.model.parameters import parameter_count
     from jaxloop.placement import Placement
+    from jaxloop.training.memory import training_bytes
     from jaxloop.training.starting_weights import layers_by_kind, starting_weights
     from jaxloop.utils.terminal import print_figures
 
     platform, count, memory = _hardware(platform, device_memory)
     if mesh is None and memory is None and (devices or 1) > 1:
         raise InputError("The default mesh follows the memory. Give --device-memory, or --mesh.")
-    is_attached = device_memory is None and platform == backend.platform()
+    is_attached = device_memory is None and platform == backend.hardware().platform
     with backend.assuming(None if is_attached else platform):
         placement = Placement.unplaced(
             config, device_options.dtype, device_options.layout, device_options.quantize
@@ -144,7 +146,7 @@ def command(
                     trained = schedule.with_weights(*starts)
                 rows_per_replica = -(-batch_size // data_size(placement.mesh))  # rounded up
                 tokens = rows_per_replica * prompt_tokens
-                total = weights + footprint.training_bytes(trained, tokens)
+                total = weights + training_bytes(placement, trained, tokens)
                 row += [with_prefix(total, "B")]
             if memory is not None:
                 row += ["yes" if total <= memory else "no"]

@@ -13,7 +13,7 @@ class Rates(NamedTuple):
     flops: float
 
 
-class Published(NamedTuple):
+class DataSheet(NamedTuple):
     platform: str
     gigabytes: float
     rates: Rates  # for dense matrices in bfloat16
@@ -21,16 +21,16 @@ class Published(NamedTuple):
 
 # The GPUs are the SXM boards. Where two figures for a bandwidth are published, this has the higher.
 DEVICES = {
-    "a100": Published("gpu", 80, Rates(2.039e12, 312e12)),
-    "h100": Published("gpu", 80, Rates(3.35e12, 989.5e12)),
-    "h200": Published("gpu", 141, Rates(4.8e12, 989.5e12)),
-    "b200": Published("gpu", 180, Rates(8e12, 2250e12)),
-    "v5e": Published("tpu", 16, Rates(0.859e12, 197e12)),
-    "v6e": Published("tpu", 32, Rates(1.64e12, 918e12)),
+    "a100": DataSheet("gpu", 80, Rates(2.039e12, 312e12)),
+    "h100": DataSheet("gpu", 80, Rates(3.35e12, 989.5e12)),
+    "h200": DataSheet("gpu", 141, Rates(4.8e12, 989.5e12)),
+    "b200": DataSheet("gpu", 180, Rates(8e12, 2250e12)),
+    "v5e": DataSheet("tpu", 16, Rates(0.859e12, 197e12)),
+    "v6e": DataSheet("tpu", 32, Rates(1.64e12, 918e12)),
 }
 
 
-def published(name: str) -> Published:
+def published(name: str) -> DataSheet:
     return DEVICES[require_choice("device", str(name).lower(), tuple(DEVICES))]
 
 

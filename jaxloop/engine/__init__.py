@@ -56,5 +56,5 @@ settings or the prompts' lengths. A new one is needed when one of these changes:
 
 If no reply may have over 32 tokens, an accelerator keeps to all its rows and to powers of two.
 
-The thresholds are in `limits.py`, `scheduler.py` and `jaxloop/devices/backend.py`.
+The thresholds are in `limits.py`, `scheduler.py` and `jaxloop/devices/hardware.py`.
 """

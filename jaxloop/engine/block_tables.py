@@ -72,7 +72,7 @@ def _private(reads: Reads, capacity: int, readers: int, limits: Limits) -> PageR
 
     A gather copies the pages, so an accelerator reads the whole pool in place unless it is sparse.
     """
-    if limits.can_skip_masked_blocks:
+    if limits.hardware.skips_padding:
         return _as_arrays(reads, geometric(capacity, 64, 2), readers)
     size = capacity
     while not limits.is_brief and size // _SPARSE >= max(8, *map(len, reads)):
@@ -92,7 +92,7 @@ def _shared(reads: Reads, limits: Limits) -> PageReads | None:
     Where attention skips padding, spare room costs nothing, and saves compiling for more.
     """
     needed = max(map(len, reads))
-    if limits.can_skip_masked_blocks:
+    if limits.hardware.skips_padding:
         return _as_arrays(reads, geometric(needed, 4096, 4), _READERS)
     return _as_arrays(reads, geometric(needed, 16, 4), _READERS) if needed else None
 

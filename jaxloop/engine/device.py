@@ -167,12 +167,8 @@ class Device:
         """
         if not work.segments:
             return None
-        chunk = self._limits.chunk
-        least = (
-            2 * chunk
-            if self._limits.can_skip_masked_blocks
-            else -(-3 * chunk // (2 * SEGMENT_TOKENS))
-        )
+        chunk, skips = self._limits.chunk, self._limits.hardware.skips_padding
+        least = 2 * chunk if skips else -(-3 * chunk // (2 * SEGMENT_TOKENS))
         return Segments.of(work.segments, geometric(max(map(len, work.segments)), least, 2))
 
     def first_tokens(self, pieces: Sequence[Piece], last: Carry) -> list[NewTokens]:
@@ -232,10 +228,11 @@ class Device:
         """
         self._resize(work.capacities)
         cursor, batch = self._placed(self._batch(work))
+        ahead = self._limits.hardware.tokens_ahead
         unseen: deque[Decoded] = deque()
         seen: list[Decoded] = []
         while len(seen) < work.steps and (not seen or seen[-1].cursor.tokens_left.any()):
-            while len(unseen) <= backend.tokens_ahead() and len(seen) + len(unseen) < work.steps:
+            while len(unseen) <= ahead and len(seen) + len(unseen) < work.steps:
                 unseen.append(self._dispatch_token(route, batch, cursor))
                 cursor = unseen[-1].cursor
             seen.append(self.fetch(unseen.popleft()))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from jaxloop.devices import backend
 from jaxloop.engine.chunks import Prefill
 from jaxloop.engine.device import Device
 from jaxloop.engine.drafts import accepted
@@ -57,10 +56,8 @@ class Engine:
     @cached_property
     def _reply_routes(self) -> list[Route]:
         """Decoding leaves out the steps of @on=prompt."""
-        numbered = enumerate(self.schedules)
-        return [
-            self._route(index, own.reply_steps, backend.stage_size()) for index, own in numbered
-        ]
+        size, numbered = self._limits.hardware.stage_size, enumerate(self.schedules)
+        return [self._route(index, own.reply_steps, size) for index, own in numbered]
 
     def _route(self, schedule: int, steps: Sequence[Step], size: int) -> Route:
         if self._limits.slots:

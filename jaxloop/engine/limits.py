@@ -6,6 +6,7 @@ A *replica* is one index of the mesh's data axis, with a KV cache of its own.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxloop.devices.hardware import GPU, Hardware
 from jaxloop.utils.sizes import geometric, in_half_octaves, round_up
 
 LOOKAHEAD = 128  # the new tokens that there must be room for, before another request is admitted
@@ -43,8 +44,7 @@ class Limits:
     batch: int | None = None  # the user's limit, which holds for replies of one token too
     first_pages: int = 0  # the pages that a pool should hold before it has to grow
     steps: int = 1  # the most decoding steps between two visits to the host
-    # Whether attention skips the empty part of a cache. A CPU's does, so there sizes can be coarse.
-    can_skip_masked_blocks: bool = False
+    hardware: Hardware = GPU
     # Whether all replies are too short to repay an accelerator's compiling for closer sizes.
     is_brief: bool = False
     # Whether a token's keys and values are so large that spare pages cost more than compiling.
@@ -75,7 +75,7 @@ class Limits:
     @property
     def scored_reads(self) -> int:
         """How many positions of a chunk the head reads at once, when it scores whole texts."""
-        return min(self.chunk, 64 if self.can_skip_masked_blocks else 256)
+        return min(self.chunk, self.hardware.scored_positions)
 
     @property
     def reads(self) -> int:
@@ -96,9 +96,9 @@ class Limits:
 
     def context_pages(self, needed: int) -> int:
         """The padded number of cached pages, for a chunk that attends to `needed` of them."""
-        first = self.pages_for(2 * self.chunk if self.can_skip_masked_blocks else self.chunk // 4)
-        most = round_up(self.pages_for(self.longest), first)
-        return min(geometric(needed, first, 4 if self.can_skip_masked_blocks else 2), most)
+        tokens, ratio = (2 * self.chunk, 4) if self.hardware.skips_padding else (self.chunk // 4, 2)
+        first = self.pages_for(tokens)
+        return min(geometric(needed, first, ratio), round_up(self.pages_for(self.longest), first))
 
     def coarse(self, pages: int) -> int:
         """Round a pool's pages up to a power of two, with at least 256 tokens for each row.
@@ -117,7 +117,7 @@ class Limits:
         """
         if needed <= current:
             return current
-        if self.can_skip_masked_blocks:
+        if self.hardware.skips_padding:  # so spare pages cost no time
             return min(self.coarse(needed), most)
         if self.is_brief:
             return min(geometric(needed, 8, 2), most)
@@ -132,14 +132,9 @@ class Limits:
         """
         if self.batch_sizes:
             return min(size for size in self.batch_sizes if size >= live)
-        if not self.can_skip_masked_blocks:
+        if not self.hardware.compiles_quickly:
             return min(self.rows, in_half_octaves(live))
         rows = self.rows
         while rows > 1 and live <= (fewer := bucket_rows(rows // 2)):
             rows = fewer
         return rows
-
-    @property
-    def repays_compiling(self) -> int:
-        """The rows times steps that a smaller batch must save. An accelerator's rows are cheap."""
-        return 1500 if self.can_skip_masked_blocks else 12_000

@@ -405,9 +405,9 @@ class Scheduler:
         if compiled:
             idle_rows = min(compiled) - least
             self._missed_savings[least] += idle_rows * steps
-            foresees = limits.can_skip_masked_blocks and not self._waiting.queue
+            foresees = limits.hardware.compiles_quickly and not self._waiting.queue
             to_come = idle_rows * steps_left if foresees else 0
-            if self._missed_savings[least] + to_come < limits.repays_compiling:
+            if self._missed_savings[least] + to_come < limits.hardware.rows_to_compile:
                 return min(compiled)
         self._batch_sizes.add(least)
         return least

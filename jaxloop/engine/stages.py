@@ -130,5 +130,5 @@ def _sliced(stack: Block, layer: int) -> Block:
 
 def _constants(step: Step) -> tuple[tuple[str, Any], ...]:
     """The fields that a step's program is compiled for. A GPU waits for the host at a branch."""
-    names = ("is_recurrent", *(() if backend.can_skip_masked_blocks() else _BRANCHES))
+    names = ("is_recurrent", *(() if backend.hardware().has_free_branches else _BRANCHES))
     return tuple((name, getattr(step, name)) for name in names)

@@ -85,7 +85,7 @@ def _limits(
 ) -> Limits:
     """One sequence may fill the context. Most are short, so the KV cache starts small and grows."""
     placement = Placement.of(model)
-    sequences = rows or backend.most_rows() * data_size(model.mesh)
+    sequences = rows or backend.hardware().most_rows * data_size(model.mesh)
     # Two tokens are the shortest reply that decodes.
     each = [Workload.of(own, context - 2, 2, sequences, sequences * LOOKAHEAD) for own in schedules]
     workload, slots = _sharing_slots(each, placement)
@@ -93,7 +93,7 @@ def _limits(
     doubling = (min(2**power, limits.rows) for power in range(limits.rows.bit_length() + 1))
     return replace(
         limits,
-        smaller_chunks=tuple(size for size in backend.chunk_sizes() if size < limits.chunk),
+        smaller_chunks=tuple(size for size in limits.hardware.chunk_sizes if size < limits.chunk),
         steps=1 if rows == 1 else min(limits.steps, _STEPS_A_PIECE),
         batch_sizes=tuple(dict.fromkeys(doubling)),
         slots=slots,

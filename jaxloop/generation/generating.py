@@ -241,7 +241,7 @@ def _started(
         for index, request in enumerate(requests)
         if not request.budget
     ]
-    order = depth_first(prompts, backend.page_size() // 2)
+    order = depth_first(prompts, backend.hardware().page_size // 2)
     order = [index for index in order if requests[index].budget]
     if not order:
         return iter([empty])

@@ -75,7 +75,7 @@ class TreeMask(NamedTuple):
         all_keys = new_keys if cached is None else jnp.concatenate([new_keys, cached], axis=1)
         position_ids, starts, ends = jnp.moveaxis(all_keys, -1, 0)
         width = all_keys.shape[1]
-        q_size, k_size = backend.attention_blocks(time, width)
+        q_size, k_size = backend.hardware().attention_blocks(time, width)
         firsts = jnp.arange(0, time, q_size)[:, None, None]  # the first query of each block
         seen = ((starts < firsts + q_size) & (ends > jnp.maximum(firsts, starts))).any(axis=1)
         blocks = jnp.pad(seen, [(0, 0), (0, -width % k_size)]).reshape(len(seen), -1, k_size)
@@ -140,7 +140,7 @@ def attend(
     """
     batch, heads, time, head_dim = queries.shape
     width = mask.starts.shape[1]
-    q_size, k_size = backend.attention_blocks(time, width)
+    q_size, k_size = backend.hardware().attention_blocks(time, width)
 
     def block(queries: jax.Array, first: ArrayLike, index: ArrayLike) -> SoftmaxSums:
         start = jnp.minimum(index * k_size, width - k_size)  # the last block may overlap another
@@ -165,11 +165,8 @@ def attend(
             def added() -> SoftmaxSums:
                 return sums.merged(block(queries, first, index))
 
-            return (
-                jax.lax.cond(needed[index], added, lambda: sums)
-                if backend.can_skip_masked_blocks()
-                else added()
-            )
+            skips = backend.hardware().skips_padding
+            return jax.lax.cond(needed[index], added, lambda: sums) if skips else added()
 
         sums: SoftmaxSums = jax.lax.fori_loop(0, len(needed), add, SoftmaxSums.of_no_keys(queries))
         return sums.mean

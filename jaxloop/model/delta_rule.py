@@ -92,7 +92,7 @@ def prefill(
     def on_device(inputs: DeltaInputs, tables: jax.Array, pool: StatePool) -> Any:
         inputs, table = jax.tree.map(lambda x: x[0], (inputs, tables))
         is_used = Segment(*table.T).first != NONE
-        count = jnp.count_nonzero(is_used) if backend.can_skip_masked_blocks() else len(table)
+        count = jnp.count_nonzero(is_used) if backend.hardware().skips_padding else len(table)
         outputs, after = _run_segments(inputs, table, count, segments.registers, shape, pool)
         return outputs[None], after
 
@@ -111,7 +111,7 @@ def decode(
 
     def on_device(inputs: DeltaInputs, entries: jax.Array, pool: StatePool) -> Any:
         inputs, entries = jax.tree.map(lambda x: x[0], (inputs, entries))
-        if not backend.can_skip_masked_blocks():
+        if not backend.hardware().has_free_branches:
             outputs, states = _one_token(inputs, pool.take(entries), shape)
             return outputs[None], pool.put(entries, states)
 

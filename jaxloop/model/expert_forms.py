@@ -6,7 +6,7 @@ multiplies every token by every expert.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,40 @@ from jaxloop.devices import backend
 from jaxloop.model.layers import Linear
 from jaxloop.model.mlp import MLP
 from jaxloop.model.quantized import with_linears
+from jaxloop.utils.sizes import geometric, round_up
+
+
+class Tiles(NamedTuple):
+    """How a mixture of experts groups its tokens."""
+
+    size: int  # the tokens in a tile
+    number: int  # enough tiles for any routing
+    at_once: int  # the tiles in one batched matmul, which copies their experts' weights
+
+    @property
+    def sizes(self) -> list[int]:
+        """The numbers of rows that a tile may compute. It takes the least that holds its tokens."""
+        parts = [size for size in (self.size // 4, self.size // 2) if size >= 32]
+        return [0, self.size] if backend.hardware().batches_experts else [0, *parts, self.size]
+
+
+def expert_tiles(tokens: int, per_token: int, experts: int, expert_bytes: int) -> Tiles:
+    """Tiles that each hold about an expert's mean load."""
+    hardware, chosen = backend.hardware(), tokens * per_token
+    size = min(tokens, geometric(-(-chosen // experts), 16, 2), hardware.expert_tile)
+    count = min(chosen, experts + max(0, chosen - experts) // size)
+    calls = -(-count // max(1, 2**28 // expert_bytes)) if hardware.batches_experts else count
+    return Tiles(size, round_up(count, calls), -(-count // calls))
+
+
+def expert_capacity(tokens: int, mean_load: int) -> int:
+    """The tokens that every expert takes at once. Up to 256 cost no more than reading it."""
+    return min(tokens, round_up(max(1, mean_load), 256))
 
 
 def through_experts(experts: MLP, count: int, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
     """Run the form that moves the fewest weights. `experts` has a leading axis of `count`."""
-    if backend.can_skip_masked_blocks():
+    if not backend.hardware().batches_experts:
         return _by_tiles(experts, count, tokens, chosen)
     are_plain = all(type(module) in (MLP, Linear) for _, module in nnx.iter_modules(experts))
     if are_plain and backend.uses_pallas(tokens.dtype):
@@ -41,7 +70,7 @@ def _by_pairs(experts: MLP, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
 
 def _in_place(experts: MLP, count: int, tokens: jax.Array, chosen: jax.Array) -> jax.Array:
     """One batched matmul over all the experts, each with its first tokens. Tiles take the rest."""
-    capacity = backend.expert_capacity(len(tokens), len(chosen) // count)
+    capacity = expert_capacity(len(tokens), len(chosen) // count)
     ranks, _ = _ranks(chosen, count)
     fits = ranks < capacity
     places = jnp.where(fits, chosen * capacity + ranks, count * capacity)
@@ -60,7 +89,7 @@ def _by_tiles(experts: MLP, count: int, tokens: jax.Array, chosen: jax.Array) ->
     Empty tiles are skipped. A pair whose expert is -1 gets a meaningless output.
     """
     expert_bytes = sum(array.nbytes for array in jax.tree.leaves(experts)) // count
-    tiles = backend.expert_tiles(len(tokens), len(chosen) // len(tokens), count, expert_bytes)
+    tiles = expert_tiles(len(tokens), len(chosen) // len(tokens), count, expert_bytes)
     ranks, loads = _ranks(chosen, count)
     filled = -(-loads // tiles.size)  # the number of tiles that each expert needs
     room = tiles.number * tiles.size

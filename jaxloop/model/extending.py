@@ -19,7 +19,7 @@ from jaxloop.errors import InputError
 from jaxloop.model.forward import context_for, embed, logits_of
 from jaxloop.model.kv_cache import KVCache, cache_shape
 from jaxloop.model.layouts import attention_specs, only_layer
-from jaxloop.model.paged_attention import BlockTable, PageReads
+from jaxloop.model.paged_attention import BlockTable, PageReads, pages_at_once
 from jaxloop.model.parts import ModelParts
 from jaxloop.model.recurrence import Carry, run_step
 from jaxloop.model.state_pool import StatePool
@@ -45,7 +45,7 @@ class Cache:
 
 @jax.jit(static_argnames=("batch", "length", "schedule"))
 def new_cache(model: ModelParts, batch: int, length: int, schedule: Schedule) -> Cache:
-    config, mesh, page = model.config, model.mesh, backend.page_size()
+    config, mesh, page = model.config, model.mesh, backend.hardware().page_size
     if any(step.on_prompt for step in schedule.steps):
         raise InputError(
             "A cache cannot tell a prompt from its reply, as @on=prompt must. Use jaxloop.generate."
@@ -136,8 +136,8 @@ def _block_table(slot: KVCache, sequences: int, time: int, *, has_kernel: bool) 
     if not has_kernel:
         readers = owners[:, None] * time + np.arange(time, dtype=np.int32)
         reads = PageReads(None, numbers * slot.page, readers)
-        if backend.can_skip_masked_blocks():  # which takes the reads in whole blocks
-            spare = 0, round_up(slot.pages, backend.pages_at_once(sequences * time)) - slot.pages
+        if backend.hardware().skips_padding:  # which takes the reads in whole blocks
+            spare = 0, round_up(slot.pages, pages_at_once(sequences * time)) - slot.pages
             readers = np.pad(readers, [spare, (0, 0)], constant_values=-1)
             reads = PageReads(np.pad(pages, spare), np.pad(reads.starts, spare), readers)
         table = table._replace(private=reads)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxloop.devices.backend import stored_head_dim
+from jaxloop.devices import backend
 from jaxloop.devices.sharding import constrain
 from jaxloop.model.config import Config
+from jaxloop.utils.sizes import round_up
 
 CACHE_AXES = ("batch", "heads", None, None, None)
 
@@ -19,7 +20,8 @@ KV = tuple[jax.Array, jax.Array]  # keys and values, each [batch, kv_heads, toke
 
 
 def cache_shape(config: Config, replicas: int, pages: int, page: int) -> tuple[int, ...]:
-    return replicas, config.num_kv_heads, pages, page, stored_head_dim(config.head_dim)
+    head_dim = round_up(config.head_dim, backend.hardware().head_dim_multiple)
+    return replicas, config.num_kv_heads, pages, page, head_dim
 
 
 class KVCache(NamedTuple):

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloop.devices.backend import multiplies_in_c, on_cpu
+from jaxloop.devices.backend import hardware, multiplies_in_c
 from jaxloop.devices.sharding import Axes
 from jaxloop.kernels import cpu
 from jaxloop.model.config import Config
@@ -35,7 +35,7 @@ def is_variable(node: object) -> bool:
 
 def matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x` times a matrix [out, in], in `dtype` or wider."""
-    if not on_cpu():
+    if not hardware().repacks_matmul:
         return contract("...i,oi->...o", x, weight, dtype)
     if not 1 < x.size // x.shape[-1] <= _FEW_ROWS:
         return contract("...i,oi->...o", x, weight)  # a CPU is fastest with a float32 result

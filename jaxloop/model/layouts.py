@@ -52,7 +52,9 @@ def without_slicing(layers: Layers, num_layers: int) -> Layers:
 
 
 def _can_view(stacked: Any) -> bool:
-    if not backend.on_cpu() or not hasattr(stacked, "sharding") or stacked.dtype == jnp.int4:
+    if not backend.hardware().shares_host_memory or not hasattr(stacked, "sharding"):
+        return False
+    if stacked.dtype == jnp.int4:
         return False  # NumPy has no packed form of 4 bits
     return bool(stacked.sharding.shard_shape(stacked.shape)[0] == stacked.shape[0])
 

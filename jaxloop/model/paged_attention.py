@@ -43,6 +43,11 @@ class BlockTable(NamedTuple):
         return self._replace(pages=jnp.where(stopped[..., None], -1, self.pages))
 
 
+def pages_at_once(rows: int) -> int:
+    """The pages in each block of a CPU's attention: few enough to stay in a core's cache."""
+    return 32 if rows > 8 else 16
+
+
 def attend_to_pages(
     qkv: QKV, cache: KVCache, table: BlockTable, positions: Positions, mesh: Mesh | None
 ) -> tuple[jax.Array, KVCache]:
@@ -75,7 +80,7 @@ def _attend_on_device(
         cut = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
         return add(jax.tree.map(cut, reads), sums)
 
-    if table.private is None and backend.platform() == "tpu":
+    if table.private is None and backend.hardware().has_pallas:
         from jaxloop.kernels import tpu  # Pallas is slow to import
 
         output = tpu.paged_attention(queries, *cache.as_one_list(), table.pages, ids)
@@ -84,8 +89,8 @@ def _attend_on_device(
     else:
         sums = SoftmaxSums.of_no_keys(queries)
         for reads in filter(None, (table.private, table.shared)):
-            if backend.can_skip_masked_blocks():
-                size = backend.pages_at_once(len(ids))
+            if backend.hardware().skips_padding:
+                size = pages_at_once(len(ids))
                 blocks = -(-jnp.count_nonzero(reads.rows[:, 0] >= 0) // size)
                 sums = jax.lax.fori_loop(0, blocks, partial(add_block, reads, size), sums)
             else:
@@ -99,7 +104,7 @@ def _with_token(cache: KVCache, pages: jax.Array, offsets: jax.Array, new: KV) -
 
     A TPU writes a whole page faster than one of its rows. That also clears the rest of the page.
     """
-    if backend.platform() != "tpu":
+    if not backend.hardware().writes_whole_pages:
         return cache.put(pages, new, offsets)
     # Rows that write to one page, as a request's guesses do, must each write all of their tokens.
     places = jnp.arange(cache.page)
@@ -141,6 +146,7 @@ def _sums_over(
     weight = jnp.where(of_row, weights.sum(axis=-1)[:, None], 0).sum(axis=(2, 3))
     # A row that has overflowed keeps its NaN in `weight`. Here it would spread to every row.
     weights = jnp.where(weights <= 1, weights, 0).astype(values.dtype)
-    outputs = contract("hnrgp,hnpd->hnrgd", weights, values, backend.product_dtype(values.dtype))
+    dtype = jnp.float32 if backend.hardware().repacks_matmul else values.dtype
+    outputs = contract("hnrgp,hnpd->hnrgd", weights, values, dtype)
     output = contract("bnr,hnrgd->hbgd", is_reader.astype(outputs.dtype), outputs)
     return SoftmaxSums(peak[..., None], weight[..., None], output)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxloop.devices import backend
 from jaxloop.devices.sharding import data_size
-from jaxloop.engine.footprint import LOSS_ROWS, Footprint
+from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.likelihood import NO_READ, Read, reads_of
 from jaxloop.engine.prefix_tree import Chunk, Packer, depth_first, new_tokens
 from jaxloop.engine.requests import Text
@@ -22,6 +22,7 @@ from jaxloop.model.tokenwise import require_tokenwise
 from jaxloop.model.tree_runs import RUN, ancestors_of_runs
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
+from jaxloop.training.memory import LOSS_ROWS, training_tokens
 from jaxloop.utils.sizes import bucket, padded, round_up
 
 Choices = Sequence[Text]  # an item: its right answer, and then any wrong ones
@@ -79,7 +80,7 @@ class TrainingBatch(NamedTuple):
         """The tree, padded to a shape. `longest` bounds the texts of all trees of that shape."""
         chunk, reads = tree.packed(shape[0])
         batch = cls(chunk, padded(reads, shape[1], NO_READ))
-        if backend.can_skip_masked_blocks() or shape[0] <= RUN:
+        if backend.hardware().skips_padding or shape[0] <= RUN:
             return batch
         return batch._replace(ancestors=ancestors_of_runs(chunk.ends, round_up(longest, 64)))
 
@@ -102,8 +103,9 @@ def training_batches(
     all_items = [item for group in groups for item in group]
     width = max(map(len, all_items))  # the most texts of an item
     longest = max(len(text.tokens) for item in all_items for text in item)
-    footprint = Footprint(Placement.of(model))
-    most_tokens = footprint.training_tokens(schedule, longest, free or footprint.free_bytes())
+    placement = Placement.of(model)
+    free = free or Footprint(placement).free_bytes()
+    most_tokens = training_tokens(placement, schedule, longest, free)
 
     def halved(items: Sequence[Choices]) -> list[Tree]:
         texts = {}  # by their places in a flattened array [items, width]

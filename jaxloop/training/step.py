@@ -75,8 +75,8 @@ class Step:
             sums = self._sums or self._zeros(state.learned)
             for term in terms:
                 sums = add_term(self._model, backprop, state.learned, term, sums)
-                if backend.on_cpu():  # or queued programs would hold a collective's threads
-                    jax.block_until_ready(sums)
+                if backend.hardware().platform == "cpu":
+                    jax.block_until_ready(sums)  # or queued programs hold a collective's threads
             state, self._sums, metrics = self.apply(state, sums)
         return state, {name: float(value) for name, value in jax.device_get(metrics).items()}
 

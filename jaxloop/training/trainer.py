@@ -28,6 +28,7 @@ from jaxloop.training.batches import Choices, TrainingBatch, training_batches
 from jaxloop.training.curriculum import Update, trained_tokens
 from jaxloop.training.folder import Events, Metrics, Progress, read_checkpoint, write_checkpoint
 from jaxloop.training.gradients import Backprop, Learned, learned_of
+from jaxloop.training.memory import can_keep_products, training_tokens
 from jaxloop.training.recipe import Learning
 from jaxloop.training.starting_weights import with_learned
 from jaxloop.training.step import State, Step, Term
@@ -144,8 +145,8 @@ class Trainer:
         return Cost(self.model)
 
     @cached_property
-    def _footprint(self) -> Footprint:
-        return Footprint(Placement.of(self.model))
+    def _placement(self) -> Placement:
+        return Placement.of(self.model)
 
     @cached_property
     def _backprops(self) -> list[Backprop]:
@@ -160,8 +161,8 @@ class Trainer:
         self, step: Step, given: tuple[Progress, State] | None
     ) -> tuple[Progress, State, Learned | None]:
         """The progress, the state and the best weights: of a checkpoint, as given, or at first."""
-        free = self._footprint.free_bytes()
-        self._footprint.training_tokens(self.schedules[-1], 1, free)  # before they are allocated
+        free = Footprint(self._placement).free_bytes()
+        training_tokens(self._placement, self.schedules[-1], 1, free)  # before they are allocated
         best = self.start if self.validation else None
         with on_mesh(self.model.mesh):
             like = step.start.eval_shape(self.start), best
@@ -190,7 +191,7 @@ class Trainer:
             held = [[[update.held]] for update in window if update.held is not None]
             held_batches = self._batches(held, free) if held else [[]] * len(window)
             largest = max(batch.chunk.ids.shape[1] for of_one in by_update for batch in of_one)
-            keeps = self._footprint.can_keep_products(deepest, largest, free)
+            keeps = can_keep_products(self._placement, deepest, largest, free)
             in_window = zip(window, by_update, held_batches, strict=True)
             for update, batches, holding in islice(in_window, skipped, None):
                 share = 1 / (len(update.items) if self.per_item else trained_tokens(update.items))

@@ -8,7 +8,6 @@ from jaxloop.errors import InputError, quote, require_integer
 
 DTYPES = ("float32", "bfloat16")
 LAYOUTS = ("stacked", "separate")
-PLATFORMS = ("cpu", "gpu", "tpu")
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> str:

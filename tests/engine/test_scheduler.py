@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxloop.devices.hardware import CPU, GPU
 from jaxloop.engine.chunks import Prefill
 from jaxloop.engine.drafts import accepted
 from jaxloop.engine.limits import Limits, Pool
@@ -183,7 +184,7 @@ SIZES = st.fixed_dictionaries(
         "window": st.sampled_from([None, None, 1, 5, 64]),
         "on_prompt": st.booleans(),
         "state_slots": st.sampled_from([0, 1]),
-        "can_skip_masked_blocks": st.booleans(),
+        "hardware": st.sampled_from([GPU, CPU]),
         "steps": st.sampled_from([1, 4, 32]),
         "rows": st.sampled_from([1, 2, 6, 12]),
     }
@@ -298,10 +299,8 @@ def test_a_recurrent_state_is_kept_where_requests_that_come_one_by_one_branch():
 
 def test_the_batch_shrinks_as_requests_end():
     requests = [Request(np.int32([n]), 1500 if n < 2 else 3) for n in range(16)]
-    for on_a_cpu in (False, True):
-        limits = limits_of(
-            1500, spare=999, chunk=128, rows=16, steps=4, can_skip_masked_blocks=on_a_cpu
-        )
+    for hardware in (GPU, CPU):
+        limits = limits_of(1500, spare=999, chunk=128, rows=16, steps=4, hardware=hardware)
         batches = run(Simulated(limits), requests).batches
         assert (batches[0], batches[-1]) == (16, 2)
 
