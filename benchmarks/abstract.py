@@ -21,7 +21,7 @@ from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.rehearsal import Rehearsal, without_weights
 from jaxloop.engine.requests import Request
-from jaxloop.engine.weights import Weights
+from jaxloop.engine.stages import Weights
 from jaxloop.engine.workload import Workload
 from jaxloop.model.kv_cache import KVCache
 from jaxloop.model.state_pool import StatePool

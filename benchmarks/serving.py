@@ -17,9 +17,8 @@ from typer import Option
 import jaxloop
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
-from jaxloop.server.app import Server
+from jaxloop.server.app import Names, Server
 from jaxloop.server.listening import listen
-from jaxloop.server.names import Names
 from jaxloop.server.worker import Worker
 
 _CLIENTS = 32

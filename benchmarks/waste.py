@@ -24,7 +24,7 @@ from jaxloop.engine.device import Device
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.rehearsal import without_weights
 from jaxloop.engine.requests import Request, Sampler, Text
-from jaxloop.engine.sampling import Draws
+from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.scheduler import Decode
 from jaxloop.engine.workload import Workload
 from jaxloop.model.experts import MixtureOfExperts
@@ -178,9 +178,9 @@ def training(mesh: Mesh) -> Rows:
 def sampling(mesh: Mesh) -> Rows:
     request = Request(np.ones(1), 2, sampler=Sampler(1.0, 50, 0.9))
     vocab = SHAPES["7B"].vocab_size
-    draws = Draws.of([[(request, 0)] * 32], 32, vocab)
+    sampling = SamplingBatch.of([[(request, 0)] * 32], 32, vocab)
     logits = jax.ShapeDtypeStruct((1, 32, vocab), jnp.float32)
-    text = _compiled(Draws.choose, mesh, draws, logits).as_text()
+    text = _compiled(SamplingBatch.choose, mesh, sampling, logits).as_text()
     yield (
         "Sorts for top_k and top_p, and their waits for the host",
         (f"{audit.sorts(text)} and {audit.host_waits(text)}"),

@@ -13,7 +13,7 @@ import numpy as np
 from jaxloop import generate
 from jaxloop.engine.device import signature
 from jaxloop.engine.requests import Text
-from jaxloop.engine.sampling import Draws
+from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.training import gradients
 from jaxloop.training.batches import TrainingBatch, Tree
@@ -94,7 +94,7 @@ def assert_cache_stays_in_place(recorder):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Spy(Draws):
+class _Spy(SamplingBatch):
     """Being of another type, it gets programs of its own."""
 
     seen: ClassVar[list] = []
@@ -107,7 +107,7 @@ class _Spy(Draws):
 def reply_and_logits(model, prompt, schedule, budget):
     """A greedy reply, and the logits from the prefill and from each decoding step."""
     _Spy.seen.clear()
-    with patch("jaxloop.engine.device.Draws", _Spy):
+    with patch("jaxloop.engine.device.SamplingBatch", _Spy):
         (reply,) = generate(model, [prompt], schedule=schedule, max_new_tokens=budget, stop_ids=())
     jax.effects_barrier()
     return reply, np.array(_Spy.seen)

@@ -63,12 +63,12 @@ def command(
     from jaxloop.checkpoint.loading import load_compact
     from jaxloop.checkpoint.tokenizer import Chat
     from jaxloop.engine.engine import Engine
-    from jaxloop.engine.standing import standing_limits
+    from jaxloop.engine.online import online_limits
     from jaxloop.generation.replying import Replier
 
     chat = Chat(load_tokenizer(source), context=config.context_length)
     model = load_compact(source, **asdict(device_options))
-    limits, context = standing_limits(model, schedules, rows=1, draft=draft)
+    limits, context = online_limits(model, schedules, rows=1, draft=draft)
     engine = Engine(model, schedules, limits)
     repliers = [Replier(model, engine, index, chat) for index in range(len(schedules))]
     opening = [turn(SYSTEM, system)] if system else []

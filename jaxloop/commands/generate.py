@@ -56,7 +56,7 @@ def command(
             from jaxloop.checkpoint.tokenizer import Chat
             from jaxloop.devices.hosts import is_first, require_same
             from jaxloop.engine.engine import Engine
-            from jaxloop.engine.standing import standing_limits
+            from jaxloop.engine.online import online_limits
             from jaxloop.generation.replying import Replier
 
             chat = Chat(load_tokenizer(source), raw=raw, context=config.context_length)
@@ -72,7 +72,7 @@ def command(
         model = load_compact(source, **asdict(device_options))
         for schedule in schedules:
             context = max(3, len(ids) + budget)  # 3 is the least that an engine takes
-            limits, _ = standing_limits(model, [schedule], 1, context, draft)
+            limits, _ = online_limits(model, [schedule], 1, context, draft)
             replier = Replier(model, Engine(model, schedule, limits), 0, chat)
             pieces = reply_options.pieces(replier, ids, budget)
             if is_first():

@@ -82,8 +82,7 @@ def command(
 
         from jaxloop import load_tokenizer
         from jaxloop.checkpoint.loading import load_compact
-        from jaxloop.server.app import Server
-        from jaxloop.server.names import Names
+        from jaxloop.server.app import Names, Server
         from jaxloop.server.worker import Worker
 
         tokenizer = load_tokenizer(source)

@@ -7,7 +7,7 @@ A page's *number* is its place in a sequence, its *key* is a hash of the tokens 
 a bare *page* is its index in a pool.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,9 +20,6 @@ from jaxloop.engine.sequences import Replica, Sequence
 from jaxloop.engine.states import ChunkStates
 from jaxloop.model.segments import Segment
 from jaxloop.utils.sizes import padded
-
-# Takes a page from a replica's pool with this index. Given a key, the pool can find it by that.
-TakePage = Callable[[Replica, int, bytes | None], int]
 
 
 class Piece(NamedTuple):
@@ -56,6 +53,18 @@ class Prefill(NamedTuple):
     segments: list[list[Segment]]  # for each replica, if the schedule has recurrent steps
 
 
+class Offer(NamedTuple):
+    """How one replica would take a request into a chunk. The least offer, field by field, wins."""
+
+    new_tokens: int  # the request's tokens that are neither cached nor in the chunk already
+    rows_taken: int
+    chunk_filled: int
+    replica: int  # this settles any tie, so the fields below are never compared
+    start: int  # the chunk would read the request from this position to `stop`
+    stop: int
+    needs: np.ndarray  # the pages that it would claim in each pool
+
+
 @dataclass
 class _PageRead:
     """A cached page that a range of the chunk's tokens attends to."""
@@ -79,24 +88,49 @@ class ReplicaChunk:
     A piece starts where a page does, so that all its pages are written from this chunk alone.
     """
 
-    def __init__(self, index: int, replica: Replica, limits: Limits, take_page: TakePage) -> None:
+    def __init__(self, index: int, replica: Replica, limits: Limits) -> None:
         self.index = index  # of the replica
         self.replica = replica
         self.packer = Packer(limits.chunk)
         self.pieces: list[Piece] = []
-        self.unwritten: set[bytes] = set()  # the keys of the pages that this chunk fills
+        self._unwritten: set[bytes] = set()  # the keys of the pages that this chunk fills
         self._limits = limits
-        self._take_page = take_page
+        self._unclaimed = replica.unclaimed_pages()
+        self._rows_taken = len(replica.decoding)
         self._reads: list[_PageRead] = []
         self._last_reads: dict[tuple[int, ...], _PageRead] = {}  # the last piece's, by their pages
         self._writes: list[_PageWrite] = []
         self._states = None if replica.states is None else ChunkStates(replica.states, limits.page)
 
-    def new_tokens(self, sequence: Sequence, start: int) -> int:
-        """How many of a sequence's tokens from `start` on are not in the chunk already."""
-        return len(sequence.tokens) - start - self.packer.shared(sequence.tokens, start)
+    def add_unfinished(self) -> None:
+        """Begin with the sequence that the last chunk left unfinished, if there is one."""
+        if sequence := self.replica.reading:
+            stop = self._stop_for(sequence, sequence.prefilled)
+            assert stop is not None  # the chunk is still empty
+            self._add(sequence, stop, self.replica.pages_to_admit(sequence, sequence.prefilled))
 
-    def stop_for(self, sequence: Sequence, start: int) -> int | None:
+    def offer(self, sequence: Sequence) -> Offer | None:
+        """How it would take a waiting sequence, or None if it has no room for it."""
+        limits, replica = self._limits, self.replica
+        start = replica.cached_tokens(sequence, self._unwritten)
+        needs = replica.pages_to_admit(sequence, start)
+        stop = self._stop_for(sequence, start)
+        if stop is None or len(self.pieces) == limits.batch:
+            return None
+        if sequence.will_decode and self._rows_taken >= limits.rows:
+            return None
+        # An idle replica always has the pages, because the limits hold any one request.
+        is_idle = not self.pieces and not replica.decoding
+        if not is_idle and (needs > self._unclaimed).any():
+            return None
+        new = len(sequence.tokens) - start - self.packer.shared(sequence.tokens, start)
+        return Offer(new, self._rows_taken, self.packer.filled, self.index, start, stop, needs)
+
+    def admit(self, sequence: Sequence, offer: Offer) -> None:
+        self.replica.hold_prefix(sequence, offer.start)
+        self._add(sequence, offer.stop, offer.needs)
+
+    def _stop_for(self, sequence: Sequence, start: int) -> int | None:
         """The position up to which this chunk can read a sequence, or None if it has no room."""
         limits, length = self._limits, len(sequence.tokens)
         if self.pieces and not self.pieces[-1].is_last:  # only the last piece may be unfinished
@@ -110,7 +144,7 @@ class ReplicaChunk:
         stop = min(length, start + shared + free_tokens)
 
         # So must the pages that it writes, apart from those that an earlier piece writes.
-        shared_writes = sum(key in self.unwritten for key in sequence.keys[start // limits.page :])
+        shared_writes = sum(key in self._unwritten for key in sequence.keys[start // limits.page :])
         free_writes = limits.written_pages - len(self._writes)
         stop = min(stop, start + (shared_writes + free_writes) * limits.page)
         if stop < length:  # the next piece must start where a page does
@@ -126,7 +160,7 @@ class ReplicaChunk:
         makes_progress = stop == length or stop > start + shared
         return stop if makes_progress else None
 
-    def add(self, sequence: Sequence, stop: int) -> None:
+    def _add(self, sequence: Sequence, stop: int, needs: np.ndarray) -> None:
         """Add a sequence's tokens from `prefilled` to `stop`. It must hold its earlier pages."""
         start, page = sequence.prefilled, self._limits.page
         first_query = self.packer.filled
@@ -146,6 +180,8 @@ class ReplicaChunk:
         if self._states is not None:
             self._states.add(sequence, start, indices)
         sequence.prefilled = stop
+        self._unclaimed = self._unclaimed - needs
+        self._rows_taken += sequence.will_decode
 
     def _read_cached_pages(self, sequence: Sequence, start: int, first_query: int) -> None:
         """Let the tokens just packed attend to their sequence's pages before `start`."""
@@ -189,13 +225,13 @@ class ReplicaChunk:
             if cached is not None:
                 table.append(pool.share(cached))
             elif key is not None or not pool.prompt_only:  # only decoding reads a partial page
-                written[pool_index] = self._take_page(self.replica, pool_index, key)
+                written[pool_index] = self.replica.take_page(pool_index, key)
                 table.append(written[pool_index])
         if max(written) != ABSENT:
             sources = indices.tolist() + [0] * (page - len(indices))
             self._writes.append(_PageWrite(sources, tuple(written)))
             if key is not None:
-                self.unwritten.add(key)
+                self._unwritten.add(key)
 
     @staticmethod
     def joined(

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxloop.devices.sharding import replicated
-from jaxloop.engine.requests import OVERFLOW
-from jaxloop.engine.sampling import Draws
-from jaxloop.engine.token_scores import Scores
-from jaxloop.engine.weights import Weights
+from jaxloop.engine.logprobs import Logprobs
+from jaxloop.engine.requests import MAX_TOP_LOGPROBS, OVERFLOW
+from jaxloop.engine.sampling import SamplingBatch
+from jaxloop.engine.stages import Weights
 from jaxloop.model.forward import context_for, logits_of
 from jaxloop.model.kv_cache import KV
 from jaxloop.model.layouts import only_layer
@@ -35,21 +35,23 @@ class Decoded(NamedTuple):
 
     cursor: Cursor
     extra_passes: Any  # that @halt used, if the schedule has it
-    scores: Scores | None  # if any row wants them
+    scores: Logprobs | None  # if any row wants them
 
 
-def _chosen(logits: jax.Array, draws: Draws, step: Any = 0) -> tuple[jax.Array, Scores | None]:
+def _chosen(
+    logits: jax.Array, sampling: SamplingBatch, step: Any = 0
+) -> tuple[jax.Array, Logprobs | None]:
     """The next tokens, with `OVERFLOW` where a logit is not finite, and any scores of them."""
-    tokens = jnp.where(jnp.isfinite(logits).all(axis=-1), draws.choose(logits, step), OVERFLOW)
-    return tokens, Scores.of(logits, tokens) if draws.is_scored else None
+    tokens = jnp.where(jnp.isfinite(logits).all(axis=-1), sampling.choose(logits, step), OVERFLOW)
+    return tokens, Logprobs.of(logits, tokens, MAX_TOP_LOGPROBS) if sampling.is_scored else None
 
 
 @jax.jit
 def choose(
-    weights: Weights, final: Final, indices: jax.Array, draws: Draws
-) -> tuple[jax.Array, Scores | None]:
+    weights: Weights, final: Final, indices: jax.Array, sampling: SamplingBatch
+) -> tuple[jax.Array, Logprobs | None]:
     """The tokens [replicas, indices] that follow a chunk's tokens at `indices`, and any scores."""
-    return _chosen(logits_of(weights.modules(), final, indices), draws)
+    return _chosen(logits_of(weights.modules(), final, indices), sampling)
 
 
 def decode(
@@ -94,7 +96,7 @@ def advance(
     final: Final,
     extra_passes: jax.Array | None,
     cursor: Cursor,
-    draws: Draws,
+    sampling: SamplingBatch,
     stop_ids: jax.Array,
 ) -> Decoded:
     """Choose each row's next token from its last state. `stop_ids` is [replicas, rows, stops].
@@ -102,7 +104,7 @@ def advance(
     The result is replicated, so that every host learns of a stop at the same token.
     """
     model = weights.modules()
-    tokens, scores = _chosen(logits_of(model, final), draws, cursor.step)
+    tokens, scores = _chosen(logits_of(model, final), sampling, cursor.step)
     stops = (tokens[..., None] == stop_ids).any(axis=-1) | (tokens == OVERFLOW)
     tokens_left = jnp.where(stops, 0, jnp.maximum(cursor.tokens_left - 1, 0))
     cursor = Cursor(tokens, cursor.position_ids + 1, tokens_left, cursor.step + 1)

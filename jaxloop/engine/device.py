@@ -14,18 +14,17 @@ from jax.sharding import Mesh
 from jaxloop.devices import backend
 from jaxloop.devices.memory import release_freed_memory
 from jaxloop.devices.sharding import on_mesh, replicated
-from jaxloop.engine import decoding, likelihood, prefill, sequences, token_scores
+from jaxloop.engine import decoding, logprobs, prefill, sequences
 from jaxloop.engine.block_tables import block_tables
 from jaxloop.engine.chunks import Piece, Prefill
 from jaxloop.engine.decoding import Cursor, Decoded
-from jaxloop.engine.likelihood import NO_READ, TARGET, TEXT, Read
 from jaxloop.engine.limits import Limits
+from jaxloop.engine.logprobs import NO_READ, Logprobs, Read
 from jaxloop.engine.requests import OVERFLOW, TokenScore
-from jaxloop.engine.sampling import Draws
+from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.scheduler import Decode
-from jaxloop.engine.stages import Route, Router
+from jaxloop.engine.stages import Route, StagePlanner, Weights
 from jaxloop.engine.stopwatch import Stopwatch
-from jaxloop.engine.weights import Weights
 from jaxloop.model.decoder import Model
 from jaxloop.model.delta_rule import Segments
 from jaxloop.model.kv_cache import KVCache, cache_shape
@@ -51,7 +50,7 @@ class _Batch(NamedTuple):
     """What stays the same while a batch decodes. Each array is int32 [replicas, rows, ...]."""
 
     stop_ids: Any
-    draws: Draws
+    sampling: SamplingBatch
     tables: list[BlockTable]  # for each pool
     state_entries: Any  # if the schedule has recurrent steps
 
@@ -60,8 +59,7 @@ def _new_tokens(
     sequence: sequences.Sequence, ids: list[int], passes: list[int], scores: Any, *index: Any
 ) -> NewTokens:
     """One row's tokens. If its request wants scores, they are at `index` in the batch's."""
-    listed = scores.at(*index).listed(ids) if sequence.asked.scores_reply else ()
-    return NewTokens(ids, passes, list(listed))
+    return NewTokens(ids, passes, scores.at(*index).listed() if sequence.asked.scores_reply else [])
 
 
 @cache
@@ -115,16 +113,16 @@ class Device:
         self._pool_of = {
             slot: index for index, pool in enumerate(limits.pools) for slot in pool.slots
         }
-        self._router = Router(model, self._pool_of)
+        self._planner = StagePlanner(model, self._pool_of)
         self._pages: dict[int, KVCache] = {}  # by slot
         self._states: dict[int, StatePool] = {}
         self._compiled: set[Any] = set()  # each program, by its arguments' shapes
         self._latest: Any = None  # the result of the last program that was dispatched
 
     def routes(self, paths: Sequence[Sequence[Step]], like: Schedule, size: int = 1) -> list[Route]:
-        """`Router.routes`. A prefill takes stages of one step."""
+        """`StagePlanner.routes`. A prefill takes stages of one step."""
         with on_mesh(self._mesh), backend.c_matmul(self._in_c):
-            return self._router.routes(paths, like, size, self._placed)
+            return self._planner.routes(paths, like, size, self._placed)
 
     @contextmanager
     def running(self, work: str) -> Iterator[None]:
@@ -181,11 +179,11 @@ class Device:
         for first in range(0, max(map(len, by_replica)), size):
             groups = [of_replica[first : first + size] for of_replica in by_replica]
             indices = padded([[piece.indices[-1] for piece in group] for group in groups], size, 0)
-            draws = self._draws(
+            sampling = self._sampling(
                 [[(piece.sequence, 0) for piece in group] for group in groups], size
             )
             chosen, scores = self.fetch(
-                self._run(decoding.choose, self._weights, last.final, indices, draws)
+                self._run(decoding.choose, self._weights, last.final, indices, sampling)
             )
             for replica, group in enumerate(groups):
                 for index, piece in enumerate(group):
@@ -194,32 +192,14 @@ class Device:
                     tokens[piece.sequence.id] = _new_tokens(piece.sequence, ids, [], scores, *place)
         return [tokens[piece.sequence.id] for piece in pieces]
 
-    def read(
-        self, reads: list[list[Read]], last: Carry, temperatures: np.ndarray
-    ) -> Iterator[tuple[int, np.ndarray, bool]]:
-        """Score each replica's reads.
-
-        It yields each read's text, its target's log-probability at each temperature, and whether
-        that target is the likeliest token.
-        """
-        for group in in_groups(reads, self._limits.reads, NO_READ):
-            scores, is_likeliest = self.fetch(
-                self._run(likelihood.read, self._weights, last.final, group, temperatures)
-            )
-            texts = group[..., TEXT]
-            is_real = texts >= 0
-            columns = texts[is_real].tolist(), scores[:, is_real].T, is_likeliest[is_real]
-            yield from zip(*columns, strict=True)
-
-    def read_tokens(self, reads: list[list[Read]], last: Carry) -> Iterator[tuple[int, TokenScore]]:
-        """Yield each read's request and its target's `TokenScore`, in each request's order."""
-        for group in in_groups(reads, self._limits.scored_reads, NO_READ):
-            scores = self.fetch(self._run(token_scores.read, self._weights, last.final, group))
-            for replica, padded_reads in enumerate(group):
-                real_reads = padded_reads[padded_reads[:, TEXT] >= 0]
-                ids = real_reads[:, TEXT].tolist()
-                targets = real_reads[:, TARGET].tolist()
-                yield from zip(ids, scores.at(replica).listed(targets), strict=True)
+    def score(
+        self, reads: list[list[Read]], last: Carry, temperatures: np.ndarray, top: int
+    ) -> Logprobs:
+        """`logprobs.score` of each replica's reads, of which there may be any number but 0."""
+        score = partial(self._run, logprobs.score, self._weights, last.final, top=top)
+        groups = in_groups(reads, self._limits.scored_reads, NO_READ)
+        parts = [self.fetch(score(group, temperatures)) for group in groups]
+        return Logprobs(*(np.concatenate(arrays, axis=2) for arrays in zip(*parts, strict=True)))
 
     def decode(self, work: Decode, route: Route) -> list[list[NewTokens]]:
         """The new tokens of each replica's rows: `work.steps` of them, or fewer if all stop.
@@ -268,7 +248,7 @@ class Device:
             by_slot.update(zip(slots, caches, strict=True))
         last = carry.final, carry.extra_passes
         decoded: Decoded = self._run(
-            decoding.advance, self._weights, *last, cursor, batch.draws, batch.stop_ids
+            decoding.advance, self._weights, *last, cursor, batch.sampling, batch.stop_ids
         )
         return decoded
 
@@ -296,14 +276,16 @@ class Device:
         )
         return cursor, _Batch(
             stop_ids=column(padded_stop_ids, [0] * stops),
-            draws=self._draws(fed, work.size),
+            sampling=self._sampling(fed, work.size),
             tables=block_tables(work, self._limits, has_kernel=self._has_decoding_kernel),
             state_entries=column(lambda row, _: row.state[0], -1) if self._states else None,
         )
 
-    def _draws(self, rows: list[list[tuple[sequences.Sequence, int]]], size: int) -> Draws:
+    def _sampling(
+        self, rows: list[list[tuple[sequences.Sequence, int]]], size: int
+    ) -> SamplingBatch:
         requests = [[(row.asked, len(row.reply) + n) for row, n in replica] for replica in rows]
-        return Draws.of(requests, size, self._config.vocab_size)
+        return SamplingBatch.of(requests, size, self._config.vocab_size)
 
     def _resize(self, capacities: list[int]) -> None:
         """Allocate any slot that does not exist yet, and grow any that has too few pages."""

@@ -11,9 +11,9 @@ from jaxloop.engine.drafts import accepted
 from jaxloop.engine.limits import Limits
 from jaxloop.engine.requests import Output, Request, Text
 from jaxloop.engine.scheduler import Decode, Scheduler
+from jaxloop.engine.scorer import Scorer
 from jaxloop.engine.stages import Route
 from jaxloop.engine.stopwatch import Stopwatch
-from jaxloop.engine.tally import Tally
 from jaxloop.errors import InputError
 from jaxloop.model.decoder import Model
 from jaxloop.schedule import Schedule
@@ -29,7 +29,7 @@ class Engine:
 
     Args:
         model: The weights.
-        schedule: The order of the layers. Several, with `standing_limits`, share the KV cache.
+        schedule: The order of the layers. Several, with `online_limits`, share the KV cache.
         limits: From `Footprint.limits`.
         stopwatch: It accumulates the seconds spent compiling and running.
         temperatures: The temperatures at which a `Text` is scored.
@@ -47,7 +47,7 @@ class Engine:
         self._stopwatch = stopwatch or Stopwatch()
         self._device = Device(model, limits, self._stopwatch)
         self._scheduler = Scheduler(limits, model.config.long_after)
-        self._tally = Tally(self._device, limits, temperatures)
+        self._scorer = Scorer(self._device, limits, temperatures)
         self.schedules = [schedule] if isinstance(schedule, Schedule) else schedule
         self._prefill_routes = [
             self._route(index, own.steps, 1) for index, own in enumerate(self.schedules)
@@ -97,7 +97,7 @@ class Engine:
     def abort(self, id: int) -> None:
         """Drop a request and free its pages. It gives no further output."""
         self._scheduler.abort(id)
-        self._tally.forget(id)
+        self._scorer.forget(id)
 
     def pause(self, client: int) -> None:
         """Free the rows of a client's requests, which go on from where they were after `resume`."""
@@ -132,9 +132,8 @@ class Engine:
     def _prefill(self, work: Prefill) -> list[Output]:
         """Read a chunk. A text that ends in it gets its score, and a prompt its first token."""
         carry = self._device.prefill(work, self._prefill_routes[work.pieces[0].sequence.schedule])
-        passes = self._tally.extra_passes(work, carry)
-        outputs = self._tally.scores(work, carry, passes)
-        self._tally.read_prompts(work, carry)
+        passes = self._scorer.extra_passes(work, carry)
+        outputs = self._scorer.score(work, carry, passes)
 
         prompt_ends = [
             piece
@@ -147,7 +146,7 @@ class Engine:
             # A sequence that has a reply was preempted, and only its last token is not yet counted.
             used = passes[sequence.id].of_last if sequence.reply else passes[sequence.id].total
             output = self._scheduler.extend(piece.replica, sequence, new.ids, [used])
-            prompt_scores = self._tally.take_prompt_scores(output.id)
+            prompt_scores = self._scorer.take_prompt_scores(output.id)
             outputs.append(output._replace(scores=new.scores, prompt_scores=prompt_scores))
         return outputs
 

@@ -74,7 +74,7 @@ class Limits:
 
     @property
     def scored_reads(self) -> int:
-        """How many positions of a chunk the head reads at once, when it scores whole texts."""
+        """How many positions of a chunk the head reads at once, when it scores texts."""
         return min(self.chunk, self.hardware.scored_positions)
 
     @property

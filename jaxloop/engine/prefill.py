@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxloop.devices import backend
 from jaxloop.devices.sharding import BY_HEAD, BY_ROW, constrain, on_each_device
 from jaxloop.engine.prefix_tree import Chunk
-from jaxloop.engine.weights import Weights
+from jaxloop.engine.stages import Weights
 from jaxloop.model.attention_kernels import Kernel, TreeMask
 from jaxloop.model.decoder import Model
 from jaxloop.model.delta_rule import Segments

@@ -11,7 +11,7 @@ from jaxloop.engine.prefix_tree import as_tokens
 from jaxloop.utils.options import check_sampling
 
 OVERFLOW = -1  # what the device gives in place of a token, if its logits are not all finite
-LIKELIEST = 20  # the tokens that a `TokenScore` lists beside its own
+MAX_TOP_LOGPROBS = 20  # the tokens that a `TokenScore` lists beside its own
 
 
 class Sampler(NamedTuple):
@@ -107,7 +107,7 @@ class TokenScore(NamedTuple):
 
     token: int
     log_probability: float
-    likeliest: list[tuple[int, float]]  # each token, with its log-probability
+    top_logprobs: list[tuple[int, float]]  # each token, with its log-probability
 
 
 class Output(NamedTuple):

@@ -20,7 +20,7 @@ from jaxloop.utils.sizes import padded
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """How each row of a batch chooses its next token. Each array is [replicas, rows]."""
 
     temperatures: Any  # 0 for pure argmax
@@ -35,8 +35,10 @@ class Draws:
     is_scored: bool = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[tuple[Request, int]]], size: int, vocab: int) -> Draws:
-        """The draws for `size` rows a replica, from each row's request and its reply's length."""
+    def of(
+        cls, rows: Sequence[Sequence[tuple[Request, int]]], size: int, vocab: int
+    ) -> SamplingBatch:
+        """The settings of `size` rows a replica, from each row's request and its reply's length."""
         requests = [[request for request, _ in replica] for replica in rows]
         lengths = [[length for _, length in replica] for replica in rows]
 
@@ -60,31 +62,31 @@ class Draws:
 
     def choose(self, logits: jax.Array, step: ArrayLike = 0) -> jax.Array:
         """Each row's token at this decoding step, from `logits` [replicas, rows, vocab]."""
-        likeliest = jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        greedy = jnp.argmax(logits, axis=-1).astype(jnp.int32)
         if not self.samples:
-            return likeliest
+            return greedy
 
         def draw(data: ArrayLike, number: ArrayLike, logits: jax.Array) -> jax.Array:
             key = jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
             return jax.random.categorical(jax.random.fold_in(key, number), logits)
 
         drawn = jax.vmap(jax.vmap(draw))(self.keys, self.numbers + step, self.filtered(logits))
-        return jnp.where(self.temperatures > 0, drawn.astype(jnp.int32), likeliest)
+        return jnp.where(self.temperatures > 0, drawn.astype(jnp.int32), greedy)
 
     def filtered(self, logits: jax.Array) -> jax.Array:
         """The logits to draw from, minus infinity for the tokens that are ruled out."""
         temperatures = jnp.where(self.temperatures > 0, self.temperatures, 1)[..., None]
         logits = (logits - logits.max(axis=-1, keepdims=True)) / temperatures
         if self.uses_top_k:
-            logits = _likeliest(logits, 1.0, self.top_k)
+            logits = _top_tokens(logits, 1.0, self.top_k)
         if self.uses_top_p:
             weights = jnp.exp(logits)
             wanted = jnp.where(self.top_p < 1, self.top_p * weights.sum(axis=-1), jnp.inf)
-            logits = _likeliest(logits, weights, wanted)
+            logits = _top_tokens(logits, weights, wanted)
         return logits
 
 
-def _likeliest(logits: jax.Array, weights: ArrayLike, wanted: jax.Array) -> jax.Array:
+def _top_tokens(logits: jax.Array, weights: ArrayLike, wanted: jax.Array) -> jax.Array:
     """Keep the fewest likeliest tokens whose weights add up to `wanted`, and any that tie.
 
     In place of a sort, it finds the least logit to keep one bit at a time. No logit is above 0,

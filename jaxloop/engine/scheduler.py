@@ -19,8 +19,7 @@ from jaxloop.engine.limits import Limits
 from jaxloop.engine.pages import page_keys
 from jaxloop.engine.prefix_tree import TOKEN, as_tokens, common_length
 from jaxloop.engine.requests import OVERFLOW, Completion, Output, Request, Text
-from jaxloop.engine.sequences import Replica, Sequence
-from jaxloop.engine.waiting import Waiting
+from jaxloop.engine.sequences import Replica, Sequence, Waiting
 
 _UNTIL_STEPS = 8  # the most decoding steps between two visits to the host, if there is an `until`
 # A chunk keeps recurrent states at the pages where so many of the waiting requests branch off.
@@ -46,18 +45,6 @@ class Decode(NamedTuple):
         return [row.reply[-1], *self.drafts.get(row.id, ())]
 
 
-class _Offer(NamedTuple):
-    """How one replica would take a request into a chunk. The least offer, field by field, wins."""
-
-    new_tokens: int  # the request's tokens that are neither cached nor in the chunk already
-    rows_taken: int
-    chunk_filled: int
-    replica: int  # this settles any tie, so the fields below are never compared
-    start: int  # the chunk would read the request from this position to `stop`
-    stop: int
-    needs: np.ndarray  # the pages that it would claim in each pool
-
-
 class Scheduler:
     """Plans work for requests in the order that they were added. Each must fit the limits alone.
 
@@ -70,13 +57,13 @@ class Scheduler:
         self._long_after = long_after
         self._ids = count()
         self._drafter = Drafter(limits)
-        self.replicas = [Replica(limits) for _ in range(limits.replicas)]
         self._waiting = Waiting()
         self._prefills_in_a_row = 0
         self._decoded_last = 0  # the schedule of the latest decoding
         self._last_added = np.empty(0, TOKEN)  # the tokens of the latest request
         first_pages = max(1, limits.first_pages)
         self._capacities = [limits.pool_size(first_pages, 0, pool.pages) for pool in limits.pools]
+        self.replicas = [Replica(limits, self._capacities) for _ in range(limits.replicas)]
         # The sizes that have been compiled, or that other jobs are likely to share.
         self._batch_sizes = {limits.rows} if limits.is_brief else set(limits.batch_sizes)
         # For each size that has not been compiled, the rows times steps that it would have saved.
@@ -95,7 +82,7 @@ class Scheduler:
         else:
             tokens = self._tokens(request, [])
             first_read = 0 if request.scores_prompt else len(tokens) - 1
-        sequence = Sequence(next(self._ids), request, tokens, first_read)
+        sequence = Sequence(next(self._ids), request, tokens, first_read, self._limits.page)
         if self._limits.state_slots:
             # A shared prefix can be skipped only if the recurrent state at its end has been kept.
             shared = common_length(self._last_added, tokens[:first_read])
@@ -165,7 +152,7 @@ class Scheduler:
             counts = Counter(row.client for _, row in rows)
             if first is None or first.client is None or first.client in counts:
                 return False
-            if any(self._has_room(replica, first) for replica in self.replicas):
+            if any(replica.has_room(first) for replica in self.replicas):
                 return True
             most = max(counts.values())
             if most == 1:
@@ -182,16 +169,6 @@ class Scheduler:
             ).any():
                 return False
         return any(replica.decoding for replica in self.replicas)
-
-    def _has_room(self, replica: Replica, sequence: Sequence) -> bool:
-        if not replica.decoding:
-            return True
-        start = replica.cached_tokens(self._with_keys(sequence), set())
-        has_row = not sequence.will_decode or len(replica.decoding) < self._limits.rows
-        return (
-            has_row
-            and (replica.pages_to_admit(sequence, start) <= replica.unclaimed_pages()).all().item()
-        )
 
     def _prefill_is_due(self) -> bool:
         """Whether the next step should prefill, and not decode.
@@ -214,7 +191,7 @@ class Scheduler:
         for sequence in islice(waiting, -(-decoding // 4)):
             rows_needed = 1 if sequence.will_decode else 0
             for index, replica in enumerate(self.replicas):
-                start = replica.cached_tokens(self._with_keys(sequence), set())
+                start = replica.cached_tokens(sequence)
                 needs = replica.pages_to_admit(sequence, start)
                 if free_rows[index] >= rows_needed and (needs <= unclaimed[index]).all():
                     free_rows[index] -= rows_needed
@@ -249,69 +226,20 @@ class Scheduler:
         A sequence that the last chunk left unfinished comes first. Then waiting requests are
         admitted in order, each to the replica with room that would read the fewest of its tokens.
         """
-        replica_chunks = [
-            ReplicaChunk(index, replica, self._limits, self._take_page)
-            for index, replica in enumerate(self.replicas)
-        ]
-        unclaimed = [replica.unclaimed_pages() for replica in self.replicas]
-        rows_taken = [len(replica.decoding) for replica in self.replicas]
-
-        def add_piece(index: int, sequence: Sequence, stop: int, needs: np.ndarray) -> None:
-            replica_chunks[index].add(sequence, stop)
-            unclaimed[index] = unclaimed[index] - needs
-            if sequence.will_decode:
-                rows_taken[index] += 1
-
-        for index, replica in enumerate(self.replicas):
-            if unfinished := replica.reading:
-                needs = replica.pages_to_admit(unfinished, unfinished.prefilled)
-                stop = replica_chunks[index].stop_for(unfinished, unfinished.prefilled)
-                assert stop is not None  # the chunk is still empty
-                add_piece(index, unfinished, stop, needs)
-
+        parts = [ReplicaChunk(*numbered, self._limits) for numbered in enumerate(self.replicas)]
+        for part in parts:
+            part.add_unfinished()
         reading = [replica.reading for replica in self.replicas if replica.reading]
         schedule = (reading or self._waiting.queue)[0].schedule
         is_its_turn = all(first.schedule == schedule for first in islice(self._waiting.queue, 1))
-        while is_its_turn and (waiting := self._waiting.next_of(schedule)):
-            sequence = self._with_keys(waiting)
-            offers = []
-            for index, chunk_row in enumerate(replica_chunks):
-                offer = self._offer(sequence, chunk_row, rows_taken[index], unclaimed[index])
-                if offer is not None:
-                    offers.append(offer)
+        while is_its_turn and (sequence := self._waiting.next_of(schedule)):
+            offers = [offer for part in parts if (offer := part.offer(sequence))]
             if not offers:
                 break
             best = min(offers)
             self._waiting.admit(sequence)
-            self.replicas[best.replica].hold_prefix(sequence, best.start)
-            add_piece(best.replica, sequence, best.stop, best.needs)
-        return replica_chunks
-
-    def _offer(
-        self, sequence: Sequence, chunk_row: ReplicaChunk, rows_taken: int, unclaimed: np.ndarray
-    ) -> _Offer | None:
-        """How this part of a chunk would take a sequence, or None if it has no room for it."""
-        limits, replica = self._limits, chunk_row.replica
-        start = replica.cached_tokens(sequence, chunk_row.unwritten)
-        needs = replica.pages_to_admit(sequence, start)
-        stop = chunk_row.stop_for(sequence, start)
-        if stop is None or len(chunk_row.pieces) == limits.batch:
-            return None
-        if sequence.will_decode and rows_taken >= limits.rows:
-            return None
-        # An idle replica always has the pages, because the limits hold any one request.
-        is_idle = not chunk_row.pieces and not replica.decoding
-        if not is_idle and (needs > unclaimed).any():
-            return None
-        return _Offer(
-            new_tokens=chunk_row.new_tokens(sequence, start),
-            rows_taken=rows_taken,
-            chunk_filled=chunk_row.packer.filled,
-            replica=chunk_row.index,
-            start=start,
-            stop=stop,
-            needs=needs,
-        )
+            parts[best.replica].admit(sequence, best)
+        return parts
 
     def _plan_decode(self) -> Decode:
         """Choose how many steps to decode, and give every row the pages for them."""
@@ -362,7 +290,7 @@ class Scheduler:
         while needs and (sum(needs) > replica.spare_pages()).any():
             needs.pop()
             self._preempt(replica, replica.decoding[-1])
-        self._take_pages(replica, needs)
+        replica.extend_tables(needs)
 
     def _room(self, row: Sequence) -> int:
         """The most tokens that a row may guess in this step."""
@@ -384,13 +312,8 @@ class Scheduler:
         if any((sum(pages) > replica.spare_pages()).any() for replica, pages in by_replica):
             return False
         for replica, pages in by_replica:
-            self._take_pages(replica, pages)
+            replica.extend_tables(pages)
         return True
-
-    def _take_pages(self, replica: Replica, needs: list[np.ndarray]) -> None:
-        for row, pages in zip(replica.decoding, needs, strict=True):
-            for pool, table in enumerate(row.tables):
-                table += [self._take_page(replica, pool, None) for _ in range(pages[pool])]
 
     def _batch_size(self, live: int, steps: int, steps_left: int) -> int:
         """The number of rows, with padding, of the program that is to decode `live` rows.
@@ -412,14 +335,6 @@ class Scheduler:
         self._batch_sizes.add(least)
         return least
 
-    def _take_page(self, replica: Replica, pool_index: int, key: bytes | None) -> int:
-        """Take a page from one of a replica's pools, which first grows if it is full."""
-        pool = replica.pools[pool_index]
-        needed = len(pool.holders) + 1
-        capacity = self._limits.pool_size(needed, self._capacities[pool_index], pool.limit)
-        self._capacities[pool_index] = capacity
-        return pool.take(capacity, key)
-
     def _tokens(self, request: Request, reply: list[int]) -> np.ndarray:
         """A request's tokens so far. A prompt that is being scored never sees ahead."""
         length = len(request.prompt)
@@ -429,16 +344,11 @@ class Scheduler:
         tokens["schedule"] = request.schedule
         return tokens
 
-    def _with_keys(self, sequence: Sequence) -> Sequence:
-        """The same sequence, with its pages' keys computed if it had none yet."""
-        sequence.keys = sequence.keys or page_keys(sequence.tokens, self._limits.page)
-        return sequence
-
     def _preempt(self, replica: Replica, row: Sequence) -> None:
         """Free a row's pages, and queue it first, to be prefilled again with its reply so far."""
         self._remove(replica, row)
         tokens = self._tokens(row.asked, row.reply)
-        again = Sequence(row.id, row.request, tokens, first_read=len(tokens) - 1)
+        again = Sequence(row.id, row.request, tokens, len(tokens) - 1, row.page)
         again.reply, again.extra_passes = row.reply, row.extra_passes
         self._waiting.add(again, first=True)
 

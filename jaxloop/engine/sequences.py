@@ -1,11 +1,14 @@
-"""A request in progress, and the replica whose pages it holds. It has no JAX in it."""
+"""Requests in progress, the replicas that hold their pages, and their queue. It has no JAX."""
 
+from collections import Counter, deque
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from jaxloop.engine.limits import LOOKAHEAD, Limits
-from jaxloop.engine.pages import ABSENT, PagePool
+from jaxloop.engine.pages import ABSENT, PagePool, page_keys
 from jaxloop.engine.requests import Request, Text
 
 
@@ -17,7 +20,7 @@ class Sequence:
     request: Request | Text
     tokens: np.ndarray  # the `TOKEN`s to be prefilled
     first_read: int  # outputs are wanted from this token on, so the cache cannot stand in for it
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, once it is next in line
+    page: int  # the tokens in a page
     tables: list[list[int]] = field(default_factory=list)  # its block table in each pool
     state: list[int] = field(default_factory=list)  # its entry of the pool of states, if it has one
     branch: bytes | None = None  # the key of the last page shared with the request queued before it
@@ -25,6 +28,20 @@ class Sequence:
     reply: list[int] = field(default_factory=list)
     extra_passes: list[int] = field(default_factory=list)  # as in `Completion`
     may_draft: bool = True
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        """The keys of its full pages."""
+        return page_keys(self.tokens, self.page)
+
+    @property
+    def text_to_score(self) -> Text | None:
+        """Its text, or a prompt that asks for scores. One with a reply has had them already."""
+        if isinstance(self.request, Text):
+            return self.request
+        if self.request.scores_prompt and not self.reply:
+            return Text(self.tokens, self.request.prompt[1:], first_read=0)
+        return None
 
     @property
     def asked(self) -> Request:
@@ -57,16 +74,19 @@ class Sequence:
 
 
 class Replica:
-    """One replica's pools, and the sequences that hold pages in them."""
+    """One replica's pools, and the sequences that hold pages in them.
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    `capacities` has the present size of each pool, which all the replicas share.
+    """
+
+    def __init__(self, limits: Limits, capacities: list[int]) -> None:
+        self._limits, self._capacities = limits, capacities
         self.pools = [PagePool(pool, limits.page) for pool in limits.pools]
         self.states = PagePool(limits.states, limits.page) if limits.state_slots else None
         self.reading: Sequence | None = None  # the sequence that the last chunk left unfinished
         self.decoding: list[Sequence] = []  # the oldest first
 
-    def cached_tokens(self, sequence: Sequence, unwritten: set[bytes]) -> int:
+    def cached_tokens(self, sequence: Sequence, unwritten: Container[bytes] = ()) -> int:
         """How many of a sequence's first tokens need no prefill.
 
         Every pool must have the pages before that point that its window reaches, and any recurrent
@@ -125,6 +145,28 @@ class Replica:
             needs.append(need)
         return np.array(needs)
 
+    def has_room(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence could be admitted beside the rows."""
+        if not self.decoding:
+            return True
+        if sequence.will_decode and len(self.decoding) >= self._limits.rows:
+            return False
+        needs = self.pages_to_admit(sequence, self.cached_tokens(sequence))
+        return bool((needs <= self.unclaimed_pages()).all())
+
+    def take_page(self, index: int, key: bytes | None = None) -> int:
+        """Take a page from the pool at `index`, which first grows if it is full."""
+        pool, needed = self.pools[index], len(self.pools[index].holders) + 1
+        capacity = self._limits.pool_size(needed, self._capacities[index], pool.limit)
+        self._capacities[index] = capacity
+        return pool.take(capacity, key)
+
+    def extend_tables(self, needs: list[np.ndarray]) -> None:
+        """Give each row the further pages that `needs` has for it in each pool."""
+        for row, pages in zip(self.decoding, needs, strict=True):
+            for index, table in enumerate(row.tables):
+                table += [self.take_page(index) for _ in range(pages[index])]
+
     def hold_prefix(self, sequence: Sequence, start: int) -> None:
         """Give a sequence the cached pages before `start`, and any recurrent state there."""
         sequence.prefilled = start
@@ -152,3 +194,54 @@ class Replica:
         if self.states is not None:
             self.states.release(sequence.state)
         sequence.tables, sequence.state = [], []
+
+
+class Waiting:
+    """First come, first served, unless the requests have clients, which then take turns."""
+
+    def __init__(self) -> None:
+        self.queue: deque[Sequence] = deque()
+        self._paused: dict[int | None, deque[Sequence]] = {}  # by their client
+        self.has_clients = False
+        self._admitted = 0
+        self._latest: dict[int | None, int] = {}  # by client, the number of its last admission
+
+    def add(self, sequence: Sequence, *, first: bool = False) -> None:
+        self.has_clients |= sequence.client is not None
+        queue = self._paused.get(sequence.client, self.queue)
+        queue.insert(0 if first else len(queue), sequence)
+
+    def drop(self, id: int) -> None:
+        for queue in (self.queue, *self._paused.values()):
+            for sequence in [sequence for sequence in queue if sequence.id == id]:
+                queue.remove(sequence)
+
+    def admit(self, sequence: Sequence) -> None:
+        self.queue.remove(sequence)
+        self._admitted += 1
+        self._latest[sequence.client] = self._admitted
+
+    def next_of(self, schedule: int) -> Sequence | None:
+        return next((sequence for sequence in self.queue if sequence.schedule == schedule), None)
+
+    def is_paused(self, sequence: Sequence) -> bool:
+        return sequence.client in self._paused
+
+    def pause(self, client: int) -> None:
+        own = self._paused.setdefault(client, deque())
+        own.extend(sequence for sequence in self.queue if sequence.client == client)
+        self.queue = deque(sequence for sequence in self.queue if sequence.client != client)
+
+    def resume(self, client: int) -> None:
+        self.queue.extend(self._paused.pop(client, ()))
+
+    def take_turns(self, running: Iterable[Sequence]) -> None:
+        """Put first the requests whose clients would have fewest running, and waited longest."""
+        if self.has_clients:
+            counts = Counter(sequence.client for sequence in running)
+            turns = {}
+            for sequence in self.queue:
+                turns[sequence] = counts[sequence.client], self._latest.get(sequence.client, 0)
+                counts[sequence.client] += 1
+            self.queue = deque(sorted(self.queue, key=turns.__getitem__))
+            self._latest = {client: self._latest.get(client, 0) for client in counts}

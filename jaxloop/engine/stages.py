@@ -4,30 +4,74 @@ The program takes the steps' weights and slots as arguments. So it serves every 
 schedule, and the time to compile grows with neither the model's depth nor the schedule's.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 import jax
+from flax import nnx
 
 from jaxloop.devices import backend
-from jaxloop.engine.weights import Weights
 from jaxloop.model.adaptation import Row, with_whole_weights
 from jaxloop.model.block import Block
 from jaxloop.model.decoder import Model
-from jaxloop.model.layouts import without_slicing
+from jaxloop.model.layers import is_variable
+from jaxloop.model.layouts import attention_specs, without_slicing
+from jaxloop.model.positions import AttentionSpec
 from jaxloop.model.step_table import StepTable
 from jaxloop.model.tokenwise import require_tokenwise
 from jaxloop.schedule import Schedule
 from jaxloop.schedule.learned import LAYERS
 from jaxloop.schedule.steps import Step
 
-LayersOf = Callable[[Sequence[Step]], Weights]
-
 _with_whole_weights = jax.jit(with_whole_weights, static_argnums=2)
 _BRANCHES = "reuses_kv", "starts_pass", "ends_pass"  # the fields on which a step branches
+
+
+@dataclass(frozen=True, eq=False)
+class _Structure:
+    """All of `Weights` that is static. Equal ones are one object, which a call compares at once."""
+
+    tree: Any
+    specs: tuple[AttentionSpec, ...]
+
+
+_structure = cache(_Structure)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weights:
+    """Modules, flattened once. Flax would take longer to flatten a layer than a GPU to run it."""
+
+    arrays: list[jax.Array]
+    structure: _Structure = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, modules: Any, specs: tuple[AttentionSpec, ...] = ()) -> Weights:
+        arrays, tree = jax.tree.flatten(modules)
+        return cls(arrays, _structure(tree, specs))
+
+    @classmethod
+    def around_layers(cls, model: Model) -> Weights:
+        """The model with no layers, but with each layer's `AttentionSpec`."""
+        copy: Model = jax.tree.map(lambda leaf: leaf, model, is_leaf=is_variable)
+        copy.layers = nnx.List()
+        return cls.of(copy, tuple(attention_specs(model.layers, model.config.num_layers)))
+
+    @property
+    def specs(self) -> tuple[AttentionSpec, ...]:
+        return self.structure.specs
+
+    def modules(self) -> Any:
+        return jax.tree.unflatten(self.structure.tree, self.arrays)
+
+
+LayersOf = Callable[[Sequence[Step]], Weights]
 
 
 class Stage(NamedTuple):
@@ -42,11 +86,11 @@ class Route(NamedTuple):
     options: StepTable  # it has no rows, and only says what the schedule uses
     stages: list[Stage]
 
-    def part(self, start: int, stop: int | None = None) -> "Route":
+    def part(self, start: int, stop: int | None = None) -> Route:
         return Route(self.options, self.stages[start:stop])
 
 
-class Router:
+class StagePlanner:
     """Makes the routes of one model. `pool_of` has each slot's pool."""
 
     def __init__(self, model: Model, pool_of: dict[int, int]) -> None:

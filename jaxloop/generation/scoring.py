@@ -11,9 +11,9 @@ from jaxloop.devices.hosts import require_same_call
 from jaxloop.engine.device import Device
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import FORKED_CHUNKS, Footprint
-from jaxloop.engine.forks import score_forked
 from jaxloop.engine.prefix_tree import depth_first, new_tokens
 from jaxloop.engine.requests import Likelihood, Output, Text
+from jaxloop.engine.scorer import score_forked
 from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError

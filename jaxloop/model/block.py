@@ -32,7 +32,7 @@ class Block(nnx.Module):
 
     Args:
         config: The model's shape.
-        rngs: Draws the random weights.
+        rngs: SamplingBatch the random weights.
         dtype: The weights' dtype. The residual stream is float32 in any model, because rounding it
             at each step would lose the most where a loop is deepest.
 

@@ -49,7 +49,7 @@ class Model(nnx.Module):
 
     Args:
         config: The model's shape.
-        rngs: Draws the weights.
+        rngs: SamplingBatch the weights.
         dtype: The weights' dtype: float32 or bfloat16.
         block: The class of its layers: `Block`, or a subclass of it.
 

@@ -1,1 +1,1 @@
-"""`jaxloop serve`: OpenAI's API over one engine for each schedule."""
+"""`jaxloop serve`: OpenAI's API over one engine for all the schedules."""

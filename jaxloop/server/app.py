@@ -1,7 +1,10 @@
-"""The routes, and the checks that every request passes first."""
+"""The routes, the names of the models, and the checks that every request passes first."""
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import uvicorn
@@ -12,20 +15,50 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxloop.checkpoint.tokenizer import Chat
-from jaxloop.errors import InputError
+from jaxloop.errors import InputError, quote
 from jaxloop.generation.token_lists import as_token_lists
-from jaxloop.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
+from jaxloop.schedule import Schedule
+from jaxloop.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Refusal
 from jaxloop.server.connections import MAX_CONNECTIONS, Bodies, Connection
 from jaxloop.server.exchange import Exchange
 from jaxloop.server.listening import Access
-from jaxloop.server.names import Names
-from jaxloop.server.prompts import Prompt, chat_prompt, plain_prompt
-from jaxloop.server.refusals import Refusal
+from jaxloop.server.prompts import EncodedPrompt, chat_prompt, plain_prompt
 from jaxloop.server.responses import ChatResponse, CompletionResponse, Json, Response
 from jaxloop.server.worker import Worker
 
 MAX_SCORES = 1_000_000  # the log-probabilities in one response
 _HEALTH = "/health"
+
+
+class Names:
+    """A schedule goes by its canonical text and, if it is from a file, as a verdict shows it.
+
+    The checkpoint's name means the plain model only if nothing else is served. Otherwise a client
+    that sends it by habit would take the plain model's replies for the loop's.
+    """
+
+    def __init__(self, schedules: Sequence[Schedule], checkpoint: str = "") -> None:
+        files = Counter(schedule.file for schedule in schedules)
+        labels = [
+            schedule.file if files[schedule.file] == 1 else f"{schedule.file} x{schedule.passes}"
+            for schedule in schedules
+        ]
+        self.listed = [
+            str(label) if schedule.file and labels.count(label) == 1 else str(schedule)
+            for schedule, label in zip(schedules, labels, strict=True)
+        ]
+        self._indices = {name: index for index, name in enumerate(self.listed)}
+        self._indices |= {str(schedule): index for index, schedule in enumerate(schedules)}
+        self._checkpoint = {checkpoint, PurePath(checkpoint).name} - {""}
+        if len(schedules) == 1 and schedules[0].is_plain:
+            self._indices |= dict.fromkeys(self._checkpoint, 0)
+
+    def index(self, name: str) -> int:
+        if name in self._indices:
+            return self._indices[name]
+        problem = "does not say which schedule" if name in self._checkpoint else "is not served"
+        message = f"The model {quote(name)} {problem}. The models are: {', '.join(self.listed)}."
+        raise Refusal(404, message, "model", "model_not_found")
 
 
 class Server(uvicorn.Server):
@@ -83,7 +116,7 @@ class _Routes:
             self._names.index(body.model)
             prompt = await run_in_threadpool(chat_prompt, self._chat, body)
             content.clear()
-        response = ChatResponse(body.model, self._chat, body.likeliest is not None)
+        response = ChatResponse(body.model, self._chat, body.num_logprobs is not None)
         return await self._answer(request, body, [self._budgeted(prompt, body)], response)
 
     async def completions(self, request: Request) -> Any:
@@ -91,14 +124,14 @@ class _Routes:
             body = await run_in_threadpool(CompletionBody.read, content)
             prompts = await run_in_threadpool(self._plain_prompts, body)
             content.clear()
-        response = CompletionResponse(body.model, self._plain, body.likeliest is not None)
+        response = CompletionResponse(body.model, self._plain, body.num_logprobs is not None)
         return await self._answer(request, body, prompts, response)
 
-    def _plain_prompts(self, body: CompletionBody) -> list[Prompt]:
+    def _plain_prompts(self, body: CompletionBody) -> list[EncodedPrompt]:
         steps = self._worker.schedules[self._names.index(body.model)].steps
         if len(body.prompts) * body.n > MAX_CHOICES:
             raise Refusal(400, f"The prompts times n are over the limit of {MAX_CHOICES}.", "n")
-        if body.echo and body.likeliest is not None and any(step.on_prompt for step in steps):
+        if body.echo and body.num_logprobs is not None and any(step.on_prompt for step in steps):
             message = (
                 "Under @on=prompt, a score depends on where the reply begins, which an echoed text "
                 "does not say. Score with jaxloop lm-eval or jaxloop.score."
@@ -107,11 +140,11 @@ class _Routes:
         prompts = []
         for given in body.prompts:
             if not isinstance(given, str):  # before they are decoded
-                self._budgeted(Prompt(given), body)
+                self._budgeted(EncodedPrompt(given), body)
             prompts.append(self._budgeted(plain_prompt(self._plain, given, echo=body.echo), body))
         return prompts
 
-    def _budgeted(self, prompt: Prompt, body: Body) -> Prompt:
+    def _budgeted(self, prompt: EncodedPrompt, body: Body) -> EncodedPrompt:
         """The checked prompt with its budget: by default, all that the limits leave."""
         context, length, least = self._worker.context, len(prompt.ids), body.budget or 1
         if length + least > context:
@@ -122,12 +155,12 @@ class _Routes:
             raise Refusal(400, message, code="context_length_exceeded")
         as_token_lists([prompt.ids], "prompt", self._worker.config)
         most = context - length
-        if body.likeliest is not None:
-            most = min(most, MAX_SCORES // (body.n * (1 + body.likeliest)))
+        if body.num_logprobs is not None:
+            most = min(most, MAX_SCORES // (body.n * (1 + body.num_logprobs)))
         return prompt._replace(budget=most if body.budget is None else body.budget)
 
     async def _answer(
-        self, request: Request, body: Body, prompts: list[Prompt], response: Response
+        self, request: Request, body: Body, prompts: list[EncodedPrompt], response: Response
     ) -> Any:
         _check_scores(body, prompts)
         schedule, chat = self._names.index(body.model), self._chat
@@ -154,12 +187,12 @@ def _check_caller(request: Request, access: Access) -> None:
         raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
 
 
-def _check_scores(body: Body, prompts: list[Prompt]) -> None:
-    if body.likeliest is None:
+def _check_scores(body: Body, prompts: list[EncodedPrompt]) -> None:
+    if body.num_logprobs is None:
         return
     tokens = sum(prompt.budget for prompt in prompts)
     tokens += sum(len(prompt.ids) for prompt in prompts if prompt.echo is not None)
-    if body.n * tokens * (1 + body.likeliest) > MAX_SCORES:
+    if body.n * tokens * (1 + body.num_logprobs) > MAX_SCORES:
         message = f"That may be over the limit of {MAX_SCORES:,} log-probabilities in a response."
         raise Refusal(400, f"{message} Send fewer prompts, or lower the token limit.", "logprobs")
 

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests. A field that is not declared here is refused."""
+"""The bodies of OpenAI's requests and errors. A field that is not declared here is refused."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -7,9 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, m
 from pydantic_core import from_json
 
 from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, Message, checked_conversation, turn
-from jaxloop.engine.requests import LIKELIEST, Sampler
+from jaxloop.engine.requests import MAX_TOP_LOGPROBS, Sampler
 from jaxloop.errors import quote
-from jaxloop.server.refusals import Refusal
 
 MAX_CHOICES = 256  # of one request: its prompts times `n`
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -58,7 +57,24 @@ _INSTEAD = {
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # or a long list would make millions of errors
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
-Likeliest = Annotated[int, Field(ge=0, le=LIKELIEST)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES[503] = _TYPES[500]
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
 
 
 class _Fields(BaseModel):
@@ -127,7 +143,7 @@ class Body(_Fields):
         raise NotImplementedError
 
     @property
-    def likeliest(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         """How many of the likeliest tokens go with each log-probability; None for no scores."""
         raise NotImplementedError
 
@@ -137,7 +153,7 @@ class CompletionBody(Body):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None  # some clients send both
     echo: bool = False
-    logprobs: Likeliest | None = None
+    logprobs: TopLogprobs | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -151,7 +167,7 @@ class CompletionBody(Body):
         return min(given, default=_COMPLETION_TOKENS)
 
     @property
-    def likeliest(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.logprobs
 
 
@@ -176,7 +192,7 @@ class ChatBody(Body, _Thinking):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None  # its older name
     logprobs: bool = False
-    top_logprobs: Likeliest = 0
+    top_logprobs: TopLogprobs = 0
     chat_template_kwargs: _Thinking = _Thinking()
     # vLLM's. They may only say what the last message's role already does.
     continue_final_message: bool | None = None
@@ -216,7 +232,7 @@ class ChatBody(Body, _Thinking):
         return min(filter(None, (self.max_completion_tokens, self.max_tokens)), default=None)
 
     @property
-    def likeliest(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         return self.top_logprobs if self.logprobs else None

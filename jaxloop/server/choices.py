@@ -1,28 +1,77 @@
-"""One choice of a response, as its tokens arrive."""
+"""One choice of a response as its tokens arrive: its thought, its answer and its scores."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxloop.checkpoint.tokenizer import Chat
+from jaxloop.checkpoint.tokenizer import THOUGHTS, Chat
 from jaxloop.engine.requests import Completion, Output, TokenScore
 from jaxloop.generation.text import ReplyText
-from jaxloop.server.prompts import Prompt
-from jaxloop.server.refusals import Refusal
-from jaxloop.server.reply_parts import ReplyParts
+from jaxloop.server.bodies import Refusal
+from jaxloop.server.prompts import EncodedPrompt
 
 
-class Scored(NamedTuple):
-    score: TokenScore
-    offset: int  # of its token in the choice's text
+class ReplyParts:
+    """Text is held back while it may be the start of a stop, or of a thought's marker.
+
+    Args:
+        stops: The strings that end the answer. None of them ends a thought.
+        may_think: Whether the reply may open with a thought.
+        thought_end: The marker that ends a thought which is open already.
+    """
+
+    def __init__(
+        self, stops: Sequence[str], *, may_think: bool = False, thought_end: str | None = None
+    ) -> None:
+        self.has_stopped = False
+        self._stops, self._thought_end = stops, thought_end
+        self._may_think = may_think and thought_end is None
+        self._follows_thought = False  # until the first of the answer that is not a space
+        self._held = ""
+
+    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        """What can now be shown of the thought, and of the answer."""
+        self._held += text
+        if self._may_think:
+            start = self._held.lstrip()
+            if opener := next(filter(start.startswith, THOUGHTS), None):
+                self._held, self._thought_end = start.removeprefix(opener), THOUGHTS[opener]
+            elif not is_last and any(opener.startswith(start) for opener in THOUGHTS):
+                return "", ""
+            self._may_think = False
+        thought = ""
+        if self._thought_end is not None:
+            thought, has_ended = self._up_to([self._thought_end], is_last)
+            if not has_ended:
+                return thought, ""
+            self._thought_end, self._follows_thought = None, True
+        if self._follows_thought:
+            self._held = self._held.lstrip()
+            self._follows_thought = not self._held
+        answer, self.has_stopped = self._up_to(self._stops, is_last)
+        return thought, answer
+
+    def _up_to(self, markers: Sequence[str], is_last: bool) -> tuple[str, bool]:
+        """Take the held text that is surely before any marker, and say whether one was found."""
+        held = self._held
+        if found := [(held.index(marker), marker) for marker in markers if marker in held]:
+            text, _, self._held = held.partition(min(found)[1])
+            return text, True
+        starts = () if is_last else range(len(held))
+        begun = (at for at in starts if any(marker.startswith(held[at:]) for marker in markers))
+        cut = next(begun, len(held))
+        self._held = held[cut:]
+        return held[:cut], False
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """What a choice gains at once. A whole choice is one too."""
 
     index: int  # type: ignore[assignment]
     thought: str
     text: str
-    scores: list[Scored]  # if they were asked for
+    scores: list[TokenScore]  # if they were asked for
+    offsets: list[int]  # of each of those tokens in the choice's text
     finish_reason: str | None
     tokens: int  # that were generated for it, with any stop token
 
@@ -30,27 +79,27 @@ class Piece(NamedTuple):
     def size(self) -> int:
         """About the memory that it holds, in log-probabilities."""
         of_text = 3 + (len(self.thought) + len(self.text)) // 32
-        return of_text + sum(3 + len(scored.score.likeliest) for scored in self.scores)
+        return of_text + sum(3 + len(score.top_logprobs) for score in self.scores)
 
 
-class Choice:
-    """Turns an engine's outputs into pieces, each with up to `likeliest` tokens in its scores.
+class ChoiceStream:
+    """Turns an engine's outputs into deltas, with up to `top` other tokens in each score.
 
     The engine is always asked for a token, which is dropped here if the budget is 0.
     """
 
     def __init__(
-        self, index: int, prompt: Prompt, chat: Chat, stops: list[str], likeliest: int
+        self, index: int, prompt: EncodedPrompt, chat: Chat, stops: list[str], top: int
     ) -> None:
         self.index, self.prompt = index, prompt
-        self._chat, self._likeliest = chat, likeliest
+        self._chat, self._top = chat, top
         self._text = ReplyText(chat, after=prompt.ids[-4:] if prompt.is_continued else ())
         self._parts = ReplyParts(stops, may_think=prompt.may_think, thought_end=prompt.thought_end)
         self._tokens = 0
         self._characters = len(prompt.echo or "")  # that its tokens have spelt
         self._has_begun = False
 
-    def add(self, output: Output) -> Piece:
+    def add(self, output: Output) -> Delta:
         shown: list[tuple[str, str]] = []  # of the thought, and of the answer
         offsets: list[int] = []
         for token in output.tokens[: self.prompt.budget]:
@@ -82,19 +131,22 @@ class Choice:
                 scores = [first, *output.prompt_scores, *scores]
                 offsets = [*(self.prompt.offsets or ()), *offsets]
         self._has_begun = True
-        scored = [
-            Scored(score._replace(likeliest=score.likeliest[: self._likeliest]), offset)
-            for score, offset in zip(scores, offsets, strict=False)
+        scores = [
+            score._replace(top_logprobs=score.top_logprobs[: self._top])
+            for score in scores[: len(offsets)]
         ]
         thought, text = ("".join(parts[side] for parts in shown) for side in (0, 1))
-        return Piece(self.index, thought, text, scored, finish_reason, tokens)
+        return Delta(
+            self.index, thought, text, scores, offsets[: len(scores)], finish_reason, tokens
+        )
 
 
-def joined(pieces: list[Piece]) -> Piece:
-    return pieces[-1]._replace(
-        thought="".join(piece.thought for piece in pieces),
-        text="".join(piece.text for piece in pieces),
-        scores=[score for piece in pieces for score in piece.scores],
+def joined(deltas: list[Delta]) -> Delta:
+    return deltas[-1]._replace(
+        thought="".join(delta.thought for delta in deltas),
+        text="".join(delta.text for delta in deltas),
+        scores=[score for delta in deltas for score in delta.scores],
+        offsets=[offset for delta in deltas for offset in delta.offsets],
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from jaxloop.server.refusals import Refusal
+from jaxloop.server.bodies import Refusal
 
 MAX_CONNECTIONS = 1024
 MAX_BODY_BYTES = 16 * 2**20

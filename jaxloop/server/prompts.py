@@ -8,7 +8,7 @@ from jaxloop.generation.text import ReplyText
 from jaxloop.server.bodies import ChatBody
 
 
-class Prompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
     ids: list[int]
     budget: int = 0
     is_continued: bool = True  # whether the reply carries its text on, with any space between
@@ -18,13 +18,13 @@ class Prompt(NamedTuple):
     thought_end: str | None = None  # the marker, if the prompt leaves a thought open
 
 
-def chat_prompt(chat: Chat, body: ChatBody) -> Prompt:
+def chat_prompt(chat: Chat, body: ChatBody) -> EncodedPrompt:
     turns, start = body.conversation
     text = chat.prompt(turns, thinking=body.thinks)
     opened = next(filter(text.rstrip().endswith, THOUGHTS), None)
     if not start:
         end = opened and THOUGHTS[opened]
-        return Prompt(chat.encode(text), is_continued=False, may_think=True, thought_end=end)
+        return EncodedPrompt(chat.encode(text), is_continued=False, may_think=True, thought_end=end)
 
     # The start is of the answer, unless it opens a thought of its own.
     own = next(filter(start.lstrip().startswith, THOUGHTS), None)
@@ -36,17 +36,17 @@ def chat_prompt(chat: Chat, body: ChatBody) -> Prompt:
         start = chat.gap_after(text) + start
     end = THOUGHTS[own] if own and THOUGHTS[own] not in start else None
     whole = chat.joined(text, chat.as_text(start) if chat.templated else start)
-    return Prompt(chat.encode(whole), thought_end=end)
+    return EncodedPrompt(chat.encode(whole), thought_end=end)
 
 
-def plain_prompt(chat: Chat, given: str | list[int], *, echo: bool) -> Prompt:
+def plain_prompt(chat: Chat, given: str | list[int], *, echo: bool) -> EncodedPrompt:
     """`given` is a text, or token ids that have been checked."""
     ids = chat.encode(given) if isinstance(given, str) else given
     if not echo:
-        return Prompt(ids)
+        return EncodedPrompt(ids)
     if isinstance(given, str):
-        return Prompt(ids, echo=given, offsets=chat.offsets(given))
+        return EncodedPrompt(ids, echo=given, offsets=chat.offsets(given))
     text = ReplyText(chat)
     pieces = [text.add([id]) for id in ids]
     offsets = [*accumulate(map(len, pieces[:-1]), initial=0)]
-    return Prompt(ids, echo="".join(pieces) + text.finish(), offsets=offsets)
+    return EncodedPrompt(ids, echo="".join(pieces) + text.finish(), offsets=offsets)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.engine.requests import TokenScore
-from jaxloop.server.choices import Piece
+from jaxloop.server.choices import Delta
 
 Json = dict[str, Any]
 
@@ -28,46 +28,45 @@ class Response:
         self._head["model"] = model
         self._chat, self._has_scores = chat, has_scores
 
-    def whole(self, pieces: Iterable[Piece], usage: Json) -> Iterator[str]:
+    def whole(self, deltas: Iterable[Delta], usage: Json) -> Iterator[str]:
         """The JSON of the whole response, in small parts that are made as they are sent."""
         head = json.dumps(self._head | {"object": self.whole_object, "usage": usage})
         yield f'{head.removesuffix("}")}, "choices": ['
-        for index, piece in enumerate(pieces):
-            text = (", " if index else "") + json.dumps(self._choice(piece, is_chunk=False))
+        for index, delta in enumerate(deltas):
+            text = (", " if index else "") + json.dumps(self._choice(delta, is_chunk=False))
             yield from (text[start : start + _PART] for start in range(0, len(text), _PART))
         yield "]}"
 
-    def chunk(self, pieces: Sequence[Piece]) -> Json:
-        choices = [self._choice(piece, is_chunk=True) for piece in pieces]
+    def chunk(self, deltas: Sequence[Delta]) -> Json:
+        choices = [self._choice(delta, is_chunk=True) for delta in deltas]
         return self._head | {"object": self.chunk_object, "choices": choices}
 
-    def _choice(self, piece: Piece, *, is_chunk: bool) -> Json:
-        logprobs = self._logprobs(piece) if self._has_scores else None
-        shared = {"index": piece.index, "logprobs": logprobs, "finish_reason": piece.finish_reason}
-        return shared | self._text(piece, is_chunk=is_chunk)
+    def _choice(self, delta: Delta, *, is_chunk: bool) -> Json:
+        logprobs = self._logprobs(delta) if self._has_scores else None
+        shared = {"index": delta.index, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return shared | self._text(delta, is_chunk=is_chunk)
 
-    def _text(self, piece: Piece, *, is_chunk: bool) -> Json:
+    def _text(self, delta: Delta, *, is_chunk: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         raise NotImplementedError
 
 
 class CompletionResponse(Response):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _text(self, piece: Piece, *, is_chunk: bool) -> Json:
-        return {"text": piece.text}
+    def _text(self, delta: Delta, *, is_chunk: bool) -> Json:
+        return {"text": delta.text}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         """A stop token has its entry too: lm-evaluation-harness drops the last one unseen."""
-        scores = [scored.score for scored in piece.scores]
-        values = [score.log_probability for score in scores]
+        values = [score.log_probability for score in delta.scores]
         return {
-            "tokens": [self._spelling(score.token) for score in scores],
+            "tokens": [self._spelling(score.token) for score in delta.scores],
             "token_logprobs": [None if math.isnan(value) else value for value in values],
-            "top_logprobs": list(map(self._by_text, scores)),
-            "text_offset": [scored.offset for scored in piece.scores],
+            "top_logprobs": list(map(self._by_text, delta.scores)),
+            "text_offset": delta.offsets,
         }
 
     def _spelling(self, id: int) -> str:
@@ -81,7 +80,7 @@ class CompletionResponse(Response):
     def _by_text(self, score: TokenScore) -> dict[str, float] | None:
         """The likeliest tokens and its own. Of two with one text, the likelier is kept."""
         found: dict[str, float] = {}
-        for id, value in [*score.likeliest, score[:2]]:
+        for id, value in [*score.top_logprobs, score[:2]]:
             found.setdefault(self._spelling(id), value)
         return None if math.isnan(score.log_probability) else found
 
@@ -93,21 +92,21 @@ class ChatResponse(Response):
         super().__init__(model, chat, has_scores)
         self._begun: set[int] = set()  # the choices whose role has been sent
 
-    def _text(self, piece: Piece, *, is_chunk: bool) -> Json:
-        said = {"content": piece.text} | (
-            {"reasoning_content": piece.thought} if piece.thought else {}
+    def _text(self, delta: Delta, *, is_chunk: bool) -> Json:
+        said = {"content": delta.text} | (
+            {"reasoning_content": delta.thought} if delta.thought else {}
         )
         if not is_chunk:
             return {"message": {"role": "assistant", **said, "refusal": None}}
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        self._begun.add(piece.index)
+        role = {} if delta.index in self._begun else {"role": "assistant"}
+        self._begun.add(delta.index)
         return {"delta": role | said}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         content = [
             self._entry(score.token, score.log_probability)
-            | {"top_logprobs": [self._entry(*pair) for pair in score.likeliest]}
-            for score, _ in piece.scores
+            | {"top_logprobs": [self._entry(*pair) for pair in score.top_logprobs]}
+            for score in delta.scores
             if not self._chat.is_special(score.token)
         ]
         return {"content": content, "refusal": None}

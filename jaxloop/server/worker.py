@@ -11,11 +11,11 @@ from threading import Lock, Thread
 import numpy as np
 
 from jaxloop.engine.engine import Engine
+from jaxloop.engine.online import online_limits, precompile
 from jaxloop.engine.requests import Output, Request
-from jaxloop.engine.standing import rehearse, standing_limits
 from jaxloop.model.decoder import Model
 from jaxloop.schedule import Schedule
-from jaxloop.server.refusals import Refusal
+from jaxloop.server.bodies import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ class Worker:
         draft: int | None = None,
     ) -> None:
         self.config, self.schedules = model.config, schedules
-        limits, self.context = standing_limits(model, schedules, rows, context, draft)
+        limits, self.context = online_limits(model, schedules, rows, context, draft)
         self._new_engine = partial(Engine, model, schedules, limits)
-        self._rehearse = partial(rehearse, model, schedules, limits)
+        self._precompile = partial(precompile, model, schedules, limits)
         self.engine = self._new_engine()
         self._running: dict[int, Job] = {}
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -56,7 +56,7 @@ class Worker:
 
     def start(self) -> None:
         """After compiling, and a short reply under each schedule, so that any failure is here."""
-        self._rehearse()
+        self._precompile()
         for schedule in range(len(self.schedules)):
             self.engine.add(Request(np.zeros(1, np.int32), budget=2, schedule=schedule))
         list(self.engine.run())

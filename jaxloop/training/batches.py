@@ -11,7 +11,7 @@ import numpy as np
 from jaxloop.devices import backend
 from jaxloop.devices.sharding import data_size
 from jaxloop.engine.footprint import Footprint
-from jaxloop.engine.likelihood import NO_READ, Read, reads_of
+from jaxloop.engine.logprobs import NO_READ, Read, reads_of
 from jaxloop.engine.prefix_tree import Chunk, Packer, depth_first, new_tokens
 from jaxloop.engine.requests import Text
 from jaxloop.model import segments

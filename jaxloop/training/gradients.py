@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxloop.devices.hosts import to_host
 from jaxloop.devices.sharding import on_mesh
-from jaxloop.engine.likelihood import POSITION, TARGET, TEXT
+from jaxloop.engine.logprobs import POSITION, TARGET, TEXT
 from jaxloop.engine.prefill import attention_kernel, chunk_context
 from jaxloop.model.decoder import Model
 from jaxloop.model.forward import embed, logits_of

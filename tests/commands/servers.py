@@ -11,9 +11,8 @@ import openai
 import pytest
 
 import jaxloop
-from jaxloop.server.app import Server
+from jaxloop.server.app import Names, Server
 from jaxloop.server.listening import listen
-from jaxloop.server.names import Names
 from jaxloop.server.worker import Worker
 from tests.checkpoints import byte_tokenizer
 

@@ -16,10 +16,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 
 import jaxloop
+from jaxloop.server.app import Names
+from jaxloop.server.bodies import Refusal
 from jaxloop.server.connections import MAX_BODY_BYTES
 from jaxloop.server.listening import Access
-from jaxloop.server.names import Names
-from jaxloop.server.refusals import Refusal
 from tests import reference
 from tests.checkpoints import TEMPLATE, byte_tokenizer, random_ids, random_prompts
 from tests.commands.servers import post, serving, wait_until

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.generation.replying import Replier
 from jaxloop.generation.text import ReplyText
-from jaxloop.server.reply_parts import ReplyParts
+from jaxloop.server.choices import ReplyParts
 from jaxloop.utils.terminal import printable
 from tests import reference
 from tests.checkpoints import STOP_IDS, byte_tokenizer

@@ -5,8 +5,8 @@ import pytest
 
 from jaxloop import InputError, Schedule, Stopwatch, generate, stream
 from jaxloop.engine.engine import Engine
+from jaxloop.engine.online import online_limits
 from jaxloop.engine.requests import Request
-from jaxloop.engine.standing import standing_limits
 from tests import reference
 from tests.checkpoints import byte_tokenizer, random_prompts
 from tests.reference import PATHS, assert_greedy
@@ -75,7 +75,7 @@ def test_a_stream_gives_each_token_once(model):
 @SLOW
 def test_log_probabilities_are_those_of_the_kept_tokens(saved, model):
     schedule, clock = Schedule.parse(LOOP, 8), Stopwatch()
-    limits, _ = standing_limits(model, [schedule], 1, 256)
+    limits, _ = online_limits(model, [schedule], 1, 256)
     engine = Engine(model, schedule, limits, clock)
     engine.add(Request(np.int32(PROMPTS[0]), 120, scores_reply=True))
     outputs = [output for step in engine.run() for output in step]

@@ -6,7 +6,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from jaxloop import generate
 from jaxloop.engine.requests import Request, Sampler
-from jaxloop.engine.sampling import Draws, prompt_keys
+from jaxloop.engine.sampling import SamplingBatch, prompt_keys
 from tests.checkpoints import random_prompts
 
 PROMPTS = random_prompts(3, 9, 5)
@@ -24,10 +24,10 @@ def test_the_distribution_is_transformers(temperature, top_k, top_p):
     theirs = TopPLogitsWarper(top_p or 1.0)(None, theirs)
     beside = [Sampler(2.0, 3), Sampler()]  # rows with other settings
     samplers = [*[Sampler(temperature, top_k, top_p)] * 4, *beside]
-    draws = Draws.of([[(Request([1], 1, sampler=sampler), 0) for sampler in samplers]], 6, 100)
-    ours = torch.tensor(np.array(draws.filtered(jnp.asarray(logits)[None, [0, 1, 2, 3, 0, 0]])))[
-        0, :4
-    ]
+    rows = [(Request([1], 1, sampler=sampler), 0) for sampler in samplers]
+    sampling = SamplingBatch.of([rows], 6, 100)
+    filtered = sampling.filtered(jnp.asarray(logits)[None, [0, 1, 2, 3, 0, 0]])
+    ours = torch.tensor(np.array(filtered))[0, :4]
     np.testing.assert_allclose(ours.softmax(-1), theirs.softmax(-1), rtol=1e-4)
 
 
@@ -35,8 +35,10 @@ def test_draws_follow_the_distribution_and_are_independent_between_tokens():
     probabilities = np.array([0.5, 0.3, 0.15, 0.05])
     logits = np.tile(np.log(probabilities), (4000, 1))
     keys = prompt_keys([np.array([1])] * 4000, seed=0)
-    draws = Draws.of([[(Request([1], 2, sampler=Sampler(1.0), key=k), 0) for k in keys]], 4000, 4)
-    first, second = (draws.choose(logits[None], step)[0] for step in (0, 1))
+    sampling = SamplingBatch.of(
+        [[(Request([1], 2, sampler=Sampler(1.0), key=k), 0) for k in keys]], 4000, 4
+    )
+    first, second = (sampling.choose(logits[None], step)[0] for step in (0, 1))
     joint = np.bincount(first * 4 + second, minlength=16).reshape(4, 4) / 4000
     np.testing.assert_allclose(joint, np.outer(probabilities, probabilities), atol=0.025)
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _STEPS_A_PIECE = 8  # the most tokens of a row that are decoded before any is shown
 _LEAST_CONTEXT = 256
-_REHEARSED_TOKENS = 16  # enough for a reply to be drafted
+_PRECOMPILED_TOKENS = 16  # enough for a reply to be drafted
 _ORDINARY: list[dict[str, Any]] = [  # each of these ways to choose a token has its own programs
     {"sampler": sampler, "scores_reply": is_scored, "scores_prompt": is_scored}
     for sampler in (Sampler(), Sampler(1.0), Sampler(1.0, top_p=0.9))
@@ -33,7 +33,7 @@ _ORDINARY: list[dict[str, Any]] = [  # each of these ways to choose a token has 
 ]
 
 
-def standing_limits(
+def online_limits(
     model: Model,
     schedules: Sequence[Schedule],
     rows: int | None,
@@ -61,11 +61,11 @@ def standing_limits(
     return limits, tried
 
 
-def rehearse(model: Model, schedules: Sequence[Schedule], limits: Limits) -> None:
+def precompile(model: Model, schedules: Sequence[Schedule], limits: Limits) -> None:
     """Compile the programs of ordinary requests, at every size of chunk and of batch."""
     engine = Engine(model, schedules, limits, Rehearsal())
     random = np.random.default_rng(0)
-    budget = min(_REHEARSED_TOKENS, limits.longest)
+    budget = min(_PRECOMPILED_TOKENS, limits.longest)
     for schedule, options in product(range(len(schedules)), _ORDINARY):
         batches = [(rows * limits.replicas, 1, budget) for rows in limits.batch_sizes]
         chunks = [
