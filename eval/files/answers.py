@@ -7,19 +7,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from eval.files.fields import as_text, is_empty, required, unpacked
+from eval.files.fields import as_text, find, is_empty, required, unpacked
 from eval.files.refusals import Unrecognised
-from eval.files.rows import FileRow, Number
+from eval.files.rows import FileRow, Number, plain_name
 from eval.grading import Match, replies, rule_of
 from eval.grading.choice import Choice, is_letter, usual_choices
 from eval.grading.mathematics import is_expression
 from eval.grading.numeric import MOST_DIGITS, is_placeholder, number_in
-from eval.grading.rule import Target
+from eval.grading.rule import Target, accepted
 from jaxloop.errors import InputError, quote
 
 MOST_CLASSES = 10  # a file with more distinct answers is not taken for multiple choice
-AS_WRITTEN = ("exact", "literal")  # the rules that take an answer as it stands
+_AS_WRITTEN = ("exact", "literal")  # the rules that take an answer as it stands
 _NEARLY_ALL = 0.8
+_EXPLANATIONS = "solution", "rationale", "explanation", "reasoning"
 _INITIALS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
 _NO_NUMBER = re.compile(r"na|nan|none|null|unknown|[-?\u2013\u2014]+", re.I)
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,\d+\s*")
@@ -33,16 +34,19 @@ class Written(NamedTuple):
     place: str
     texts: list[str]
 
+    def map(self, function: Callable[[str], str]) -> "Written":
+        return Written(self.place, [function(text) for text in self.texts])
 
-def written_answers(rows: Sequence[FileRow], column: str, *, as_written: bool) -> list[Written]:
-    """Each row's answer. With `as_written`, a table's cell that spells a list stays one text."""
+
+def written_answers(rows: Sequence[FileRow], column: str, match: Match | None) -> list[Written]:
+    """Each row's answer. A table's cell may spell a list, unless `match` takes it as written."""
     cells = [required(row, column) for row in rows]
     if all(map(is_empty, cells)):
         raise InputError(
             f"{rows[0].place}: {quote(column)} is empty, in every row. Fill it in, or name another "
             "column with --answer-column."
         )
-    if rows[0].in_table and not as_written:
+    if rows[0].in_table and match not in _AS_WRITTEN:
         lists = list(map(unpacked, cells))
         if all(isinstance(cell, list) and set(map(type, cell)) == {str} for cell in lists):
             cells = lists
@@ -70,6 +74,20 @@ def marked_answer(text: str) -> str:
     return text
 
 
+def solution(written: str, target: Target, is_choice: bool) -> str | None:
+    """The written answer if it is a worked solution, which says more than its target."""
+    if written in accepted(target):
+        return None
+    is_worked = marked_answer(written) != written or (not is_choice and len(written.split()) > 2)
+    return written.strip() if is_worked else None
+
+
+def explanation(row: FileRow, used: Sequence[str]) -> str:
+    """The worked solution in a column of its own, or else nothing."""
+    cells = (find(row.fields, name) for name in _EXPLANATIONS if name not in map(plain_name, used))
+    return next((cell.strip() for cell in cells if isinstance(cell, str)), "")
+
+
 def final_answers(answers: Sequence[Written]) -> list[Written]:
     """The answers, with each worked solution reduced to its result, and T/F or Y/N spelled out.
 
@@ -85,25 +103,22 @@ def final_answers(answers: Sequence[Written]) -> list[Written]:
             return result
         return result if number_in(result) is not None or usual_choices(result) else text
 
-    def spelled_out(initial: str) -> str:
-        return _INITIALS[initial.strip().casefold()]
-
     initials = {text.strip().casefold() for row in answers for text in row.texts}
     if initials in ({"t", "f"}, {"y", "n"}):
-        return [Written(row.place, list(map(spelled_out, row.texts))) for row in answers]
-    return without_units([Written(row.place, list(map(final, row.texts))) for row in answers])
+        return [row.map(lambda text: _INITIALS[text.strip().casefold()]) for row in answers]
+    return _without_units([row.map(final) for row in answers])
 
 
-def without_units(answers: list[Written]) -> list[Written]:
+def _without_units(answers: list[Written]) -> list[Written]:
     """The answers with `9 (apples)` as `9`, if most of them are then numbers."""
 
     def bare(text: str) -> str:
         parts = _WITH_A_UNIT.fullmatch(text)
         return parts[1] if parts and number_in(parts[1]) is not None else text
 
-    stripped = [Written(row.place, list(map(bare, row.texts))) for row in answers]
+    stripped = [row.map(bare) for row in answers]
     numbers = (number_in(row.texts[0]) is not None for row in stripped)
-    return stripped if stripped != answers and 2 * sum(numbers) > len(answers) else answers
+    return stripped if 2 * sum(numbers) > len(answers) else answers
 
 
 def usual_match(answers: Sequence[Written]) -> str:
@@ -202,8 +217,8 @@ def _refuse_first(answers: Sequence[Written], is_wrong: Callable[[str], bool], k
 def targets(answers: list[Written], match: Match, form: str) -> list[Target]:
     """Each row's target under a rule. `form` is the file's, as in `FileRow`."""
     if match == "numeric":
-        answers = without_units(answers)
-    elif not callable(match) and match not in AS_WRITTEN:
+        answers = _without_units(answers)
+    elif not callable(match) and match not in _AS_WRITTEN:
         answers = final_answers(answers)
     found: list[Target] = []
     for place, texts in answers:

@@ -7,17 +7,16 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from eval.files.answers import marked_answer
-from eval.files.columns import column_names, contains, named_in, texts_in
+from eval.files.answers import Written, marked_answer
+from eval.files.columns import NO_CHOICES, Options, column_names, contains, named_in, texts_in
 from eval.files.fields import as_text, find, has, is_empty, required, scores_in, unpacked
 from eval.files.refusals import Flags, Unrecognised
 from eval.files.rows import FileRow
 from eval.grading.choice import Choice, is_letter
 from jaxloop.errors import InputError, quote
 
-MAX_CHOICES = len(ascii_uppercase)  # of one row
-NO_CHOICES = "none"
-WITHOUT: dict[str, Flags] = {"have no choices": {"choices_column": NO_CHOICES}}
+_MAX_CHOICES = len(ascii_uppercase)  # of one row
+_WITHOUT: dict[str, Flags] = {"have no choices": {"choices_column": NO_CHOICES}}
 
 _LISTS = ("choices", "question.choices", "options", "endings")
 _LABEL = re.compile(r"^\(?(\w)(?:\.0+|[.)]|(?<=[A-Z])[.)] .*)$")  # as in "1.0" and "B. Rome"
@@ -31,16 +30,15 @@ class Choices(NamedTuple):
     answer: str
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()  # the labels that the row gives its choices, if any
+    right: int = 0  # the position of the one that the answer names
 
 
 def usual_column(
-    rows: Sequence[FileRow], answers: Sequence[str], used: Sequence[str]
+    rows: Sequence[FileRow], written: Sequence[Written], used: Sequence[str]
 ) -> str | None:
     """The column with a list of choices, or the run of columns whose cells the answers name."""
-    first = rows[0]
-    lists = [
-        name for name in _LISTS if has(first.fields, name) or has(first.fields, f"{name}.text")
-    ]
+    first, answers = rows[0], [answer.texts[0] for answer in written]
+    lists = [name for name in _LISTS if _has_column(first, name)]
     runs = _runs([name for name in column_names(rows) if name not in used])
     candidates = lists + [
         run for run in runs if _are_named(rows, answers, run) and not _are_operands(rows, run, used)
@@ -49,6 +47,10 @@ def usual_column(
         problem = f"{first.place}: the choices could be in {' or '.join(map(quote, candidates))}."
         raise Unrecognised(problem, offering(candidates))
     return next(iter(candidates), None)
+
+
+def _has_column(row: FileRow, name: str) -> bool:
+    return has(row.fields, name) or has(row.fields, f"{name}.text")
 
 
 def possible_columns(rows: Sequence[FileRow]) -> list[str]:
@@ -120,7 +122,7 @@ def _are_named(
     for row, answer in zip(rows, answers, strict=True):
         spellings = []
         with suppress(InputError):
-            choices = choices_in(row, column, answer)
+            choices = _listed(row, column, answer)
             spellings = [choices.labels, *(spelled(choices) for spelled in _READINGS.values())]
         names_several = re.fullmatch(r"[A-E](,? ?[A-E])+", answer)
         missed += not names_several and all(_position(answer, among) is None for among in spellings)
@@ -139,10 +141,41 @@ def scored(row: FileRow, column: str) -> Choices:
             f"{len(best)}. Correct it or remove the row.",
             {"take the answers from 'target'": {"answer_column": "target"}},
         )
-    return _choices(row, column, str(best[0]), list(scores), list(range(len(scores))))
+    choices = _choices(row, column, "", list(scores), [])
+    return choices._replace(answer=choices.texts[best[0]], right=best[0])
 
 
-def choices_in(row: FileRow, column: str, answer: str) -> Choices:
+def from_columns(
+    rows: Sequence[FileRow],
+    written: Sequence[Written],
+    source: str,
+    options: Options,
+    reading: str | None,
+) -> tuple[list[Choices], str | None]:
+    """Each row's choices from the columns in `source`, and the reading that names the right one."""
+    names = named_in(rows[0].fields, source)
+    for name in names:
+        if not any(_has_column(row, name) for row in rows):
+            raise InputError(
+                f"{rows[0].place}: there is no column {quote(name)}, which is named as a choice. "
+                f"The columns are {quote(column_names(rows), 300)}."
+            )
+    for place, texts in written:
+        if len(texts) > 1:
+            raise InputError(f"{place}: with choices, the answer must be one, and not a list.")
+    if options.joined_by:
+        rows = [_split(row, source, options.joined_by) for row in rows]
+    answers = [answer.texts[0] for answer in written]
+    if options.distractors and len(names) == 1:
+        _refuse_joined(rows, source, answers)
+    read = _with_distractors if options.distractors else _listed
+    found = [read(row, source, answer) for row, answer in zip(rows, answers, strict=True)]
+    if options.distractors:
+        return found, reading
+    return with_right(found, options.first_index, reading)
+
+
+def _listed(row: FileRow, column: str, answer: str) -> Choices:
     """A row's choices, from one column that lists them or from several with commas between."""
     labels: Any
     names = named_in(row.fields, column)
@@ -165,7 +198,7 @@ def choices_in(row: FileRow, column: str, answer: str) -> Choices:
         raise Unrecognised(
             f"{row.place}: {quote(column)} must hold a list of at least two choices, as in "
             '["yes", "no"].',
-            WITHOUT,
+            _WITHOUT,
         )
     labels = labels if isinstance(labels, list) else []
     if labels and len(labels) != len(texts):
@@ -173,7 +206,7 @@ def choices_in(row: FileRow, column: str, answer: str) -> Choices:
     return _choices(row, column, answer, texts, labels)
 
 
-def refuse_joined(rows: Sequence[FileRow], column: str, answers: Sequence[str]) -> None:
+def _refuse_joined(rows: Sequence[FileRow], column: str, answers: Sequence[str]) -> None:
     """Refuse distractors that have a separator far more often than the answers do."""
     cells = [cell for row in rows if isinstance(cell := unpacked(find(row.fields, column)), str)]
     for mark in (";", "|", "\n", ", "):
@@ -186,13 +219,13 @@ def refuse_joined(rows: Sequence[FileRow], column: str, answers: Sequence[str]) 
             )
 
 
-def split(row: FileRow, column: str, pattern: str) -> FileRow:
+def _split(row: FileRow, column: str, pattern: str) -> FileRow:
     """The row with a list in place of the text that joins its choices."""
     parts = re.split(pattern, as_text(row, column, required(row, column)))
     return row._replace(fields=((column, [part for part in parts if part.strip()]),))
 
 
-def with_distractors(row: FileRow, columns: str, answer: str) -> Choices:
+def _with_distractors(row: FileRow, columns: str, answer: str) -> Choices:
     """A row's choices: its answer first, and then the wrong ones from these columns."""
     cells = [required(row, name) for name in named_in(row.fields, columns)]
     if len(cells) == 1 and isinstance(unpacked(cells[0]), list):
@@ -207,8 +240,8 @@ def with_distractors(row: FileRow, columns: str, answer: str) -> Choices:
 def _choices(
     row: FileRow, column: str, answer: str, texts: list[Any], labels: list[Any]
 ) -> Choices:
-    if len(texts) > MAX_CHOICES:
-        raise InputError(f"{row.place}: the limit is {MAX_CHOICES} choices.")
+    if len(texts) > _MAX_CHOICES:
+        raise InputError(f"{row.place}: the limit is {_MAX_CHOICES} choices.")
 
     def stripped(cells: list[Any]) -> tuple[str, ...]:
         return tuple(as_text(row, column, cell).strip() for cell in cells)
@@ -250,26 +283,26 @@ def _position(answer: str, among: Sequence[str]) -> int | None:
     return None
 
 
-INDICES = ("a 0-based index", "a 1-based index")
+_INDICES = ("a 0-based index", "a 1-based index")
 # A reading is a way in which answers name their choices. It gives the names of a row's choices.
 _READINGS: dict[str, Callable[[Choices], Sequence[str]]] = {
     "a letter": lambda row: ascii_uppercase[: len(row.texts)],
-    INDICES[0]: lambda row: [str(index) for index in range(len(row.texts))],
-    INDICES[1]: lambda row: [str(index + 1) for index in range(len(row.texts))],
+    _INDICES[0]: lambda row: [str(index) for index in range(len(row.texts))],
+    _INDICES[1]: lambda row: [str(index + 1) for index in range(len(row.texts))],
     "a choice's text": lambda row: row.texts,
 }
 
 
-def right_positions(
-    rows: Sequence[Choices], *, first_index: int | None = None, known: str | None = None
-) -> tuple[list[int], str]:
-    """The position of each row's right choice, and the one reading that fits all the answers.
+def with_right(
+    rows: Sequence[Choices], first_index: int | None, known: str | None = None
+) -> tuple[list[Choices], str]:
+    """The rows with their right choices, and the one reading that fits all the answers.
 
     An answer that is one of its row's labels names that choice under any reading, unless it is also
     a choice's text, and more answers are texts. A `known` reading, from another file, wins if it
     fits.
     """
-    allowed = list(_READINGS) if first_index is None else [INDICES[first_index]]
+    allowed = list(_READINGS) if first_index is None else [_INDICES[first_index]]
     labelled = [_position(row.answer, row.labels) for row in rows]
     if None in labelled and any(row.labels for row in rows):
         by_text = [_position(row.answer, row.texts) for row in rows]
@@ -290,7 +323,7 @@ def right_positions(
         raise Unrecognised(
             f"{row.place}: the answer {quote(row.answer)} names none of its {len(row.texts)} "
             f"choices as {name}. All answers must be letters, or all indices, or all texts.",
-            WITHOUT if 2 * readings[name].count(None) > len(rows) else {},
+            _WITHOUT if 2 * readings[name].count(None) > len(rows) else {},
         )
     name = known if known in fitting else next(iter(fitting))
     rivals = [] if name == known else list(fitting)
@@ -302,4 +335,4 @@ def right_positions(
                     "could all the others. Write them in a form that fits only one.",
                     {f"count from {first}": {"first_index": first} for first in (0, 1)},
                 )
-    return [position for position in fitting[name] if position is not None], name
+    return [row._replace(right=at or 0) for row, at in zip(rows, fitting[name], strict=True)], name

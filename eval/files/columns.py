@@ -1,16 +1,19 @@
-"""Which columns hold a file's prompts, context and answers, and which may be left unused."""
+"""Which columns hold a file's prompts and answers, and which may be left unused."""
 
 import re
-from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 from eval.files.fields import all_text, find, has, is_within, listed_names, scores_in
-from eval.files.layouts import layout_of
 from eval.files.rows import Fields, FileRow, Header, plain_name
-from eval.grading import Match
+from eval.grading import BY_PROBABILITY, Match
 from eval.grading.scripts import UNSPACED
 from jaxloop.errors import InputError, quote
+
+NO_CHOICES = "none"
 
 # The usual names of each role's column, in groups. The first group with a name in the file is used.
 USUAL = {
@@ -26,7 +29,6 @@ USUAL = {
         ("answers", "answers.text", "correct_answer", "correct answer"),
     ),
 }
-_CONTEXT = ("passage", "context", "body", "premise", "article")
 # A column with one of these words in its name is about an item, and is no part of its question.
 _ASIDES = frozenset(
     "solution explanation rationale reasoning note label subject category topic type level "
@@ -53,6 +55,15 @@ class Options(NamedTuple):
     template: str | None = None
     joined_by: str | None = None
 
+    @property
+    def needs_prompt(self) -> bool:
+        return self.has_input and not self.template
+
+    @property
+    def may_have_choices(self) -> bool:
+        has_use = callable(self.match) or self.match in (None, "choice", *BY_PROBABILITY)
+        return has_use and plain_name(self.choices_column or "") != NO_CHOICES
+
     def as_header(self) -> Header:
         """How to recognise the header of a file that has these columns."""
         prompt = self.prompt_column or "prompt"
@@ -75,22 +86,36 @@ class Options(NamedTuple):
 
     def with_layout(self, rows: Sequence[FileRow]) -> "Options":
         """These options, with the file's layout for those that are not given."""
-        layout = dict(layout_of(column_names(rows)))
-        if layout.get("programs") and not callable(self.match):
+        source = plain_name(self.choices_column or self.distractors or "")
+        if source not in ("", NO_CHOICES) and not self.may_have_choices:
             raise InputError(
-                f"{rows[0].place}: these are the columns of {layout['layout']}, whose answers are "
+                f"--match {self.match} has no use for choices. Use letter, likelihood or choice."
+            )
+        if not (layout := layout_of(column_names(rows))):
+            return self
+        usual = layout.options
+        if layout.programs and not callable(self.match):
+            raise InputError(
+                f"{rows[0].place}: these are the columns of {usual.layout}, whose answers are "
                 "programs to run. Use jaxloop lm-eval for it."
             )
-        answer = layout.get("answer_column", "")
-        if not answer or plain_name(self.answer_column or answer) != plain_name(answer):
+        answers = {plain_name(name) for name in (self.answer_column, usual.answer_column) if name}
+        if layout.programs or len(answers) > 1:
             return self
-        if self.choices_column or self.distractors:
-            layout |= dict.fromkeys(("choices_column", "distractors", "joined_by", "match"))
-        named = {*self.in_direct_prompt} - {"input"}
-        if self.prompt_column or any(f"{{{name}}}" in layout.get("template", "") for name in named):
-            layout["template"] = None
-        unset = (name for name in layout if getattr(self, name, "") is None and name != "columns")
-        return self._replace(**{name: layout[name] for name in unset})
+        if source:
+            usual = usual._replace(
+                choices_column=None, distractors=None, joined_by=None, match=None
+            )
+        named = (f"{{{name}}}" for name in self.in_direct_prompt if name != "input")
+        if self.prompt_column or any(name in (usual.template or "") for name in named):
+            usual = usual._replace(template=None)
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        return usual._replace(**given)
+
+    def prompt_columns(self, first: FileRow) -> list[str]:
+        """The columns that make up the prompt, or none if there is not exactly one candidate."""
+        candidates = self.named(first, "prompt") if self.needs_prompt else []
+        return named_in(first.fields, candidates[0]) if len(candidates) == 1 else []
 
     def candidates(self, fields: Fields, role: str) -> list[str]:
         """The columns that could hold the `role`, which is "prompt" or "answer"."""
@@ -116,6 +141,32 @@ class Options(NamedTuple):
         return columns
 
 
+class Layout(NamedTuple):
+    """A published benchmark, from `layouts.toml`."""
+
+    columns: frozenset[str]
+    optional: frozenset[str]
+    programs: bool
+    options: Options
+
+
+@cache
+def layouts() -> list[Layout]:
+    entries = tomllib.loads(files(__package__).joinpath("layouts.toml").read_text("utf-8"))
+    found = []
+    for name, entry in entries.items():
+        columns = frozenset(map(plain_name, entry.pop("columns")))
+        optional = frozenset(map(plain_name, entry.pop("optional", ())))
+        programs = entry.pop("programs", False)
+        found.append(Layout(columns, optional, programs, Options(layout=name, **entry)))
+    return found
+
+
+def layout_of(names: Iterable[str]) -> Layout | None:
+    present = set(filter(None, map(plain_name, names)))
+    return next((one for one in layouts() if present - one.optional == one.columns), None)
+
+
 def _has_parts(fields: Fields, name: str) -> bool:
     cell = find(fields, name)
     return (isinstance(cell, tuple) and not scores_in(cell)) or has(fields, f"{name}.0.text")
@@ -129,26 +180,6 @@ def named_in(fields: Fields, columns: str) -> list[str]:
 def column_names(rows: Sequence[FileRow]) -> list[str]:
     """The names that any row has, in order."""
     return list(dict.fromkeys(name.strip() for row in rows for name, _ in row.fields))
-
-
-def refuse_misspelt(rows: Sequence[FileRow], in_prompts: Sequence[str]) -> None:
-    """Refuse a name in braces that is nearly a column's, since it would be sent as typed."""
-    names = list(map(plain_name, column_names(rows)))
-    for word in in_prompts:
-        if word in names or "." in word:
-            continue
-        if close := get_close_matches(word, names, n=1, cutoff=0.85):
-            raise InputError(f"The prompt has {{{word}}}, and the column is {quote(close[0])}.")
-
-
-def context_columns(
-    rows: Sequence[FileRow], prompts: Sequence[str], used: Sequence[str]
-) -> list[str]:
-    """The columns, such as `passage`, whose text goes before the prompt."""
-    usual = [*_CONTEXT, "instruction"] if "input" in map(plain_name, prompts) else _CONTEXT
-    present = (name for name in column_names(rows) if plain_name(name) in usual)
-    whole = (name for name in present if not isinstance(find(rows[0].fields, name), tuple))
-    return [name for name in whole if not any(is_within(path, name) for path in used)]
 
 
 def contains(text: str, part: str) -> bool:

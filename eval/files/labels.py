@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from eval.files import answers
-from eval.files.answers import Written
-from eval.files.choices import Choices
+from eval.files.answers import MOST_CLASSES, Written
+from eval.files.choices import Choices, with_right
 from eval.files.columns import Options
 from eval.files.refusals import Flags, Unrecognised, listed
 from eval.files.rows import FileRow, label_names, plain_name
@@ -14,18 +13,18 @@ from eval.grading import BY_PROBABILITY
 from jaxloop.errors import quote
 
 
-def names_of(
-    path: str, first: FileRow, column: str, cells: Sequence[str], options: Options
-) -> list[str]:
-    """The names of the classes that these answers are numbers of. Other answers have none."""
+def as_choices(
+    path: str, first: FileRow, column: str, written: Sequence[Written], options: Options
+) -> list[Choices]:
+    """The classes as each row's choices, or nothing if the answers are not their numbers."""
     names = options.labels.split(",") if options.labels else []
-    values = set(map(str.strip, cells))
+    values = {row.texts[0].strip() for row in written}
     if not names:
         are_small = all(re.fullmatch(r"-?\d\d?(\.0)?", value) for value in values)
         if not are_small or options.match not in (None, "choice", "text", *BY_PROBABILITY):
             return []
         names = label_names(Path(path), plain_name(column)) if first.form == "parquet" else []
-        if not names and (plain_name(column) != "label" or len(values) > 2 * answers.MOST_CLASSES):
+        if not names and (plain_name(column) != "label" or len(values) > 2 * MOST_CLASSES):
             return []
     flags: Flags = {}
     if not options.prompt and not options.template:
@@ -42,12 +41,8 @@ def names_of(
             f"task, and ask for {f'one of {listed(names)}' if names else 'one of the --labels'}.",
             remedies,
         )
-    return names
-
-
-def as_choices(written: Sequence[Written], names: Sequence[str]) -> list[Choices]:
-    """The classes as each row's choices. If all occur, they are in the order of their numbers."""
-    values = {row.texts[0].strip() for row in written}
+    # If all the classes occur, their names are in the order of their numbers.
     numbers = sorted((text for text in values if re.fullmatch(r"-?\d+(\.0)?", text)), key=float)
     labels = tuple(numbers) if len(numbers) == len(names) else ()
-    return [Choices(row.place, row.texts[0], tuple(names), labels) for row in written]
+    classes = [Choices(row.place, row.texts[0], tuple(names), labels) for row in written]
+    return with_right(classes, options.first_index if options.labels else 0)[0]

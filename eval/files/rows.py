@@ -34,14 +34,13 @@ class Number(str):
     """A JSON number, as it is written."""
 
 
-_decoder = partial(json.JSONDecoder, parse_int=Number, parse_float=Number)
-_JSON = _decoder(object_pairs_hook=tuple)
+_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=tuple)
 
 
 class FileRow(NamedTuple):
     place: str  # where the row is in its file, for messages
     fields: Fields
-    form: str  # json, jsonl, parquet, or a table's separator
+    form: str  # json, parquet, or a table's separator
     is_too_long: bool = False  # whether it has empty cells beyond the header's
 
     @property
@@ -81,7 +80,7 @@ def rows_in_memory(rows: Sequence[Any]) -> Iterator[FileRow]:
         if not isinstance(row, Mapping):
             raise InputError(f"Row {index} must be a dict with named fields, not {quote(row)}.")
         text = json.dumps(dict(row), skipkeys=True, default=_as_plain)
-        yield FileRow(f"Row {index}", _JSON.decode(text), "jsonl")
+        yield FileRow(f"Row {index}", _JSON.decode(text), "json")
 
 
 def _as_plain(value: Any) -> Any:
@@ -187,78 +186,47 @@ def label_names(path: Path, column: str) -> list[str]:
 
 def _json_rows(path: Path, file: TextIO, header: Header) -> Iterator[FileRow]:
     """The rows of a file that is one JSON document, or has an object on each line."""
-    values: Iterable[tuple[str, Any, str]] = _json_lines(path, file)
-    rows = _document_rows(path, file, header)
-    if rows is not None:
-        values = ((f"{path}, row {number}", row, "json") for number, row in enumerate(rows, 1))
-    file.seek(0)
-    for place, value, form in values:
+    for place, value in _document_rows(path, file, header) or _json_lines(path, file):
         if not isinstance(value, tuple):
-            raise InputError(
-                f"{place}: this is no object. Each row must be one, with named fields."
-            )
-        yield FileRow(place, value, form)
+            raise InputError(f"{place}: this is no object with named fields, as a row must be.")
+        yield FileRow(place, value, "json")
 
 
-def _document_rows(path: Path, file: TextIO, header: Header) -> list[Any] | None:
+def _document_rows(path: Path, file: TextIO, header: Header) -> Iterator[tuple[str, Any]] | None:
     """The rows of a file that is one JSON document, or None if it has a value on each line."""
     lines = filter(None, map(str.strip, file))
     line_ends = [line[0] + line[-1] for line in islice(lines, 2)]
     if not line_ends or line_ends == ["{}", "{}"]:
         return None
     file.seek(0)
-    text = file.read()
-    decoder = _decoder(object_pairs_hook=_row_counter(path, header))
-    first, end = _json_value(path, text, 1, decoder)
+    first, rest = _json_value(path, file.read(), 1)
     is_row = isinstance(first, tuple) and any(test(first) for test in header.tests)
-    return None if text[end:].strip() or is_row else _listed_rows(path, first, header)
+    if rest or is_row or (rows := _listed_rows(path, first, header)) is None:
+        return None
+    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _row_counter(path: Path, header: Header) -> Callable[[Any], Fields]:
-    """An `object_pairs_hook` that refuses a JSON document as soon as it has too many rows.
-
-    Until an object with the wanted columns is seen, every object counts as a row.
-    """
-    is_row: dict[tuple[str, ...], bool] = {}  # by an object's names
-    rows = other_objects = 0
-
-    def counted(pairs: Any) -> Fields:
-        nonlocal rows, other_objects
-        fields = tuple(pairs)
-        names = tuple(name for name, _ in pairs)
-        if names not in is_row:
-            is_row[names] = any(test(fields) for test in header.tests)
-        if is_row[names]:
-            rows += 1
-        else:
-            other_objects += 1
-        _require_size(path, rows=rows or other_objects)
-        return fields
-
-    return counted
-
-
-def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any, str]]:
+def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
+    file.seek(0)
     for number, line in enumerate(file, 1):
         if line.strip():
-            value, end = _json_value(path, line.rstrip(), number)
-            if line[end:].strip():
+            value, rest = _json_value(path, line.rstrip(), number)
+            if rest:
                 raise InputError(f"{path}, line {number}: JSONL has one object on each line.")
-            yield f"{path}, line {number}", value, "jsonl"
+            yield f"{path}, line {number}", value
 
 
-def _json_value(
-    path: Path, text: str, line: int, decoder: json.JSONDecoder = _JSON
-) -> tuple[Any, int]:
-    """The first value in a text that starts on this line, and where it ends."""
+def _json_value(path: Path, text: str, line: int) -> tuple[Any, str]:
+    """The first value in a text that starts on this line, and the rest of the text."""
     try:
-        return decoder.raw_decode(text, len(text) - len(text.lstrip()))
+        value, end = _JSON.raw_decode(text, len(text) - len(text.lstrip()))
     except (json.JSONDecodeError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         raise InputError(
             f"{path}, line {line}: {getattr(error, 'msg', 'it is nested too deeply')}. JSON holds "
             "a list of rows, and JSONL has one object on each line."
         ) from error
+    return value, text[end:].strip()
 
 
 def _listed_rows(path: Path, document: Any, header: Header) -> list[Any] | None:
@@ -328,11 +296,20 @@ def _rows(
     """A table's rows after `start` lines, without empty rows and repeats of the header."""
     width = max(number for number, name in enumerate(header, 1) if name.strip())
     names = list(map(plain_name, header))
-    spaced = header[1].startswith(" ")
     is_bare = separator == "\t" and _quotes_nothing(islice(lines(), start, None), len(header))
-    quote_mark = None if is_bare else '"'
-    body = islice(lines(), start, None)
-    reader = csv.reader(body, delimiter=separator, quotechar=quote_mark, strict=True)
+    is_spaced = all(name.startswith(" ") for name in header[1:])
+    if is_spaced:  # and so are the rows, unless only the header was typed that way
+        first = [
+            line for line in islice(lines(), start, start + _HEADER_LINES) if separator in line
+        ]
+        is_spaced = 2 * sum(f"{separator} " in line for line in first) > len(first)
+    reader = csv.reader(
+        islice(lines(), start, None),
+        delimiter=separator,
+        quotechar=None if is_bare else '"',
+        skipinitialspace=is_spaced,
+        strict=True,
+    )
     while True:
         place = f"{path}, line {start + reader.line_num + 1}"
         try:
@@ -344,8 +321,6 @@ def _rows(
             ) from error
         if row is None:
             return
-        if spaced and any(cell.startswith(' "') for cell in row):
-            raise InputError(f"{place}: remove the space before the quote that opens a cell.")
         if any(map(str.strip, row[width:])):
             raise InputError(
                 f"{place}: the row has {len(row)} cells, and the header has {width}. A cell that "

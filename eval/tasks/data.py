@@ -9,15 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from eval import files
-from eval.files import Rows, Table, answers, choices
+from eval.files import Dataset, Rows, Sample, answers, choices
 from eval.files.columns import Options
-from eval.files.questions import Question
 from eval.grading import RULES, Match
 from eval.grading.choice import Choice, is_letter, listed_in
-from eval.grading.rule import Target, accepted
+from eval.grading.rule import accepted
 from eval.tasks import MAX_SHOTS, Example, Item, Task, as_lines, by_letter, item_hash, letter
 from eval.tasks.generated import Dice
 from eval.tasks.templates import PLACEHOLDER, filled, names_in
@@ -31,21 +30,6 @@ logger = logging.getLogger(__name__)
 # Choices are shuffled if a file has at least this many rows, all with the right one in one place.
 _FEWEST_TO_SHUFFLE = 10
 _TEST = "test-"  # opens the id of each item of a test file
-
-
-class _Entry(NamedTuple):
-    """An item, and the rest of its row."""
-
-    item: Item
-    question: Question
-    choices: tuple[str, ...]
-    solution: str | None
-    identity: str  # the question as `hash_of` sees it; see `Table.identities`
-    explanation: str  # a worked solution in a column of its own, or else empty
-
-    @property
-    def hash(self) -> str:
-        return item_hash(self.item.input, self.choices)
 
 
 class ReadAsFile(Task):
@@ -111,7 +95,7 @@ class Data(ReadAsFile):
         templates: Sequence[str | None] = (),
     ) -> None:
         self._shots = require_integer("shots", shots, 0, MAX_SHOTS)
-        self._samples = None if samples is None else require_integer("samples", samples)
+        self._limit = None if samples is None else require_integer("samples", samples)
         self._seed = require_integer("seed", seed, least=0)
         if match is not None and not callable(match):
             require_choice("matching", match, (*RULES,))
@@ -142,19 +126,16 @@ class Data(ReadAsFile):
         options = _with_templates(self._options, templates)
         if options == self._options:
             return self
-        return copy(self)._reloaded(options)
+        task = copy(self)
+        task._load(options)
+        return task
 
     def with_test_data(self, data: Rows) -> Self:
         """The task with these rows too, as the items that a tuning holds out."""
         task = copy(self)
         task._test_data = _rereadable(data)
-        return task._reloaded(self._options)
-
-    def _reloaded(self, options: Options) -> Self:
-        for cached in ("rule", "_has_letters"):
-            vars(self).pop(cached, None)
-        self._load(options)
-        return self
+        task._load(self._options)
+        return task
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -168,25 +149,25 @@ class Data(ReadAsFile):
 
     @property
     def choices(self) -> Iterator[str]:
-        yield from () if self._all[0].choices else self._labels
-        yield from (str(answer) for entry in self._all for answer in accepted(entry.item.target))
+        yield from () if self.choices_of(self._all[0]) else self._labels
+        yield from (str(answer) for item in self._all for answer in accepted(item.target))
 
     def items(self, length: None) -> Iterator[Item]:
         return iter(self._items)
 
     def choices_of(self, item: Item) -> Sequence[str]:
-        return self._entries[item.id].choices
+        return self._samples[item.id].choices
 
     def wordings_of(self, item: Item) -> Sequence[str]:
-        return [self._entries[item.id].identity]
+        return [self._samples[item.id].identity]
 
     def solution_of(self, item: Item) -> str | None:
-        entry = self._entries[item.id]
-        if entry.solution or not entry.explanation:
-            return entry.solution
+        sample = self._samples[item.id]
+        if sample.solution or not sample.explanation:
+            return sample.solution
         answer = str(accepted(item.target)[0])
-        is_marked = answers.marked_answer(entry.explanation) == answer
-        return entry.explanation if is_marked else f"{entry.explanation}\n{answer}"
+        is_marked = answers.marked_answer(sample.explanation) == answer
+        return sample.explanation if is_marked else f"{sample.explanation}\n{answer}"
 
     def is_for_testing(self, item: Item) -> bool:
         return str(item.id).startswith(_TEST)
@@ -195,116 +176,120 @@ class Data(ReadAsFile):
         return self._examples
 
     def earlier_turns(self, item: Item) -> Sequence[Message]:
-        return self._entries[item.id].question.earlier
+        return self._samples[item.id].question.earlier
 
     def shows_item(self, template: str) -> bool:
-        named = self._all[0].question.cells.keys() & names_in(template)
+        named = self._samples[0].question.cells.keys() & names_in(template)
         return bool(named) or super().shows_item(template)
 
     def message(self, template: str, item: Item, listed: Mapping[str, str]) -> str:
-        entry = self._entries[item.id]
+        sample = self._samples[item.id]
         names = names_in(template)
-        values = dict(entry.question.cells)
+        values = dict(sample.question.cells)
         columns = self._choice_columns
         # Choices are added after the question, unless the prompt or the template shows them.
-        unlisted = {} if choices.are_listed(entry.choices, entry.question.prompt) else dict(listed)
+        unlisted = (
+            {} if choices.are_listed(sample.choices, sample.question.prompt) else dict(listed)
+        )
         if len(columns) == 1 and columns[0] in names:
-            values[columns[0]] = "\n".join(as_lines(by_letter(entry.choices)))
+            values[columns[0]] = "\n".join(as_lines(by_letter(sample.choices)))
             unlisted = {}
         for position, column in enumerate(columns):
             if len(columns) > 1 and column in names:
-                values[column] = entry.choices[position] if position < len(entry.choices) else ""
+                values[column] = sample.choices[position] if position < len(sample.choices) else ""
                 unlisted.pop(letter(position), None)
         if PLACEHOLDER not in template:
             return "\n".join([filled(template, values), *as_lines(unlisted)])
-        values["input"] = "\n".join([entry.question.text(without=names), *as_lines(unlisted)])
+        values["input"] = "\n".join([sample.question.text(without=names), *as_lines(unlisted)])
         return filled(template, values)
 
     def _load(self, options: Options) -> None:
         """Read the data with these options, and divide its rows into shots and items."""
         self._options = options
-        table = files.read(self._data, options)
-        self.match, self._labels = table.match, table.labels
-        self._choice_columns = table.choice_columns
+        for cached in ("rule", "_has_letters"):
+            vars(self).pop(cached, None)
+        dataset = files.read(self._data, options)
+        self.match, self._labels = dataset.match, dataset.labels
+        self._choice_columns = dataset.choice_columns
         # Only the direct prompt says what the classes mean, so the other methods ask it too.
-        self.question = (options.prompt if table.labels else None) or Task.question
-        if isinstance(self._data, str | os.PathLike) and table.flags != self._flags:
-            logger.info("Reading %s with %s.", Path(self._data).name, table.flags)
-        self._flags = table.flags
-        self._all = candidates = self._entries_of(table, "")
+        self.question = (options.prompt if dataset.labels else None) or Task.question
+        if isinstance(self._data, str | os.PathLike) and dataset.flags != self._flags:
+            logger.info("Reading %s with %s.", Path(self._data).name, dataset.flags)
+        self._flags = dataset.flags
+        self._samples: dict[str | int, Sample] = {}
+        self._all = candidates = self._add(dataset, "")
 
-        def other_entries(data: Rows, id_prefix: str) -> list[_Entry]:
-            other = files.read(data, options._replace(match=self.match), table.reading)
-            return self._entries_of(other, id_prefix)
+        def add_other(data: Rows, id_prefix: str) -> list[Item]:
+            other = files.read(data, options._replace(match=self.match), dataset.reading)
+            return self._add(other, id_prefix)
 
         if self._shots_from is None:
             shots, candidates = self._all[: self._shots], self._all[self._shots :]
         else:
-            shots = other_entries(self._shots_from, "shot-")[: self._shots]
+            shots = add_other(self._shots_from, "shot-")[: self._shots]
             if len(shots) < self._shots:
                 name = files.name_of(self._shots_from)
                 raise InputError(
                     f"--shots {self._shots} needs as many rows; {name} has {len(shots)}."
                 )
-        shown = {shot.hash for shot in shots}
-        unseen = [entry.item for entry in candidates if not shown or entry.hash not in shown]
+        self._examples = [Example(shot, self._samples[shot.id].solution) for shot in shots]
+        unseen = self._without_shots(candidates)
         if not unseen:
             rows = len(self._all)
             raise InputError(f"--shots {self._shots} leaves none of the {rows} rows as items.")
         if repeated := len(candidates) - len(unseen):
             logger.info("%d rows are also shots, and so are not items.", repeated)
-        self._items = unseen[: self._samples]
+        self._items = unseen[: self._limit]
         if self._test_data is not None:
-            tests = other_entries(self._test_data, _TEST)
+            tests = add_other(self._test_data, _TEST)
             self._all = [*self._all, *tests]
-            self._items += [entry.item for entry in tests if entry.hash not in shown][
-                : self._samples
-            ]
-        self._examples = [Example(shot.item, shot.solution) for shot in shots]
-        self._entries = {entry.item.id: entry for entry in (*self._all, *shots)}
+            self._items += self._without_shots(tests)[: self._limit]
         self.result = Task.result
-        if self.match == "choice" and not table.choices:
+        if self.match == "choice" and not self.has_choices:
             self._offer_the_answers()
+
+    def _without_shots(self, items: list[Item]) -> list[Item]:
+        shown = {item_hash(shot.input, self.choices_of(shot)) for shot, _ in self._examples}
+        if not shown:
+            return items
+        return [item for item in items if item_hash(item.input, self.choices_of(item)) not in shown]
 
     def _offer_the_answers(self) -> None:
         """Name the possible answers in the instruction, if they are few and a prompt omits one."""
         classes = {Choice.key(answer): answer.strip().casefold() for answer in self.choices}
-        inputs = [entry.item.input for entry in self._all]
         if 1 < len(classes) <= answers.MOST_CLASSES and not self._has_letters:
             patterns = [re.compile(rf"\b{re.escape(name)}\b", re.I) for name in classes.values()]
-            if not all(pattern.search(text) for text in inputs for pattern in patterns):
+            if not all(pattern.search(item.input) for item in self._all for pattern in patterns):
                 *others, last = sorted(classes.values(), reverse=classes.keys() == {"yes", "no"})
                 self.result = f"{', '.join(others)} or {last}"
 
-    def _entries_of(self, table: Table, id_prefix: str) -> list[_Entry]:
-        offered: Sequence[tuple[str, ...]] = [()] * len(table.questions)
-        targets: Sequence[Target] = table.targets
-        if table.choices:
-            offered, targets = zip(*self._lettered(table), strict=True)
-        entries = []
-        rows = zip(table.questions, table.answers, table.identities, strict=True)
-        for index, (question, written, identity) in enumerate(rows):
+    def _add(self, dataset: Dataset, id_prefix: str) -> list[Item]:
+        """Keep a file's samples, with their choices in the order shown, and return its items."""
+        samples = dataset.samples
+        from_the_start = {sample.right for sample in samples}
+        from_the_end = {len(sample.choices) - sample.right for sample in samples}
+        is_in_one_place = len(from_the_start) == 1 or len(from_the_end) == 1
+        is_fixed = len(samples) >= _FEWEST_TO_SHUFFLE and is_in_one_place
+        items = []
+        for index, sample in enumerate(samples):
+            may_move = is_fixed and not choices.refer_to_each_other(sample.choices)
+            if dataset.is_unordered or may_move:
+                sample = self._shuffled(sample)
             id = f"{id_prefix}{index}" if id_prefix else index
-            item = Item(id, None, question.whole_text, targets[index])
-            solution = _solution(written.texts[0], item.target, bool(table.choices))
-            explanation = table.explanations[index]
-            entries.append(_Entry(item, question, offered[index], solution, identity, explanation))
-        return entries
+            target = letter(sample.right) if sample.choices else sample.target
+            items.append(Item(id, None, sample.question.whole_text, target))
+            self._samples[id] = sample
+        return items
 
-    def _lettered(self, table: Table) -> Iterator[tuple[tuple[str, ...], Target]]:
-        """Each row's choices in the order in which they are shown, and the right one's letter."""
-        rows, positions = table.choices, table.positions
-        from_the_end = {len(row.texts) - right for row, right in zip(rows, positions, strict=True)}
-        is_in_one_place = len(set(positions)) == 1 or len(from_the_end) == 1
-        is_fixed = len(rows) >= _FEWEST_TO_SHUFFLE and is_in_one_place
-        for question, row, right in zip(table.questions, rows, positions, strict=True):
-            order = list(range(len(row.texts)))
-            is_listed = choices.are_listed(row.texts, question.prompt)
-            may_move = is_fixed and not choices.refer_to_each_other(row.texts)
-            if (table.is_unordered or may_move) and not is_listed:
-                key = item_hash(question.text(), row.texts)  # so a repeated row is shuffled alike
-                order = Dice(f"choices/{self._seed}/{key}").shuffled(order)
-            yield tuple(row.texts[index] for index in order), letter(order.index(right))
+    def _shuffled(self, sample: Sample) -> Sample:
+        """The sample with its choices shuffled, unless its prompt lists them."""
+        texts = sample.choices
+        if not texts or choices.are_listed(texts, sample.question.prompt):
+            return sample
+        key = item_hash(sample.question.text(), texts)  # so that a repeated row is shuffled alike
+        order = Dice(f"choices/{self._seed}/{key}").shuffled(range(len(texts)))
+        shuffled = tuple(texts[position] for position in order)
+        return sample._replace(choices=shuffled, right=order.index(sample.right))
 
 
 def _rereadable(data: Rows) -> Rows:
@@ -337,14 +322,3 @@ def _with_templates(options: Options, templates: Sequence[str | None]) -> Option
     return options._replace(
         prompt=prompt, in_prompts=others, in_direct_prompt=direct, has_input=has_input
     )
-
-
-def _solution(written: str, target: Target, is_choice: bool) -> str | None:
-    """The written answer if it is a worked solution, and otherwise None.
-
-    A worked solution says more than its target, and is not just the text of a choice.
-    """
-    says_more = written not in accepted(target)
-    is_marked = answers.marked_answer(written) != written
-    is_worked = says_more and (is_marked or (not is_choice and len(written.split()) > 2))
-    return written.strip() if is_worked else None

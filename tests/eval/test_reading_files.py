@@ -211,6 +211,7 @@ def test_a_space_after_every_separator_is_in_no_cell(table):
         ("a, c", "x"),
         ("b", "y"),
     ]
+    assert items(table('"prompt", "answer"\n"q, r", "a, b"\n')) == [("q, r", "a, b")]
 
 
 def test_operands_are_no_choices():

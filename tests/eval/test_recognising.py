@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from eval.files.layouts import layouts
+from eval.files.columns import layout_of, layouts
 from eval.methods import Style
 from eval.tasks import by_letter
 from eval.tasks.data import Data
@@ -60,18 +60,26 @@ def filled(names, **cells):
     ]
 
 
-@pytest.mark.parametrize("columns", list(layouts()))
-def test_a_layout_names_only_its_own_columns(columns):
-    layout = layouts()[columns]
-    roles = ("prompt_column", "answer_column", "choices_column", "distractors")
-    others = {"layout", "columns", "template", "first_index", "match", "joined_by", "programs"}
-    assert layout.keys() <= {*roles, *others}
-    named = [name for role in roles if role in layout for name in layout[role].split(",")]
-    named += re.findall(r"\{(\w+)\}", layout.get("template", ""))
-    assert {name.partition(".")[0].lower() for name in named} <= columns
-    if "programs" in layout:
+@pytest.mark.parametrize("layout", layouts(), ids=lambda layout: layout.options.layout)
+def test_a_layout_is_found_and_names_only_its_own_columns(layout):
+    assert layout_of(layout.columns) == layout_of(layout.columns | layout.optional) == layout
+    assert not any("," in name for name in layout.columns)
+    options = layout.options
+    roles = (
+        options.prompt_column,
+        options.answer_column,
+        options.choices_column,
+        options.distractors,
+    )
+    named = [name for role in roles if role for name in role.split(",")]
+    named += re.findall(r"\{([\w. ]+)\}", options.template or "")
+    assert {name.partition(".")[0].lower() for name in named} <= layout.columns
+    if layout.programs:
         with pytest.raises(InputError, match="jaxloop lm-eval"):
-            Data([dict.fromkeys(columns, "x")], match="exact")
+            Data([dict.fromkeys(layout.columns, "x")], match="exact")
+    else:
+        assert options.answer_column
+        assert bool(options.prompt_column) != bool(options.template)
 
 
 def test_trivia_is_asked_without_its_evidence():

@@ -109,7 +109,6 @@ def test_other_columns_and_the_first_rows(tmp_path):
         ("a.csv", "prompt,answer,\nHi, you,3\n", "line 2: the row has 3 cells"),
         ("a.csv", "title\nprompt,answer\n1,2\n3\n", "line 4: 'answer' is empty"),
         ("a.csv", 'prompt,answer\n1,2\n"open,3\n4,5\n', "line 3: .* must close"),
-        ("a.csv", '"prompt", "answer"\n"q, r", "a"\n', "line 2: remove the space"),
         ("a.csv", 'prompt,answer\n"Hi" he said,3\n', "line 2: .* doubled"),
         ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "Cannot read"),
         ("a.csv.gz", table(), "Not a gzipped file"),
@@ -141,27 +140,28 @@ def test_the_limits(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(rows, limit, 3)
     with pytest.raises(InputError, match="over the limit"):
         read(tmp_path / "a.csv", table())
+    with pytest.raises(InputError, match="over the limit"):
+        read(tmp_path / "a.json", SAVED["list.json"])
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "row", "end"),
+    ("name", "start", "row"),
     [
-        ("a.csv", "prompt,answer\n", "1+1,2\n", ""),
-        ("a.jsonl", "", '{"prompt": "1+1", "answer": "2"}\n', ""),
-        ("a.json", "[", '{"prompt": "1+1", "answer": "2"},', "{}]"),
+        ("a.csv", "prompt,answer\n", "1+1,2\n"),
+        ("a.jsonl", "", '{"prompt": "1+1", "answer": "2"}\n'),
     ],
 )
 def test_too_many_rows_are_refused_before_they_are_all_held(
-    tmp_path, monkeypatch, name, start, row, end
+    tmp_path, monkeypatch, name, start, row
 ):
     monkeypatch.setattr(rows, "MAX_ROWS", 100)
     monkeypatch.setattr(rows, "MAX_BYTES", 5_000_000)
     (tmp_path / name).write_text(
-        start + row * (4_000_000 // len(row)) + row.replace("2", "😀") + end, "utf-8"
+        start + row * (4_000_000 // len(row)) + row.replace("2", "😀"), "utf-8"
     )
     tracemalloc.start()
     with pytest.raises(InputError, match="over the limit"):
         Data(tmp_path / name)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < (8 if name == "a.json" else 3) * 4_000_000  # a document is one string
+    assert peak < 3 * 4_000_000

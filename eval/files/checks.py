@@ -1,20 +1,24 @@
-"""Stops at columns whose role is unknown, and suggests roles that give no answer away."""
+"""Stops at a file that could be misread, and suggests roles that give no answer away."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from eval.files import choices, columns
+from eval.files.answers import Written
 from eval.files.columns import Options, contains, other_columns, texts_in
+from eval.files.fields import is_within
 from eval.files.questions import Question
 from eval.files.refusals import Flags, Unrecognised, listed
 from eval.files.rows import FileRow, plain_name
 from eval.grading.rule import Target, accepted
-from jaxloop.errors import quote
+from jaxloop.errors import InputError, quote
 
 # A name like these may be the answer's, so no remedy shows its column.
 _TELLING = re.compile("answer|correct|gold|target|label|output|solution|expla|rationale", re.I)
 _WRONG = re.compile("distractor|incorrect|wrong", re.I)
+_TOTAL = re.compile(r"\W*(?:(?:grand |sub)?totals?(?: score| \(.*\))?|sum|average|mean)\W*", re.I)
+_FREE_TEXT = re.compile("note|comment|remark|explanation", re.I)
 
 
 def answer_column(rows: Sequence[FileRow], options: Options) -> str:
@@ -43,6 +47,15 @@ def answer_column(rows: Sequence[FileRow], options: Options) -> str:
     )
 
 
+def unused_columns(rows: Sequence[FileRow], options: Options, others: Sequence[str]) -> list[str]:
+    """Those of the `others` that nothing accounts for. A layout accounts for all its columns."""
+    if options.layout:
+        return []
+    turned_off = [] if options.may_have_choices else choices.possible_columns(rows)
+    plain = (path for path in others if not columns.is_aside(path))
+    return [path for path in plain if not any(is_within(path, name) for name in turned_off)]
+
+
 def refuse_unused(
     rows: Sequence[FileRow],
     questions: Sequence[Question],
@@ -63,14 +76,17 @@ def refuse_unused(
 
 
 def refuse_choices(
-    rows: Sequence[FileRow], firsts: Sequence[str], prompts: Sequence[str], unused: Sequence[str]
+    rows: Sequence[FileRow],
+    written: Sequence[Written],
+    prompts: Sequence[str],
+    unused: Sequence[str],
 ) -> None:
     """Refuse unused columns that the answers could name."""
-    if named := choices.named_among(rows, firsts, unused):
+    if named := choices.named_among(rows, [answer.texts[0] for answer in written], unused):
         remedies = choices.offering(named)
         if prompts:  # no other column is offered for showing, since it may tell the right choice
             remedies["have no choices"] = {
-                "choices_column": "none",
+                "choices_column": columns.NO_CHOICES,
                 "prompt_column": ",".join(prompts),
             }
         problem = f"{rows[0].place}: the answers could name choices in {listed(named)}."
@@ -78,12 +94,10 @@ def refuse_choices(
 
 
 def without_prompt(
-    rows: Sequence[FileRow],
-    candidates: Sequence[str],
-    unused: Sequence[str],
-    rights: list[list[str]],
+    rows: Sequence[FileRow], options: Options, unused: Sequence[str], rights: list[list[str]]
 ) -> Unrecognised:
     """The refusal of a file with no usual name for its prompts, or with several."""
+    candidates = options.candidates(rows[0].fields, "prompt")
     remedies = _as_distractors(unused) | _showing(rows, [], unused, rights)
     for name in candidates or unused[:1]:
         remedies |= _showing(rows, [], [name], rights)
@@ -119,6 +133,53 @@ def refuse_alike(
         "row.",
         remedies,
     )
+
+
+def refuse_total(last: FileRow, prompt: str) -> None:
+    """Refuse a last row with a label such as "Total", which a spreadsheet may end with."""
+    first_cell = last.fields[0][1] if last.in_table else ""
+    for label in (prompt, first_cell):
+        if _TOTAL.fullmatch(label):
+            raise InputError(
+                f"{last.place}: the last row, {quote(label)}, seems to sum up the others. Remove "
+                "it or, if it is an item, move it up."
+            )
+
+
+def refuse_split_cells(rows: Sequence[FileRow], answer: str, used: Sequence[str]) -> None:
+    """Refuse a row whose answer seems to have been shifted or split by an unquoted comma.
+
+    Such a comma pushes the rest of its row to the right, which goes unnoticed if the column after
+    the answer has room.
+    """
+    names = [plain_name(name) for name, _ in rows[0].fields]
+    if rows[0].form != "," or plain_name(answer) not in names[:-1]:
+        return
+    index = names.index(plain_name(answer))
+    next_name = names[index + 1]
+    if next_name in map(plain_name, used):
+        return
+    # Each row's answer, and the cell after it.
+    pairs = [(row.fields[index][1], row.fields[index + 1][1]) for row in rows]
+
+    def is_rare(count: int) -> bool:
+        return 2 * count <= len(rows)
+
+    numbers = [next_cell for _, next_cell in pairs if re.fullmatch(r"[-\d.]+", next_cell)]
+    holds_text = _FREE_TEXT.search(next_name) or is_rare(len(numbers))
+    spaced = [any(re.fullmatch(r" \S(.*\S)?", cell) for cell in pair) for pair in pairs]
+    spaces_are_rare = is_rare(sum(spaced))
+    long_rows_are_rare = is_rare(sum(row.is_too_long for row in rows))
+    for row, (answer_cell, next_cell), is_spaced in zip(rows, pairs, spaced, strict=True):
+        joined = f"{answer_cell},{next_cell}"
+        is_thousands = holds_text and re.fullmatch(r"\W{0,2}\d{1,3},\d{3}(\.\d+)?", joined)
+        is_pushed = (is_spaced and spaces_are_rare) or (row.is_too_long and long_rows_are_rare)
+        if is_thousands or (is_pushed and next_cell.strip()):
+            raise InputError(
+                f"{row.place}: a comma may have split a cell, so that {quote(answer_cell)} is read "
+                f"as the answer and {quote(next_cell)} as {quote(next_name)}. Put a cell that "
+                "holds a comma in double quotes. If the row is right, save the file with tabs."
+            )
 
 
 def _as_distractors(paths: Sequence[str]) -> dict[str, Flags]:
