@@ -8,7 +8,7 @@ from itertools import permutations
 from typing import Any
 
 from eval.grading import RULES, replies, rule_of
-from eval.grading.choice import Choice
+from eval.grading.choice import ChoiceRule
 from eval.grading.rule import Answer, Rule, Target, accepted
 from eval.methods import is_reasoning
 from eval.store.entries import Grade, Record
@@ -94,7 +94,7 @@ class Grader:
             # The prefix holds a marker such as "The answer is", which points to the answer.
             reply = self.reply_prefix.rstrip(" ") + reply
         listed = by_letter(record.choices or ()) or self.task.choices_listed_in(record.input)
-        read = Choice(listed).read if listed else self.task.read
+        read = ChoiceRule(listed).read if listed else self.task.read
         cut_off = chain["finish"] == "length"
         return read(replies.opened_by(record.prompt) + reply, reasoning=reasoning, cut_off=cut_off)
 

@@ -11,7 +11,7 @@ from eval.files.fields import as_text, find, is_empty, required, unpacked
 from eval.files.refusals import Unrecognised
 from eval.files.rows import FileRow, Number, plain_name
 from eval.grading import Match, replies, rule_of
-from eval.grading.choice import Choice, is_letter, usual_choices
+from eval.grading.choice import ChoiceRule, is_letter, usual_choices
 from eval.grading.mathematics import is_expression
 from eval.grading.numeric import MOST_DIGITS, is_placeholder, number_in
 from eval.grading.rule import Target, accepted
@@ -144,7 +144,7 @@ def usual_match(answers: Sequence[Written]) -> str:
     placeholders = sum(count for text, count in counts.items() if is_placeholder(text))
     if placeholders <= max(1, len(answers) / 10):
         _refuse_first(answers, is_placeholder, "filled in")
-    classes = set(map(Choice.key, counts))
+    classes = set(map(ChoiceRule.key, counts))
     are_few = len(classes) <= min(MOST_CLASSES, len(answers) // 2)
     are_usual = all(map(is_letter, classes)) or classes <= {"yes", "no"}
     # An answer of symbols alone, such as `] )`, cannot be told from a reply's punctuation.

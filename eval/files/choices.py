@@ -12,7 +12,7 @@ from eval.files.columns import NO_CHOICES, Options, column_names, contains, name
 from eval.files.fields import as_text, find, has, is_empty, required, scores_in, unpacked
 from eval.files.refusals import Flags, Unrecognised
 from eval.files.rows import FileRow
-from eval.grading.choice import Choice, is_letter
+from eval.grading.choice import ChoiceRule, is_letter
 from jaxloop.errors import InputError, quote
 
 _MAX_CHOICES = len(ascii_uppercase)  # of one row
@@ -275,7 +275,7 @@ def _position(answer: str, among: Sequence[str]) -> int | None:
     Letter case counts only where it tells two choices apart.
     """
     spellings = answer, marked_answer(answer), _LABEL.sub(r"\1", answer.strip())
-    for key in (str.strip, Choice.key):
+    for key in (str.strip, ChoiceRule.key):
         keys = list(map(key, among))
         for spelling in spellings:
             if key(spelling) in keys:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from eval.grading.choice import Choice, usual_choices
-from eval.grading.literal import Literal
-from eval.grading.mathematics import Mathematics
-from eval.grading.numeric import Numeric
-from eval.grading.rule import Answer, Exact, Rule, Target, accepted
-from eval.grading.text import Text
+from eval.grading.choice import ChoiceRule, usual_choices
+from eval.grading.literal import LiteralRule
+from eval.grading.mathematics import MathRule
+from eval.grading.numeric import NumericRule
+from eval.grading.rule import Answer, ExactRule, Rule, Target, accepted
+from eval.grading.text import TextRule
 from jaxloop.errors import require_list
 from jaxloop.utils.options import require_choice
 
@@ -19,12 +19,12 @@ BY_HARNESS = "lm-eval"  # the match of a task whose own metric says what is righ
 BY_FUNCTION = "function"  # how a run's settings name a user's own match
 
 RULES: dict[str, type[Rule]] = {
-    "numeric": Numeric,
-    "math": Mathematics,
-    "text": Text,
-    "exact": Exact,
-    "literal": Literal,
-    **dict.fromkeys(("choice", *BY_PROBABILITY), Choice),
+    "numeric": NumericRule,
+    "math": MathRule,
+    "text": TextRule,
+    "exact": ExactRule,
+    "literal": LiteralRule,
+    **dict.fromkeys(("choice", *BY_PROBABILITY), ChoiceRule),
 }
 
 
@@ -55,7 +55,7 @@ def read_answer(
         7
     """
     rule = rule_of(match)
-    answers = _listed(choices) if rule is Choice else ()
+    answers = _listed(choices) if rule is ChoiceRule else ()
     return rule(answers).read(reply, reasoning=reasoning, cut_off=cut_off)
 
 
@@ -91,7 +91,7 @@ def is_right(
     rule = rule_of(match)
     targets: list[Any] = [rule.target(str(answer)) for answer in accepted(target)]
     answers: Iterable[str] = targets
-    if rule is Choice:
+    if rule is ChoiceRule:
         answers = _listed(usual_choices(targets[0]) if choices is None else choices)
     return rule.accepts(rule(answers).read(reply, reasoning=reasoning, cut_off=cut_off), targets)
 
@@ -103,12 +103,12 @@ def match_name(match: Match) -> str:
 def rule_of(match: Match) -> type[Rule]:
     """The class of the rule that a match names.
 
-    Where the harness or a user's function says what is right, the rule is `Exact`, and only tells
+    Where the harness or a user's function says what is right, the rule is `ExactRule`, and only tells
     answers apart.
     """
     name = match_name(match)
     if name in (BY_HARNESS, BY_FUNCTION):
-        return Exact
+        return ExactRule
     return RULES[require_choice("matching", name, (*RULES,))]
 
 

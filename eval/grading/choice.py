@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from eval.grading import replies
 from eval.grading.rule import Answer
 from eval.grading.scripts import HALF_WIDTH, IN_A_WORD, UNSPACED
-from eval.grading.searching import Candidate, Searching
+from eval.grading.searching import AnswerSpan, SearchingRule
 from jaxloop.errors import InputError
 
 MAX_ANSWERS = 10_000
@@ -28,7 +28,7 @@ _LISTED = re.compile(r"^[ \t]*(\(?[A-Z][.)]) +(\S.*)$", re.M)
 _LIST = re.compile(rf"(?:{_LISTED.pattern}\n?){{2,}}", re.M)
 
 
-class Choice(Searching):
+class ChoiceRule(SearchingRule):
     """Reads one of the task's answers, as whole words in any letter case. `(B)` equals `B`."""
 
     def __init__(self, answers: Iterable[str]) -> None:
@@ -69,7 +69,7 @@ class Choice(Searching):
 
         return _NOT_A_CHOICE.sub("", _LIST.sub(only_markers, text.translate(HALF_WIDTH)))
 
-    def _candidates(self, text: str) -> list[Candidate]:
+    def _candidates(self, text: str) -> list[AnswerSpan]:
         candidates = []
         for mention in self._any.finditer(text):
             key = self.key(mention[0])
@@ -77,9 +77,9 @@ class Choice(Searching):
                 continue
             if key in self._spellings and not (is_letter(key) and self._is_a_word(mention)):
                 doubt = self._doubt(mention)
-                candidates.append(Candidate(*mention.span(), self._spellings[key], doubt))
+                candidates.append(AnswerSpan(*mention.span(), self._spellings[key], doubt))
             elif key in self._texts:
-                candidates.append(Candidate(*mention.span(), self._texts[key], doubt=1))
+                candidates.append(AnswerSpan(*mention.span(), self._texts[key], doubt=1))
         return candidates
 
     def _doubt(self, mention: re.Match[str]) -> int:
@@ -127,12 +127,12 @@ def _folded(text: str) -> str:
 
 
 def is_letter(answer: str) -> bool:
-    return re.fullmatch("[a-z]", Choice.key(answer)) is not None
+    return re.fullmatch("[a-z]", ChoiceRule.key(answer)) is not None
 
 
 def usual_choices(target: str) -> list[str] | None:
     """The choices that a target implies: A to Z for a letter, or yes and no. Otherwise None."""
-    if Choice.key(target) in _SYNONYMS.values():
+    if ChoiceRule.key(target) in _SYNONYMS.values():
         return [*_SYNONYMS.values()]
     return list(ascii_uppercase) if is_letter(target) else None
 

@@ -15,7 +15,7 @@ _END_OF_CLAUSE = re.compile(r"[.,] (?=[A-Za-z]+ )|$")
 _MOST_PLACES = 16  # where a line's literal may start, or end
 
 
-class Literal(Rule):
+class LiteralRule(Rule):
     """Reads what a marker points to, or else a literal that is alone on a line or ends one."""
 
     def _read(self, text: str, reasoning: bool, cut_off: bool) -> str | None:

@@ -8,7 +8,7 @@ from eval.grading import replies
 from eval.grading.equivalence import are_close, are_equivalent
 from eval.grading.numeric import SCALE, number_in, only_quantities
 from eval.grading.rule import Answer
-from eval.grading.searching import Candidate, Searching
+from eval.grading.searching import AnswerSpan, SearchingRule
 
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|\*\*|`")
 _COMMAND = r"\\(?:text\w*|mbox|mathrm|begin|end|operatorname)\s*\{[^{}]*\}|\\[A-Za-z]+|\\."
@@ -38,7 +38,7 @@ _TIMES_A_POWER = re.compile(
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 
 
-class Mathematics(Searching):
+class MathRule(SearchingRule):
     """Reads an expression: a stretch of a line with no prose in it, or all that is in a box."""
 
     def _cleaned(self, text: str) -> str:
@@ -46,7 +46,7 @@ class Mathematics(Searching):
         text = _CONJUNCTION.sub(", ", text)
         return _ADJACENT_BOXES.sub(_as_one_box, text)
 
-    def _candidates(self, text: str) -> list[Candidate]:
+    def _candidates(self, text: str) -> list[AnswerSpan]:
         prose = [piece.span() for piece in _PIECE.finditer(text) if piece["prose"]]
         # The stretches between the pieces of prose.
         starts = [0, *(end for _, end in prose)]
@@ -58,7 +58,7 @@ class Mathematics(Searching):
                 start = text.index(expression, start)
                 end = start + len(expression)
                 is_part = re.match(SCALE, text[end:]) or text.endswith("root of ", 0, start)
-                candidates.append(Candidate(start, end, None if is_part else expression))
+                candidates.append(AnswerSpan(start, end, None if is_part else expression))
         return candidates
 
     def _of_line(self, line: str) -> Answer | None:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from eval.grading.number_words import in_digits
 from eval.grading.rule import Answer
 from eval.grading.scripts import IN_A_WORD
-from eval.grading.searching import END_OF_CLAUSE, Candidate, Searching
+from eval.grading.searching import END_OF_CLAUSE, AnswerSpan, SearchingRule
 from jaxloop.errors import InputError, quote
 
 MOST_DIGITS = 15  # what a float64, and so any JSON reader, holds exactly
@@ -61,14 +61,14 @@ _CONTINUES = re.compile(
 )
 
 
-class Numeric(Searching):
+class NumericRule(SearchingRule):
     """Reads a number in digits or, in a reply that has no digits, in words."""
 
     def _cleaned(self, text: str) -> str:
         return _as_slashed(_UNIT_POWER.sub("", only_quantities(text)))
 
-    def _candidates(self, text: str) -> list[Candidate]:
-        return [Candidate(*number.span(), _value(number)) for number in _NUMBER.finditer(text)]
+    def _candidates(self, text: str) -> list[AnswerSpan]:
+        return [AnswerSpan(*number.span(), _value(number)) for number in _NUMBER.finditer(text)]
 
     def _of_line(self, line: str) -> Answer | None:
         *before, result = _EQUALS.split(line)
@@ -88,7 +88,7 @@ class Numeric(Searching):
             return _as_answer(float(number))
         return self._of_line(result) if re.match(r"\\(?:text|math)\w*\{", result) else None
 
-    def _opens(self, span: str, candidates: list[Candidate]) -> bool:
+    def _opens(self, span: str, candidates: list[AnswerSpan]) -> bool:
         clause = END_OF_CLAUSE.split(span)[0]
         is_operand = re.match(r"[a-z]? *[-+*/x] *[\d(]", span[candidates[0].end :])
         return super()._opens(span, candidates) and not is_operand and not _FORMULA.search(clause)

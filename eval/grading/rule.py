@@ -58,7 +58,7 @@ class Rule(ABC):
         return answer is not None and any(cls.is_equal(answer, right) for right in accepted(target))
 
 
-class Exact(Rule):
+class ExactRule(Rule):
     """Compares text exactly, apart from the space around it.
 
     It reads the last line of a chain of thought. Of a direct reply it reads the first line, or as

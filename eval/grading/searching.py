@@ -10,7 +10,7 @@ from eval.grading import replies
 from eval.grading.rule import Answer, Rule
 
 
-class Candidate(NamedTuple):
+class AnswerSpan(NamedTuple):
     """A stretch of a reply that could be its answer."""
 
     start: int
@@ -33,7 +33,7 @@ _UNIT = re.compile(r"(?<=\d)\**(?: [a-z]+){1,2}\W*$")
 _ORNAMENTS = re.compile(r"[\s*_`$€£¥%.。!\"'()\[\]\\]*")  # around a bare answer
 
 
-class Searching(Rule):
+class SearchingRule(Rule):
     """Reads what a marker points to, or else the only candidate on the answer line.
 
     A marker is a phrase such as "the answer is". An answer line is a line that has a candidate: the
@@ -45,7 +45,7 @@ class Searching(Rule):
         """The text with what only looks like an answer taken out."""
 
     @abstractmethod
-    def _candidates(self, text: str) -> list[Candidate]:
+    def _candidates(self, text: str) -> list[AnswerSpan]:
         """The stretches of a text that could be the answer, in order."""
 
     @abstractmethod
@@ -170,7 +170,7 @@ class Searching(Rule):
             elif not cut_off and not self._candidates(text[end:]):
                 yield None if re.match(r"not\b", span) else self._of_sentence(span)
 
-    def _opens(self, span: str, candidates: list[Candidate]) -> bool:
+    def _opens(self, span: str, candidates: list[AnswerSpan]) -> bool:
         """Whether the span opens with an answer, and not with a calculation or a list of them."""
         first, *others = candidates
         if not _LEAD_IN.fullmatch(span[: first.start]):

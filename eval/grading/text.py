@@ -22,7 +22,7 @@ _COMMA = re.compile(r"(?<!\d),\s*|,(?!\d{3}\b)\s*")  # but not that of 1,000
 _SPACE_BEFORE_UNSPACED = re.compile(rf"(?<=,) (?=[{UNSPACED}])")
 
 
-class Text(Rule):
+class TextRule(Rule):
     """Reads what a marker points to, or else a direct reply's first line or a chain's last."""
 
     def __init__(self, answers: Iterable[str]) -> None:

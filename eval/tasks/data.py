@@ -15,7 +15,7 @@ from eval import files
 from eval.files import Dataset, Rows, Sample, answers, choices
 from eval.files.columns import Options
 from eval.grading import RULES, Match
-from eval.grading.choice import Choice, is_letter, listed_in
+from eval.grading.choice import ChoiceRule, is_letter, listed_in
 from eval.grading.rule import accepted
 from eval.tasks import MAX_SHOTS, Example, Item, Task, as_lines, by_letter, item_hash, letter
 from eval.tasks.generated import Dice
@@ -256,7 +256,7 @@ class Data(ReadAsFile):
 
     def _offer_the_answers(self) -> None:
         """Name the possible answers in the instruction, if they are few and a prompt omits one."""
-        classes = {Choice.key(answer): answer.strip().casefold() for answer in self.choices}
+        classes = {ChoiceRule.key(answer): answer.strip().casefold() for answer in self.choices}
         if 1 < len(classes) <= answers.MOST_CLASSES and not self._has_letters:
             patterns = [re.compile(rf"\b{re.escape(name)}\b", re.I) for name in classes.values()]
             if not all(pattern.search(item.input) for item in self._all for pattern in patterns):

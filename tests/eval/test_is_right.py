@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from eval import is_right, read_answer
 from eval.grades import majority
 from eval.grading import equivalence
-from eval.grading.mathematics import Mathematics
+from eval.grading.mathematics import MathRule
 from jaxloop import InputError
 
 BOTH_WAYS = pytest.mark.parametrize("reasoning", [False, True])
@@ -122,7 +122,7 @@ def test_mathematics(reply, target, right, reasoning):
     ],
 )
 def test_mathematics_is_exact_but_for_decimals_of_any_size(answer, target, right):
-    assert Mathematics.is_equal(answer, target) is right
+    assert MathRule.is_equal(answer, target) is right
     assert is_right(rf"\boxed{{{answer}}}", target, "math") is right
 
 
@@ -187,7 +187,7 @@ def test_mathematics_is_bounded_is_never_run_and_works_in_any_thread(tmp_path, m
 
 def test_a_vote_joins_equivalent_expressions():
     chains = [{"prediction": answer} for answer in ("3", r"\frac12", "3", "0.5", "1/2")]
-    assert majority(chains, Mathematics) is chains[1]
+    assert majority(chains, MathRule) is chains[1]
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from eval import read_answer
 from eval.grades import majority
-from eval.grading.choice import Choice
-from eval.grading.numeric import Numeric
-from eval.grading.rule import Exact
+from eval.grading.choice import ChoiceRule
+from eval.grading.numeric import NumericRule
+from eval.grading.rule import ExactRule
 from eval.tasks.counting import Counting
 from jaxloop import InputError
 
@@ -249,18 +249,25 @@ def test_any_text_gives_a_number_or_none(reply):
     ],
 )
 def test_exact_matching_reads_as_many_lines_as_an_answer_can_have(answers, reply, read):
-    assert Exact(answers).read(reply) == read
+    assert ExactRule(answers).read(reply) == read
 
 
 def test_only_numeric_matching_takes_007_for_7_and_only_choice_ignores_case():
-    assert [rule.key("007") == rule.key("7") for rule in (Exact, Numeric, Choice)] == [0, 1, 0]
-    assert [rule.key(" Paris") == rule.key("paris") for rule in (Exact, Choice)] == [False, True]
+    assert [rule.key("007") == rule.key("7") for rule in (ExactRule, NumericRule, ChoiceRule)] == [
+        0,
+        1,
+        0,
+    ]
+    assert [rule.key(" Paris") == rule.key("paris") for rule in (ExactRule, ChoiceRule)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("answer", ["1,5", "1/0", "NA", "nan", "inf", "1_0", "5 kg", "1" * 16])
 def test_an_answer_that_is_no_plain_number_is_refused_for_numeric_matching(answer):
     with pytest.raises(InputError, match="not a plain number"):
-        Numeric.key(answer)
+        NumericRule.key(answer)
 
 
 @pytest.mark.parametrize(
@@ -274,12 +281,12 @@ def test_an_answer_that_is_no_plain_number_is_refused_for_numeric_matching(answe
     ],
 )
 def test_choice_matching_needs_exactly_one_of_the_answers(reply, read):
-    assert Choice(["York", "New York", "C++"]).read(reply) == read
+    assert ChoiceRule(["York", "New York", "C++"]).read(reply) == read
 
 
 def test_the_article_is_not_the_choice_a():
     replies = ["I need a hint.", "B is a good answer", "(b)", "It is A."]
-    assert list(map(Choice("ABC").read, replies)) == [None, "B", "B", "A"]
+    assert list(map(ChoiceRule("ABC").read, replies)) == [None, "B", "B", "A"]
 
 
 @pytest.mark.parametrize(
@@ -288,4 +295,4 @@ def test_the_article_is_not_the_choice_a():
 )
 def test_a_vote_takes_the_commonest_valid_answer_and_the_first_of_a_tie(predictions, winner):
     chains = [{"prediction": prediction} for prediction in predictions]
-    assert majority(chains, Numeric) is chains[winner]
+    assert majority(chains, NumericRule) is chains[winner]
