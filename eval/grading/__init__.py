@@ -103,7 +103,7 @@ def match_name(match: Match) -> str:
 def rule_of(match: Match) -> type[Rule]:
     """The class of the rule that a match names.
 
-    Where the harness or a user's function says what is right, the rule is `ExactRule`, and only tells
+    Where the harness or a user's function says what is right, it is `ExactRule`, and only tells
     answers apart.
     """
     name = match_name(match)

@@ -253,15 +253,9 @@ def test_exact_matching_reads_as_many_lines_as_an_answer_can_have(answers, reply
 
 
 def test_only_numeric_matching_takes_007_for_7_and_only_choice_ignores_case():
-    assert [rule.key("007") == rule.key("7") for rule in (ExactRule, NumericRule, ChoiceRule)] == [
-        0,
-        1,
-        0,
-    ]
-    assert [rule.key(" Paris") == rule.key("paris") for rule in (ExactRule, ChoiceRule)] == [
-        False,
-        True,
-    ]
+    rules = NumericRule, ExactRule, ChoiceRule
+    assert [rule.key("007") == rule.key("7") for rule in rules] == [True, False, False]
+    assert [rule.key(" Paris") == rule.key("paris") for rule in rules[1:]] == [False, True]
 
 
 @pytest.mark.parametrize("answer", ["1,5", "1/0", "NA", "nan", "inf", "1_0", "5 kg", "1" * 16])
