@@ -19,6 +19,7 @@ from jaxloop.checkpoint.source import CONFIG, GENERATION_CONFIG, INDEX, SINGLE_F
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.model.config import Config
 from jaxloop.schedule.notation import MAX_STEPS
+from jaxloop.schedule.stack import OwnLoop
 from jaxloop.utils.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -165,8 +166,15 @@ def config_json(config: Config) -> dict[str, Any]:
         "sliding_window": config.sliding_window,
     }
     for family in FAMILIES.values():
-        candidate = {"architectures": [family.architecture], "model_type": family.model_type}
-        candidate |= raw | rope_keys(config) | family.keys(config) | family.layer_keys(config)
+        if bool(family.passes_key) != bool(config.own_loop):
+            continue
+        names = {"architectures": [family.architecture], "model_type": family.model_type}
+        candidate: dict[str, Any] = names | raw
+        candidate |= rope_keys(config) | family.keys(config) | family.layer_keys(config)
+        for field, key in family.variant_keys.items():
+            candidate[key] = getattr(config.variant, field, None)
+        if config.own_loop:
+            candidate |= family.passes_keys(config, config.own_loop.passes)
         with suppress(InputError):
             if _config(candidate) == config:
                 return candidate
@@ -264,9 +272,22 @@ def _config(raw: dict[str, Any]) -> Config:
         tied_head=raw.get("tie_word_embeddings", False),
         stop_ids=tuple(stop_ids),
         quantization=quantization,
-        **biases | rope | family.fields(raw),
+        **biases | rope | _loop_and_variant(raw, family) | family.fields(raw),
         **_window(raw, family),
     )
+
+
+def _loop_and_variant(raw: dict[str, Any], family: Family) -> dict[str, Any]:
+    """The fields of Config that follow from the family's `passes_key` and `variant`."""
+    fields: dict[str, Any] = {}
+    if key := family.passes_key:
+        layers = family.looped_layers(raw)
+        passes = require_integer(key, raw.get(key), most=family.most_passes(raw))
+        fields["own_loop"] = OwnLoop(layers.start, layers.stop, passes)
+    if family.variant:
+        settings = {field: raw.get(key) for field, key in family.variant_keys.items()}
+        fields["variant"] = family.variant(**settings)
+    return fields
 
 
 def _chunk_limits(raw: dict[str, Any]) -> Iterator[int]:

@@ -25,7 +25,7 @@ def loops_of(table: StepTable) -> dict[str, Loop]:
     is_used = {
         Contrast: table.contrast is not None,
         Hook: table.hook is not None,
-        Update: table.uses("ends_pass"),
+        PassUpdate: table.uses("ends_pass"),
         Injection: INJECT in table.kinds,
         Maps: MAP in table.weights,
     }
@@ -36,24 +36,26 @@ class UpdateState(NamedTuple):
     """What a unit remembers from pass to pass. A field that the schedule never needs is None."""
 
     x: jax.Array  # the input of the current pass
-    rule_carry: Any  # the pytree of a user's update rule
-    first_output: jax.Array | None  # g(x0), for @anchor
-    halted: jax.Array | None  # bool [batch, time], for @halt
-    extra_passes: jax.Array | None  # int32 [batch, time]: passes after the first, in all units
+    rule_carry: Any = None  # the pytree of a user's update rule
+    first_output: Any = None  # g(x0), for @anchor
+    halted: Any = None  # bool [batch, time], for @halt
+    extra_passes: Any = None  # int32 [batch, time]: passes after the first, in all units
 
 
-class Update(Loop):
+class PassUpdate(Loop):
     """The update rule after each pass, which is `@step` or the user's, and then the options."""
 
     def start(self, x: jax.Array, table: StepTable) -> UpdateState:
-        rule_carry = None
+        state = UpdateState(x)
         if table.rule is not None:
             rule_carry = jax.tree.map(jnp.asarray, (table.rule.init or jnp.zeros_like)(x))
-        first_output = x if table.uses("anchor") else None
-        if not table.uses("halt"):
-            return UpdateState(x, rule_carry, first_output, None, None)
-        by_token = jnp.zeros(x.shape[:2], jnp.int32)
-        return UpdateState(x, rule_carry, first_output, by_token.astype(bool), by_token)
+            state = state._replace(rule_carry=rule_carry)
+        if table.uses("anchor"):
+            state = state._replace(first_output=x)
+        if table.uses("halt"):
+            by_token = jnp.zeros(x.shape[:2], jnp.int32)
+            state = state._replace(halted=by_token.astype(bool), extra_passes=by_token)
+        return state
 
     def before(self, x: jax.Array, state: UpdateState, at: At) -> tuple[jax.Array, UpdateState]:
         def restarted() -> UpdateState:
@@ -70,27 +72,27 @@ class Update(Loop):
     @staticmethod
     def _updated(gx: jax.Array, state: UpdateState, at: At) -> tuple[jax.Array, UpdateState]:
         """The next `x` and state, from a pass's output `gx`."""
-        x, rule_carry, first_output, halted, extra_passes = state
-        step, k = at.step, jnp.asarray(at.step.pass_index, jnp.int32)
+        x, step, k = state.x, at.step, jnp.asarray(at.step.pass_index, jnp.int32)
         rule = _damped(step.step_size) if at.table.rule is None else checked_rule(at.table.rule)
-        new_x, rule_carry = rule(x, gx, rule_carry, k)
+        new_x, rule_carry = rule(x, gx, state.rule_carry, k)
+        state = state._replace(rule_carry=rule_carry)
         runs_once = jnp.logical_and(step.on_prompt, at.is_reply)
 
-        if halted is not None and extra_passes is not None:
-            extra_passes += (step.halt > 0) & ~halted & ~jnp.logical_or(runs_once, step.in_branch)
-            new_x = jnp.where(halted[..., None], x, new_x)
+        if at.table.uses("halt"):
+            counts = (step.halt > 0) & ~state.halted & ~jnp.logical_or(runs_once, step.in_branch)
+            new_x = jnp.where(state.halted[..., None], x, new_x)
             moved = jnp.linalg.norm(new_x - x, axis=-1)
-            size = jnp.linalg.norm(x, axis=-1)
-            halted |= moved < step.halt * size
+            halted = state.halted | (moved < step.halt * jnp.linalg.norm(x, axis=-1))
+            state = state._replace(halted=halted, extra_passes=state.extra_passes + counts)
 
-        if first_output is not None:
-            first_output = jnp.where(k == 0, gx, first_output)
-            new_x = _toward(new_x, first_output, step.anchor)
+        if at.table.uses("anchor"):
+            state = state._replace(first_output=jnp.where(k == 0, gx, state.first_output))
+            new_x = _toward(new_x, state.first_output, step.anchor)
 
         # This stays last. Decoding skips the later passes, so nothing may change such a token.
         if at.table.uses("on_prompt"):
             new_x = jnp.where(runs_once[..., None], jnp.where(k == 0, gx, x), new_x)
-        return new_x, UpdateState(x, rule_carry, first_output, halted, extra_passes)
+        return new_x, state
 
 
 class HookAt(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 from jaxloop.errors import InputError, quote, require_fields, require_integer, require_list
 from jaxloop.model.quantization import Quantization
 from jaxloop.model.rope import RopeScaling
-from jaxloop.model.variants import Hrm, Hybrid, Variant
+from jaxloop.model.variants import HrmConfig, Hybrid, VariantConfig
 from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.schedule.stack import OwnLoop, Stack
 
@@ -107,7 +107,7 @@ class Config:
     quantization: Quantization | None = None
     shared_expert_size: int | None = None
     own_loop: OwnLoop | None = None
-    variant: Variant | None = None
+    variant: VariantConfig | None = None
 
     def __post_init__(self) -> None:
         require_fields(self)
@@ -154,13 +154,13 @@ class Config:
     @property
     def stack(self) -> Stack:
         linear_layers = self.hybrid.linear_layers if self.hybrid else ()
-        low_cycles = self.variant.low_cycles if isinstance(self.variant, Hrm) else 1
+        low_cycles = self.variant.low_cycles if isinstance(self.variant, HrmConfig) else 1
         return Stack(self.num_layers, self.own_loop, linear_layers, low_cycles)
 
     @property
     def is_prefix_lm(self) -> bool:
         """Whether a prompt's tokens attend both ways."""
-        return isinstance(self.variant, Hrm) and self.variant.is_prefix_lm
+        return isinstance(self.variant, HrmConfig) and self.variant.is_prefix_lm
 
     @property
     def long_after(self) -> int | None:

@@ -30,7 +30,7 @@ from jaxloop.model.attention_kernels import (
     attend_in_c,
     attention_weights,
 )
-from jaxloop.model.between_passes import Contrast, Early, Update, loops_of
+from jaxloop.model.between_passes import Contrast, Early, PassUpdate, loops_of
 from jaxloop.model.block import Block, Scales, as_layer
 from jaxloop.model.delta_rule import DeltaInputs, Segments
 from jaxloop.model.experts import MixtureOfExperts, Routing
@@ -128,7 +128,7 @@ class Carry(NamedTuple):
     @property
     def extra_passes(self) -> jax.Array | None:
         """Int32 [batch, time]: the passes after the first that each token used, under `@halt`."""
-        state = self.states.get(Update.__name__)
+        state = self.states.get(PassUpdate.__name__)
         return None if state is None else state.extra_passes
 
     def sharded(self, mesh: Mesh | None) -> Carry:

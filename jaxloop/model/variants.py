@@ -9,54 +9,50 @@ from jaxloop.errors import InputError, require_fields
 
 
 @dataclass(frozen=True)
-class Ouro:
+class VariantConfig:
+    """The fields are checked by their types, and an `int` or a `float` must be positive."""
+
+    def __post_init__(self) -> None:
+        require_fields(self)
+
+
+@dataclass(frozen=True)
+class OuroConfig(VariantConfig):
     """Ordinary layers, which all loop, with the final norm after every pass."""
 
 
 @dataclass(frozen=True)
-class Nanbeige:
+class NanbeigeConfig(VariantConfig):
     """Llama's layers, which all loop, with the final norm after every pass unless it is skipped."""
 
     skips_norm: bool
 
-    def __post_init__(self) -> None:
-        require_fields(self)
-
 
 @dataclass(frozen=True)
-class Huginn:
+class HuginnConfig(VariantConfig):
     """A core that loops from a random state, and takes the prelude's output at every pass."""
 
     qk_bias: bool
 
-    def __post_init__(self) -> None:
-        require_fields(self)
-
 
 @dataclass(frozen=True)
-class Hrm:
+class HrmConfig(VariantConfig):
     """A low stack that runs several times for each run of a high one."""
 
     low_cycles: int
     is_prefix_lm: bool  # whether a prompt's tokens attend both ways
 
-    def __post_init__(self) -> None:
-        require_fields(self)
-
 
 @dataclass(frozen=True)
-class Dory:
+class DoryConfig(VariantConfig):
     """Layers that keep the hidden state on the unit sphere, as in nGPT."""
 
     initializer_range: float  # the learned scales are stored as multiples of this
     initial_rate: float  # a branch's interpolation rate when its scale is `initializer_range`
 
-    def __post_init__(self) -> None:
-        require_fields(self)
-
 
 @dataclass(frozen=True)
-class Hybrid:
+class Hybrid(VariantConfig):
     """Linear attention by the gated delta rule in some layers, and gated attention in the rest."""
 
     linear_layers: tuple[int, ...]
@@ -67,7 +63,7 @@ class Hybrid:
     conv_size: int  # the tokens that the short convolution sees
 
     def __post_init__(self) -> None:
-        require_fields(self)
+        super().__post_init__()
         if self.value_heads % self.key_heads:
             raise InputError(
                 f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly."
@@ -88,6 +84,3 @@ class Hybrid:
         """The numbers that one step of linear attention keeps for a sequence."""
         matrices = self.value_heads * self.key_dim * self.value_dim
         return matrices + self.key_heads * (self.conv_size - 1) * self.channels
-
-
-Variant = Ouro | Nanbeige | Huginn | Hrm | Dory | Hybrid

@@ -2,7 +2,8 @@
 
 from jaxloop.schedule.file import FittedOn
 from jaxloop.schedule.learned import KINDS, LORA, MAP, RANK, SCALES, LearnedWeights
-from jaxloop.schedule.schedule import Schedule, at_passes, distinct_schedules, recorded_schedule
+from jaxloop.schedule.lists import at_passes, distinct_schedules, recorded_schedule
+from jaxloop.schedule.schedule import Schedule
 from jaxloop.schedule.stack import Stack
 from jaxloop.schedule.steps import fork_step
 from jaxloop.schedule.update_rule import InitFn, UpdateFn, UpdateRule

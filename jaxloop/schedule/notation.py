@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 from jaxloop.errors import InputError, quote
 from jaxloop.schedule.spans import Form, Span, SpanOptions
@@ -26,9 +26,9 @@ _PATH_PIECE = re.compile(f"(?P<start>{_BOUND})(?::(?P<stop>{_BOUND}))?")
 _DECIMAL = rf"{_NUMBER}|(?:{_NUMBER})?\.{_NUMBER}"
 _VALUE = re.compile(rf"{_NUMBER}/(?!0+$){_NUMBER}|{_DECIMAL}|[0-9](?:\.[0-9]{{1,20}})?e-?0?[0-9]")
 # A span's options: the largest value of each that takes a number, and the words of the others.
-_LARGEST = {"step": 100, "anchor": 1, "scale": 100, "halt": 10**9, "contrast": 10}
-_WORDS = {"on": ("all", "prompt"), "cache": ("each", "first"), "route": ("each", "first")}
-_WORDS["weigh"] = "even", "margin"
+_OPTIONS = {name: get_args(kind) for name, kind in SpanOptions.__annotations__.items()}
+_LARGEST = {name: values[1] for name, values in _OPTIONS.items() if values[0] is Fraction}
+_WORDS = {name: values for name, values in _OPTIONS.items() if name not in _LARGEST}
 _FORMS = (
     "none, layer:2:4x3, layer:2:7:2x2, block:2:5x2, block:1:6/2x2, model:x2, "
     "spans joined by +, or path:0:3,5,4:8"

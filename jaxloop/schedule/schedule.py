@@ -14,21 +14,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxloop.errors import InputError, quote, require_integer, require_list
+from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.schedule import notation
 from jaxloop.schedule.file import FittedOn, ScheduleFile
 from jaxloop.schedule.learned import INJECT, MAP, WEIGHT_KINDS, LearnedWeights
-from jaxloop.schedule.learned_rows import with_rows
 from jaxloop.schedule.notation import MAX_STEPS
-from jaxloop.schedule.spans import Form, Span, SpanOptions, Unit
+from jaxloop.schedule.spans import Form, Span, SpanOptions, Unit, with_rows
 from jaxloop.schedule.stack import HasStack, Stack
 from jaxloop.schedule.steps import Step, for_replies, with_slots
 from jaxloop.schedule.update_rule import HookFn, InitFn, UpdateFn, UpdateRule
 from jaxloop.utils.files import local_path
 
 logger = logging.getLogger(__name__)
-
-MAX_PASS_COUNTS = 256
 
 
 @dataclass(frozen=True, repr=False)
@@ -416,68 +413,9 @@ class Schedule:
         return f"Schedule.parse({str(self)!r}, num_layers={self.num_layers})"
 
 
-def distinct_schedules(texts: Iterable[str | Schedule | None], model: HasStack) -> list[Schedule]:
-    """The parsed schedules in the order given, with two spellings of one counted once."""
-    distinct: dict[str, Schedule] = {}
-    for text in texts:
-        schedule = _as_it_is_now(Schedule.parse(text, model))
-        earlier = distinct.get(str(schedule))
-        if earlier and earlier.fitted_on:
-            schedule = replace(schedule, fitted_on=earlier.fitted_on.joined(schedule.fitted_on))
-        distinct[str(schedule)] = schedule
-    return list(distinct.values())
-
-
-def at_passes(
-    loops: Iterable[str | Schedule], passes: Iterable[int] | None, model: HasStack
-) -> list[Schedule]:
-    """Each loop, or else the default one, at each of these numbers of passes or as it is."""
-    parsed = [Schedule.parse(loop, model) for loop in list(loops) or [model.stack.default_loop]]
-    if passes is None:
-        return parsed
-    counts = require_list("passes", passes)
-    if not 0 < len(counts) <= MAX_PASS_COUNTS:
-        raise InputError(f"Give from 1 to {MAX_PASS_COUNTS} numbers of passes, as in 1,2,4.")
-    return [schedule.with_passes(count) for schedule in parsed for count in counts]
-
-
 def _require_depth(num_layers: int, stack: Stack) -> None:
     if num_layers != stack.num_layers:
         raise InputError(f"it is for {num_layers} layers, not {stack.num_layers}")
-
-
-def _as_it_is_now(schedule: Schedule) -> Schedule:
-    """The schedule, with its rule and hook named for the values that their variables have now.
-
-    A rule reads its variables when it runs, so results must be stored under their hash then.
-    """
-
-    def as_now(rule: UpdateRule | None, method: str) -> UpdateRule | None:
-        if rule is None or rule.fn is None:
-            return rule
-        now = UpdateRule.named(rule.fn, rule.init)
-        if now != rule:
-            logger.warning(
-                "A value that the rule %s uses has changed since %s, so it runs as %s. To fix a "
-                "loop's variable in a rule, use functools.partial.",
-                rule.name,
-                method,
-                now.name,
-            )
-        return now
-
-    rule, hook = as_now(schedule.rule, "with_update"), as_now(schedule.hook, "with_hook")
-    return replace(schedule, rule=rule, hook=hook) if schedule.has_code else schedule
-
-
-def recorded_schedule(text: str, stack: Stack) -> Schedule:
-    """The schedule that a run folder's text names, for a report. Code keeps only its name."""
-    text, _, hook = text.partition("@hook=")
-    text, _, rule = text.partition("@update=")
-    schedule = Schedule.parse(text, stack)
-    if rule:
-        schedule = schedule.with_rule(UpdateRule(rule))
-    return replace(schedule, hook=UpdateRule(hook)) if hook else schedule
 
 
 def _read(path: Path, stack: Stack) -> Schedule:

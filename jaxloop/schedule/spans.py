@@ -1,26 +1,31 @@
 """A schedule as it is written, and the steps and canonical text that follow from that."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import groupby
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+from jaxloop.schedule.learned import INJECT, MAP, PASS_LORA, WEIGHT_KINDS, LearnedWeights
 from jaxloop.schedule.steps import FIRST_PASS, LATER_PASS, Step
 
 
 class SpanOptions(NamedTuple):
-    """What may follow a span, as in `@step=1/4`. Each default changes nothing."""
+    """What may follow a span, as in `@step=1/4`. Each default changes nothing.
 
-    step: Fraction = Fraction(1)
-    anchor: Fraction = Fraction(0)
-    scale: Fraction = Fraction(1)
-    halt: Fraction = Fraction(0)
-    on: str = "all"  # or prompt: the tokens that loop
-    cache: str = "each"  # or first: the passes that make keys and values
-    route: str = "each"  # or first: the passes that choose experts
-    contrast: Fraction = Fraction(0)
-    weigh: str = "even"  # or margin: how a token's contrast is weighed
+    The parser reads the annotations: a number from 0 to the limit beside it, or one of some words.
+    """
+
+    step: Annotated[Fraction, 100] = Fraction(1)
+    anchor: Annotated[Fraction, 1] = Fraction(0)
+    scale: Annotated[Fraction, 100] = Fraction(1)
+    halt: Annotated[Fraction, 10**9] = Fraction(0)
+    on: Literal["all", "prompt"] = "all"  # the tokens that loop
+    cache: Literal["each", "first"] = "each"  # the passes that make keys and values
+    route: Literal["each", "first"] = "each"  # the passes that choose experts
+    contrast: Annotated[Fraction, 10] = Fraction(0)
+    weigh: Literal["even", "margin"] = "even"  # how a token's contrast is weighed
 
     @property
     def given(self) -> dict[str, object]:
@@ -187,3 +192,28 @@ def _text(value: object) -> str:
         return str(value)
     whole, part = divmod(int(digits), 10**100)
     return f"{whole}.{part:0100}".rstrip("0").rstrip(".")
+
+
+def with_rows(steps: Sequence[Step], weights: LearnedWeights, form: Form) -> Iterator[Step]:
+    """The steps of `form`, each with its row of these weights."""
+    place = WEIGHT_KINDS.index(weights.kind)
+    row_of_layer = {layer: row for row, layer in enumerate(weights.layers, 1)}
+    entries = dict(form.entries())
+    pass_starts = {
+        unit.after(passes): LATER_PASS if passes else FIRST_PASS
+        for unit in form.units()
+        for passes in range(unit.span.passes)
+    }
+    earlier_runs: Counter[int] = Counter()  # of each layer
+    for index, step in enumerate(steps):
+        row = row_of_layer.get(step.layer, 0)
+        if weights.kind == MAP and not weights.layers:
+            row = 0 if index not in entries else 2 if entries[index] else 1
+        elif weights.kind == PASS_LORA and row:
+            last_pass = weights.rows // len(weights.layers) - 1
+            row += min(earlier_runs[step.layer], last_pass) * len(weights.layers)
+        elif weights.kind == INJECT and row:
+            step = step._replace(starts_pass=pass_starts.get(index, 0))
+            row = row if step.starts_pass == LATER_PASS else 0
+        earlier_runs[step.layer] += 1
+        yield step._replace(learned=(*step.learned[:place], row, *step.learned[place + 1 :]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxloop.errors import InputError, quote, require_integer, require_list
 from jaxloop.schedule.learned import INJECT, KINDS, LAYERS, LORA, MAP, PASS_LORA, RANK, SCALES
-from jaxloop.schedule.schedule import MAX_PASS_COUNTS
+from jaxloop.schedule.lists import MAX_PASS_COUNTS
 from jaxloop.utils.options import require_choice
 
 LEARNING_RATES = {SCALES: 0.03, LAYERS: 5e-5} | dict.fromkeys((LORA, PASS_LORA, MAP, INJECT), 0.002)

@@ -5,16 +5,13 @@ from jaxloop.checkpoint.families.gemma import Gemma2, Gemma3, Gemma3WithVision
 from jaxloop.checkpoint.families.granite import GraniteMoe
 from jaxloop.checkpoint.families.hrm import HrmText
 from jaxloop.checkpoint.families.huginn import Huginn
-from jaxloop.checkpoint.families.llama import Family, Mistral
-from jaxloop.checkpoint.families.ministral import Ministral3, Ministral3WithVision
-from jaxloop.checkpoint.families.mixtral import Mixtral
+from jaxloop.checkpoint.families.llama import Family
+from jaxloop.checkpoint.families.mistral import Ministral3, Ministral3WithVision, Mistral, Mixtral
 from jaxloop.checkpoint.families.nanbeige import Nanbeige
-from jaxloop.checkpoint.families.olmo import Olmo2
-from jaxloop.checkpoint.families.olmo3 import Olmo3
+from jaxloop.checkpoint.families.olmo import Olmo2, Olmo3
 from jaxloop.checkpoint.families.ouro import Ouro
 from jaxloop.checkpoint.families.phi import Phi3
-from jaxloop.checkpoint.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from jaxloop.checkpoint.families.qwen2_moe import Qwen2Moe
+from jaxloop.checkpoint.families.qwen import Qwen2, Qwen2Moe, Qwen3, Qwen3Moe
 from jaxloop.checkpoint.families.qwen_hybrid import (
     Qwen3Next,
     Qwen35,

@@ -4,12 +4,10 @@ import re
 from typing import Any, ClassVar
 
 from jaxloop.checkpoint.families.llama import Family, Json, rope_by_layer_type
-from jaxloop.checkpoint.families.olmo3 import rope_keys_by_layer_type
+from jaxloop.checkpoint.families.olmo import rope_keys_by_layer_type
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.model import variants
 from jaxloop.model.config import Config
-from jaxloop.schedule.notation import MAX_STEPS
-from jaxloop.schedule.stack import OwnLoop
 
 _COUNTS = "num_hidden_layers", "n_input_layers", "n_recurrent_layers", "n_output_layers"
 # Our modules -> which half of a layer has them in the released files, and their names there.
@@ -20,11 +18,6 @@ _HALVES = {
     "lambda_2": (1, "mlp_alpha"),
 }
 _MODULES = {place: ours for ours, place in _HALVES.items()}
-_RENAMED = {
-    "backbone.": "model.",
-    ".embeddings.": ".embed_tokens.",
-    "lm_head.logit_scale": "model.own_loop.logit_scale",
-}
 
 
 class Dory(Family):
@@ -44,15 +37,24 @@ class Dory(Family):
     }
     has_layer_types = True
     passes_key = "n_recurrent_loops"
+    variant = variants.DoryConfig
+    variant_keys: ClassVar = {
+        "initializer_range": "initializer_range",
+        "initial_rate": "ngpt_alpha_init",
+    }
     may_be_quantised = False
+    renamed: ClassVar = {
+        "backbone.": "model.",
+        ".embeddings.": ".embed_tokens.",
+        "lm_head.logit_scale": "model.own_loop.logit_scale",
+    }
 
     def our_name(self, name: str) -> str:
         def whole_layer(match: re.Match[str]) -> str:
             layer, half = divmod(int(match[1]), 2)
             return f"layers.{layer}.{_MODULES.get((half, match[2]), match[2])}"
 
-        for theirs, ours in _RENAMED.items():
-            name = name.replace(theirs, ours)
+        name = super().our_name(name)
         name = re.sub(r"layers\.(\d+)\.(mixer|attn_alpha|mlp_alpha)\b", whole_layer, name)
         return name.replace("self_attn.g_proj", "self_attn.gate_proj")
 
@@ -63,9 +65,7 @@ class Dory(Family):
 
         name = name.replace("self_attn.gate_proj", "self_attn.g_proj")
         name = re.sub(rf"layers\.(\d+)\.({'|'.join(_HALVES)})\b", half_layer, name)
-        for theirs, ours in reversed(_RENAMED.items()):
-            name = name.replace(ours, theirs)
-        return name
+        return super().stored_name(name)
 
     def in_llamas_terms(self, raw: Json) -> Json:
         if isinstance(types := raw.get("layer_types"), list) and "mlp" in types:
@@ -86,31 +86,25 @@ class Dory(Family):
                 f"recurrent_kv_cache_mode {quote(mode)} makes a reply depend on how its prompt was "
                 "cut into chunks, which is not supported. Set it to per_loop, and see @cache=first."
             )
+        return {"sliding_rope_theta": raw["sliding_rope_theta"]}
+
+    def looped_layers(self, raw: Json) -> range:
         depth = raw["num_hidden_layers"]
         start = require_integer("n_input_layers", raw["n_input_layers"], 0, depth - 1)
         outputs = require_integer("n_output_layers", raw["n_output_layers"], 0, depth - start - 1)
         if raw.get("n_recurrent_layers") not in (None, depth - start - outputs):
             raise InputError("its input, recurrent and output layers do not add up to its depth.")
-        passes = require_integer(self.passes_key, raw[self.passes_key], most=MAX_STEPS // depth)
-        return {
-            "own_loop": OwnLoop(start, depth - outputs, passes),
-            "variant": variants.Dory(raw["initializer_range"], raw["ngpt_alpha_init"]),
-            "sliding_rope_theta": raw["sliding_rope_theta"],
-        }
+        return range(start, depth - outputs)
 
     def keys(self, config: Config) -> Json:
-        if not isinstance(config.variant, variants.Dory) or config.own_loop is None:
-            return {}
         loop = config.own_loop
+        assert loop is not None
         return {
             "num_hidden_layers": 2 * config.num_layers,
             "n_input_layers": 2 * loop.start,
             "n_recurrent_layers": 2 * (loop.stop - loop.start),
             "n_output_layers": 2 * (config.num_layers - loop.stop),
             **rope_keys_by_layer_type(config),
-            self.passes_key: loop.passes,
-            "initializer_range": config.variant.initializer_range,
-            "ngpt_alpha_init": config.variant.initial_rate,
         }
 
     def window(self, raw: Json) -> Any:

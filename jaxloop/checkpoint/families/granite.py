@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from jaxloop.checkpoint.families.llama import ExpertNames, Family, Json
-from jaxloop.checkpoint.families.mixtral import expert_fields, expert_keys
+from jaxloop.checkpoint.families.mistral import expert_fields, expert_keys
 from jaxloop.model.config import Config
 
 _CONSTANTS = {  # a field of Config -> its key

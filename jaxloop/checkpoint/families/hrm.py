@@ -2,15 +2,14 @@
 
 from typing import ClassVar
 
-from jaxloop.checkpoint.families.llama import Json, Renamed
+from jaxloop.checkpoint.families.llama import Family, Json
 from jaxloop.errors import require_integer
 from jaxloop.model import variants
 from jaxloop.model.config import Config
 from jaxloop.schedule.notation import MAX_STEPS
-from jaxloop.schedule.stack import OwnLoop
 
 
-class HrmText(Renamed):
+class HrmText(Family):
     model_type = "hrm_text"
     architecture = "HrmTextForCausalLM"
     defaults: ClassVar[Json] = {
@@ -22,6 +21,8 @@ class HrmText(Renamed):
         "prefix_lm": True,
     }
     passes_key = "H_cycles"
+    variant = variants.HrmConfig
+    variant_keys: ClassVar = {"low_cycles": "L_cycles", "is_prefix_lm": "prefix_lm"}
     may_be_quantised = False
     fused: ClassVar = {
         "gqkv_proj": ("g_proj", "q_proj", "k_proj", "v_proj"),
@@ -40,25 +41,16 @@ class HrmText(Renamed):
     def in_llamas_terms(self, raw: Json) -> Json:
         return raw | {"num_hidden_layers": 2 * _depth(raw), "num_key_value_heads": None}
 
-    def fields(self, raw: Json) -> Json:
-        stack = raw["num_hidden_layers"] // 2
+    def most_passes(self, raw: Json) -> int:
+        stack: int = raw["num_hidden_layers"] // 2
         low_cycles = require_integer("L_cycles", raw["L_cycles"], most=MAX_STEPS // stack - 1)
-        most = MAX_STEPS // (stack * (low_cycles + 1))
-        passes = require_integer(self.passes_key, raw[self.passes_key], most=most)
-        return {
-            "own_loop": OwnLoop(0, 2 * stack, passes),
-            "variant": variants.Hrm(low_cycles, raw["prefix_lm"]),
-            "embedding_scale": raw.get("embedding_scale") or 1 / raw["initializer_range"],
-        }
+        return MAX_STEPS // (stack * (low_cycles + 1))
+
+    def fields(self, raw: Json) -> Json:
+        return {"embedding_scale": raw.get("embedding_scale") or 1 / raw["initializer_range"]}
 
     def keys(self, config: Config) -> Json:
-        if not isinstance(config.variant, variants.Hrm) or config.own_loop is None:
-            return {}
-        return self.passes_keys(config, config.own_loop.passes) | {
-            "L_cycles": config.variant.low_cycles,
-            "prefix_lm": config.variant.is_prefix_lm,
-            "embedding_scale": config.embedding_scale,
-        }
+        return {"embedding_scale": config.embedding_scale}
 
     def passes_keys(self, config: Config, passes: int) -> Json:
         """Its `num_hidden_layers` counts steps, for each of which transformers has a cache."""

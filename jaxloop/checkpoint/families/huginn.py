@@ -2,12 +2,11 @@
 
 from typing import ClassVar
 
-from jaxloop.checkpoint.families.llama import NO_BIASES, Json, Renamed
+from jaxloop.checkpoint.families.llama import NO_BIASES, Family, Json
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.model import variants
 from jaxloop.model.config import Config
 from jaxloop.schedule.notation import MAX_STEPS
-from jaxloop.schedule.stack import OwnLoop
 
 _COUNTS = "n_layers_in_prelude", "n_layers_in_recurrent_block", "n_layers_in_coda"
 _LLAMAS_KEYS = {
@@ -31,7 +30,7 @@ _FIXED = {
 }
 
 
-class Huginn(Renamed):
+class Huginn(Family):
     model_type = "huginn_raven"
     architecture = "RavenForCausalLM"
     defaults: ClassVar[Json] = {
@@ -43,6 +42,8 @@ class Huginn(Renamed):
         "qk_bias": True,
     }
     passes_key = "mean_recurrence"
+    variant = variants.HuginnConfig
+    variant_keys: ClassVar = {"qk_bias": "qk_bias"}
     may_be_quantised = False
     fused: ClassVar = {"Wqkv": ("q_proj", "k_proj", "v_proj"), "fc": ("gate_proj", "up_proj")}
     renamed: ClassVar = {
@@ -73,26 +74,20 @@ class Huginn(Renamed):
         renamed = {ours: raw[theirs] for theirs, ours in _LLAMAS_KEYS.items()}
         return raw | renamed | {"num_hidden_layers": depth, "head_dim": None}
 
-    def fields(self, raw: Json) -> Json:
+    def looped_layers(self, raw: Json) -> range:
         start, core, _ = (raw[key] for key in _COUNTS)
-        most = MAX_STEPS // raw["num_hidden_layers"]
-        passes = require_integer(self.passes_key, raw[self.passes_key], most=most)
-        return NO_BIASES | {
-            "own_loop": OwnLoop(start, start + core, passes),
-            "variant": variants.Huginn(raw["qk_bias"]),
-            "embedding_scale": raw["hidden_size"] ** 0.5,
-        }
+        return range(start, start + core)
+
+    def fields(self, raw: Json) -> Json:
+        return NO_BIASES | {"embedding_scale": raw["hidden_size"] ** 0.5}
 
     def keys(self, config: Config) -> Json:
-        if not isinstance(config.variant, variants.Huginn) or config.own_loop is None:
-            return {}
-        start, stop, passes = config.own_loop
+        assert config.own_loop is not None
+        start, stop, _ = config.own_loop
         sizes = config.hidden_size, config.num_heads, config.context_length
         settings = *sizes, config.norm_eps, config.rope_theta, config.tied_head
         return {
             **dict(zip(_COUNTS, (start, stop - start, config.num_layers - stop), strict=True)),
             **dict(zip(_LLAMAS_KEYS, settings, strict=True)),
             "n_layers": config.num_layers,
-            "qk_bias": config.variant.qk_bias,
-            self.passes_key: passes,
         }

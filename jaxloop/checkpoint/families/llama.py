@@ -1,4 +1,4 @@
-"""Llama, which the other families subclass, and Mistral."""
+"""Llama, which the other families subclass."""
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxloop.errors import InputError, quote
 from jaxloop.model.config import Config
+from jaxloop.model.variants import VariantConfig
+from jaxloop.schedule.notation import MAX_STEPS
 
 Json = dict[str, Any]
 
@@ -43,6 +45,9 @@ class Family:
     layer_shorthands: tuple[str, ...] = ()
     has_partial_rope = False
     passes_key = ""  # of a model that loops by design: the key that gives its passes
+    variant: type[VariantConfig] | None = None  # of layers, or of a loop, that are unlike Llama's
+    variant_keys: ClassVar[Mapping[str, str]] = {}  # each field of that -> its key
+    renamed: ClassVar[Mapping[str, str]] = {}  # parts of its tensors' names -> ours, in this order
     may_be_quantised = True  # whether its AWQ, GPTQ and FP8 checkpoints load
     # A module of the checkpoint -> ours, whose rows it holds in this order.
     fused: ClassVar[Mapping[str, tuple[str, ...]]] = {}
@@ -50,6 +55,14 @@ class Family:
 
     def __init__(self, raw: Json | None = None) -> None:
         self.raw = self.defaults | (raw or {})  # of the checkpoint whose tensors are being named
+
+    def looped_layers(self, raw: Json) -> range:
+        """The layers of its own loop, if it has a `passes_key`."""
+        return range(raw["num_hidden_layers"])
+
+    def most_passes(self, raw: Json) -> int:
+        depth: int = raw["num_hidden_layers"]
+        return MAX_STEPS // depth
 
     def passes_keys(self, config: Config, passes: int) -> Json:
         """The keys that give a model's own loop so many passes."""
@@ -64,12 +77,27 @@ class Family:
         """Into how many groups a fused module's rows are cut, each with its share of every part."""
         return 1
 
+    @property
+    def stacks(self) -> dict[str, int]:
+        """If its files have several lists of layers: their names and lengths, in order."""
+        return {}
+
+    @cached_property
+    def _renamed(self) -> list[tuple[str, str]]:
+        theirs = (f"{name}.{i}." for name, size in self.stacks.items() for i in range(size))
+        layers = [(name, f"model.layers.{layer}.") for layer, name in enumerate(theirs)]
+        return [*layers, *self.renamed.items()]
+
     def our_name(self, name: str) -> str:
         """A tensor's name as the model has it, from the name that the family gives it."""
+        for theirs, ours in self._renamed:
+            name = name.replace(theirs, ours)
         return name
 
     def stored_name(self, name: str) -> str:
         """The inverse of `our_name`."""
+        for theirs, ours in reversed(self._renamed):
+            name = name.replace(ours, theirs)
         return name
 
     def text_config(self, raw: Json) -> Json:
@@ -81,11 +109,11 @@ class Family:
         return raw
 
     def fields(self, raw: Json) -> Json:
-        """The fields of Config that Llama's keys do not give."""
+        """The fields of Config that Llama's keys, `passes_key` and `variant` do not give."""
         return {}
 
     def keys(self, config: Config) -> Json:
-        """The inverse of `fields` and `window`: what `jaxloop.save` writes to config.json."""
+        """The inverse of `fields`, `window` and `looped_layers`, for `jaxloop.save` to write."""
         return {}
 
     def window(self, raw: Json) -> Any:
@@ -101,32 +129,6 @@ class Family:
         layers = range(config.num_layers)
         types = [SLIDING if layer in config.sliding_layers else FULL for layer in layers]
         return {"layer_types": types} if self.has_layer_types else {}
-
-
-class Renamed(Family):
-    """A family whose files have several lists of layers, and other names for their modules."""
-
-    renamed: ClassVar[Mapping[str, str]]  # parts of their names -> ours, replaced in this order
-
-    @property
-    def stacks(self) -> dict[str, int]:
-        """The name and the length of each list, in the order of the model's layers."""
-        raise NotImplementedError
-
-    @cached_property
-    def _layers(self) -> dict[str, str]:
-        theirs = (f"{name}.{i}." for name, size in self.stacks.items() for i in range(size))
-        return {name: f"model.layers.{layer}." for layer, name in enumerate(theirs)}
-
-    def our_name(self, name: str) -> str:
-        for theirs, ours in (*self._layers.items(), *self.renamed.items()):
-            name = name.replace(theirs, ours)
-        return name
-
-    def stored_name(self, name: str) -> str:
-        for theirs, ours in reversed((*self._layers.items(), *self.renamed.items())):
-            name = name.replace(ours, theirs)
-        return name
 
 
 class WithVision(Family):
@@ -159,20 +161,3 @@ def rope_by_layer_type(raw: Json) -> tuple[Json, Json]:
     if set(given) - {FULL, SLIDING} or is_scaled:
         raise InputError(f"the RoPE parameters {quote(given)} are not supported.")
     return full | scaling, sliding
-
-
-class Mistral(Family):
-    model_type = "mistral"
-    architecture = "MistralForCausalLM"
-    defaults: ClassVar[Json] = {
-        "max_position_embeddings": 131_072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-        "eos_token_id": 2,
-    }
-
-    def fields(self, raw: Json) -> Json:
-        return NO_BIASES
-
-    def window(self, raw: Json) -> Any:
-        return raw["sliding_window"]

@@ -3,11 +3,8 @@
 from typing import ClassVar
 
 from jaxloop.checkpoint.families.llama import Family, Json
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import InputError, quote
 from jaxloop.model import variants
-from jaxloop.model.config import Config
-from jaxloop.schedule.notation import MAX_STEPS
-from jaxloop.schedule.stack import OwnLoop
 
 # Its config's switches for other architectures, which no released model turns on.
 _SWITCHES = (
@@ -22,17 +19,10 @@ class Nanbeige(Family):
     architecture = "NanbeigeForCausalLM"
     defaults: ClassVar[Json] = Family.defaults | {"num_loops": 1, "skip_loop_final_norm": False}
     passes_key = "num_loops"
+    variant = variants.NanbeigeConfig
+    variant_keys: ClassVar = {"skips_norm": "skip_loop_final_norm"}
 
-    def fields(self, raw: Json) -> Json:
+    def in_llamas_terms(self, raw: Json) -> Json:
         for key in filter(raw.get, _SWITCHES):
             raise InputError(f"{key} {quote(raw[key])} is not supported.")
-        depth = raw["num_hidden_layers"]
-        passes = require_integer(self.passes_key, raw[self.passes_key], most=MAX_STEPS // depth)
-        variant = variants.Nanbeige(raw["skip_loop_final_norm"])
-        return {"own_loop": OwnLoop(0, depth, passes), "variant": variant}
-
-    def keys(self, config: Config) -> Json:
-        if not isinstance(config.variant, variants.Nanbeige) or config.own_loop is None:
-            return {}
-        skips = config.variant.skips_norm
-        return {self.passes_key: config.own_loop.passes, "skip_loop_final_norm": skips}
+        return raw

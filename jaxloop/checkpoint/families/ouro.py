@@ -4,11 +4,8 @@ from typing import ClassVar
 
 from jaxloop.checkpoint.families.llama import NO_BIASES, Json
 from jaxloop.checkpoint.families.qwen import Qwen2
-from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.errors import InputError, quote
 from jaxloop.model import variants
-from jaxloop.model.config import Config
-from jaxloop.schedule.notation import MAX_STEPS
-from jaxloop.schedule.stack import OwnLoop
 
 # A module's name in the released files -> ours.
 _OURS = {
@@ -25,6 +22,7 @@ class Ouro(Qwen2):
     architecture = "OuroForCausalLM"
     defaults: ClassVar[Json] = Qwen2.defaults | {"total_ut_steps": 4}
     passes_key = "total_ut_steps"
+    variant = variants.OuroConfig
     may_be_quantised = False
 
     def our_name(self, name: str) -> str:
@@ -41,10 +39,4 @@ class Ouro(Qwen2):
             )
         if raw.get("early_exit_step") is not None:
             raise InputError("early_exit_step is not supported. Remove it, and use --loop own:xR.")
-        depth = raw["num_hidden_layers"]
-        passes = require_integer(self.passes_key, raw[self.passes_key], most=MAX_STEPS // depth)
-        looped = {"own_loop": OwnLoop(0, depth, passes), "variant": variants.Ouro()}
-        return {**NO_BIASES, "norms": "both", **looped}
-
-    def keys(self, config: Config) -> Json:
-        return super().keys(config) | {self.passes_key: config.own_loop and config.own_loop.passes}
+        return NO_BIASES | {"norms": "both"}

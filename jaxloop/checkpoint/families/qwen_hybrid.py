@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from jaxloop.checkpoint.families.llama import FULL, Family, Json, WithVision
-from jaxloop.checkpoint.families.qwen import Qwen3Moe, with_expert_width
-from jaxloop.checkpoint.families.qwen2_moe import mixture_fields, mixture_keys
+from jaxloop.checkpoint.families.qwen import (
+    Qwen3Moe,
+    mixture_fields,
+    mixture_keys,
+    with_expert_width,
+)
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.model.config import Config
 from jaxloop.model.variants import Hybrid

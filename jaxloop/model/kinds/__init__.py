@@ -1,5 +1,7 @@
 """The kinds of layer and of loop that `Config.variant` selects."""
 
+from types import NoneType
+
 from jaxloop.errors import InputError
 from jaxloop.model import variants
 from jaxloop.model.block import Block
@@ -8,41 +10,37 @@ from jaxloop.model.kinds.dory import DoryBlock, DoryLoop
 from jaxloop.model.kinds.hrm import HrmBlock, HrmLoop
 from jaxloop.model.kinds.huginn import HuginnBlock, HuginnLoop
 from jaxloop.model.kinds.hybrid import GatedAttentionBlock, LinearAttentionBlock
-from jaxloop.model.kinds.ouro import NormedLoop, OuroLoop
+from jaxloop.model.kinds.ouro import NanbeigeLoop, OuroLoop
 from jaxloop.model.loop import ModelLoop
 from jaxloop.model.subclasses import check_overrides
 
-_BLOCKS: dict[type, type[Block]] = {
-    variants.Dory: DoryBlock,
-    variants.Huginn: HuginnBlock,
-    variants.Hrm: HrmBlock,
-}
-_LOOPS: dict[type, type[ModelLoop]] = {
-    variants.Ouro: OuroLoop,
-    variants.Dory: DoryLoop,
-    variants.Huginn: HuginnLoop,
-    variants.Hrm: HrmLoop,
+# The type of `Config.variant` -> the class of its layers, and that of its own loop.
+_KINDS: dict[type, tuple[type[Block], type[ModelLoop] | None]] = {
+    NoneType: (Block, None),
+    variants.Hybrid: (GatedAttentionBlock, None),
+    variants.OuroConfig: (Block, OuroLoop),
+    variants.NanbeigeConfig: (Block, NanbeigeLoop),
+    variants.DoryConfig: (DoryBlock, DoryLoop),
+    variants.HuginnConfig: (HuginnBlock, HuginnLoop),
+    variants.HrmConfig: (HrmBlock, HrmLoop),
 }
 
 
 def loop_class(config: Config) -> type[ModelLoop] | None:
-    if isinstance(config.variant, variants.Nanbeige):
-        return ModelLoop if config.variant.skips_norm else NormedLoop
-    return _LOOPS.get(type(config.variant))
+    _, loop = _KINDS[type(config.variant)]
+    return loop
 
 
 def layer_classes(config: Config, block: type[Block] = Block) -> list[type[Block]]:
     """The class of each layer. `block` is any subclass that the user gave."""
     check_overrides(block)
     layers = range(config.num_layers)
+    base, _ = _KINDS[type(config.variant)]
     if isinstance(config.variant, variants.Hybrid):
         if block is not Block:
             raise InputError("This model has two kinds of layer, so block= cannot replace them.")
         linear = config.variant.linear_layers
-        return [
-            LinearAttentionBlock if layer in linear else GatedAttentionBlock for layer in layers
-        ]
-    base = _BLOCKS.get(type(config.variant), Block)
+        return [LinearAttentionBlock if layer in linear else base for layer in layers]
     if block is not Block and not issubclass(block, base):
         raise InputError(f"For this model, block= must subclass {base.__module__}.{base.__name__}.")
     if base is DoryBlock and block.attention_branch is not Block.attention_branch:

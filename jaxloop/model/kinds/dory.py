@@ -20,8 +20,8 @@ from jaxloop.model.step_table import StepTable
 from jaxloop.schedule.steps import FIRST_PASS
 
 
-def _settings(config: Config) -> variants.Dory:
-    assert isinstance(config.variant, variants.Dory)
+def _settings(config: Config) -> variants.DoryConfig:
+    assert isinstance(config.variant, variants.DoryConfig)
     return config.variant
 
 

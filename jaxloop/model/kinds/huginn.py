@@ -26,7 +26,7 @@ class HuginnAttention(Attention):
 
     def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)
-        assert isinstance(config.variant, variants.Huginn)
+        assert isinstance(config.variant, variants.HuginnConfig)
         zeros = jnp.zeros((2, 1, config.num_heads, config.head_dim), dtype)
         self.qk_bias = nnx.Param(zeros, axes=("heads", None)) if config.variant.qk_bias else None
 

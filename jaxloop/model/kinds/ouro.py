@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxloop.model.config import Config
 from jaxloop.model.loop import At, ModelLoop
+from jaxloop.model.variants import NanbeigeConfig
 from jaxloop.schedule.steps import LATER_PASS
 
 
@@ -28,3 +29,9 @@ class OuroLoop(NormedLoop):
             weight=nnx.Param(jnp.zeros((1, config.hidden_size), dtype)),
             bias=nnx.Param(jnp.zeros(1, dtype)),
         )
+
+
+class NanbeigeLoop(NormedLoop):
+    def before(self, x: jax.Array, state: None, at: At) -> tuple[jax.Array, None]:
+        assert isinstance(self.config.variant, NanbeigeConfig)
+        return (x, state) if self.config.variant.skips_norm else super().before(x, state, at)
