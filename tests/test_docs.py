@@ -6,6 +6,7 @@ import json
 import re
 import runpy
 import shlex
+import subprocess
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -24,6 +25,9 @@ from tests.checkpoints import save_random
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"(?:jaxloop |python -m (eval\.counting|convert) )(.*?)(?:'$|; done|$)", re.M)
+# These commands of the guide need a terminal, a port, the hub or minutes, and have their own tests.
+NOT_RUN = {"chat", "serve", "lm-eval", "plan", "check"}
+SHORTER = {"search": ["--spans=1", "--budget=5100"], "tune": ["--updates=2", "--samples=8"]}
 PUBLIC = [
     *(f"jaxloop:{name}" for name in jaxloop.__all__ if name != "InputError"),
     *(
@@ -120,23 +124,37 @@ def test_the_docstrings_examples_hold(name):
 
 @pytest.mark.usefixtures("tiny_for_smollm")
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if "```python" in page.read_text() or page.name == "tutorial.md"],
-    ids=lambda page: page.name,
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 @pytest.mark.slow
-def test_the_python_examples_and_the_tutorial_run(cli, page):
-    choices = {"text": ["red", "tan"], "label": ["A", "B"]}  # in the shape of the tutorial's ARC
-    rows = [{"question": f"{n}?", "choices": choices, "answerKey": "AB"[n % 2]} for n in range(16)]
-    for name in ("arc.parquet", "piqa.parquet"):
-        parquet.write_table(pyarrow.Table.from_pylist(rows), name)
+def test_the_python_examples_run(page):
     for language, text in blocks(page):
         if language == "python":
             exec(text, {})
-        elif page.name == "tutorial.md" and text.startswith("jaxloop"):
-            for command in commands(text):
-                brief = ["--spans=1", "--budget=5100"] if command[0] == "search" else []
-                assert cli(*command, *brief).code == 0
+
+
+def download_arc(path):
+    """Stands in for `hf download`, with a few rows in the shape of ARC."""
+    choices = {"text": ["red", "tan"], "label": ["A", "B"]}
+    rows = [{"question": f"{n}?", "choices": choices, "answerKey": "AB"[n % 2]} for n in range(16)]
+    Path(path).parent.mkdir()
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+
+
+@pytest.mark.usefixtures("tiny_for_smollm")
+@pytest.mark.slow
+def test_the_guide_runs_in_an_empty_folder(cli):
+    for language, text in blocks(ROOT / "docs/guide.md"):
+        if text.startswith("hf download"):
+            download, move = text.splitlines()
+            download_arc(download.split()[3])
+            subprocess.run(shlex.split(move), check=True)
+        elif text.startswith("cat >"):
+            subprocess.run(["sh", "-c", text], check=True)
+        elif language == "sh":
+            for name, *words in commands(text):
+                if name not in NOT_RUN:
+                    assert cli(name, *words, *SHORTER.get(name, [])).code == 0, (name, words)
 
 
 def test_every_command_in_the_docs_has_only_flags_that_exist(cli):
