@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
@@ -14,16 +14,16 @@ from eval.methods import is_reasoning
 from eval.store.entries import Grade, Record
 from eval.store.folder import RunFolder
 from eval.store.settings import Settings
-from eval.tasks import Task, by_letter
+from eval.tasks import Task, by_letter, likeliest
 from eval.tasks.catalogue import TASKS
 from eval.tasks.data import ReadAsFile
-from eval.tasks.harness import NO_ANSWER, Document, HarnessTask
+from eval.tasks.documents import Document
+from eval.tasks.harness import HarnessTask
 from jaxloop.errors import InputError, quote
 
 logger = logging.getLogger(__name__)
 
 Chain = dict[str, Any]  # its `reply` and `finish`, and once it is read its `prediction`
-_ANOTHER_TEXT = "(another text)"  # the prediction where the one continuation is not the likeliest
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,13 @@ class Grader:
     def graded(self, record: Record) -> Record:
         """The record with its prediction and grade, by the task as it is now."""
         if isinstance(self.task, HarnessTask):
-            document = self.task.document(record.id)
-            return record if document is None else graded_by_harness(record, document)
-        return _unless_overflowed(self._by_scores(record) if record.scores else self._read(record))
+            if document := self.task.document(record.id):
+                record = _by_harness(record, document)
+        elif not record.scores:
+            record = self._read(record)
+        elif not record.overflowed:
+            record = self._by_scores(record)
+        return replace(record, prediction=None, correct=False) if record.overflowed else record
 
     def regrade(self, folder: RunFolder) -> None:
         """Grade all of a folder's records again, and store the grades that differ from theirs.
@@ -54,15 +58,13 @@ class Grader:
             logger.info("The stored replies in %s have new grades.", folder.path)
 
     def _by_scores(self, record: Record) -> Record:
-        if record.overflowed:
-            return record
-        texts = by_letter(record.choices or ())
+        choices, scores = record.choices or (), record.scores or ()
         by_text = self.task.match == "likelihood"
-        prediction = _likeliest(texts, record.scores)
-        normalised = _likeliest(texts, record.scores, by_length=True)
+        prediction = likeliest(choices, scores)
+        normalised = likeliest(choices, scores, by_length=True)
         return replace(
             record,
-            reply=texts[prediction] if by_text else prediction,
+            reply=by_letter(choices)[prediction] if by_text else prediction,
             prediction=prediction,
             correct=prediction == record.target,
             correct_norm=normalised == record.target if by_text else None,
@@ -120,47 +122,27 @@ def _is_undecided(chains: Sequence[Chain], chosen: Chain, target: Target, rule: 
     return any(rule.is_equal(*pair) is None for pair in pairs)
 
 
-def graded_by_harness(record: Record, document: Document) -> Record:
-    """The record, graded by the first filter and metric of its lm-evaluation-harness task."""
+def _by_harness(record: Record, document: Document) -> Record:
     record = replace(record, target=document.target)
     if record.overflowed:
-        return _unless_overflowed(record)
+        return record
     if not record.scores:
         texts = [chain["reply"] for chain in record.chains] if record.chains else [record.reply]
-        (answer,), metrics = document.graded([texts])
-        correct = bool(metrics[document.metric])
-        prediction = None if answer in (NO_ANSWER, "") and not correct else str(answer)
-        return replace(record, prediction=prediction, correct=correct)
-
+        prediction, metrics = document.graded([texts])
+        return replace(record, prediction=prediction, correct=bool(metrics[document.metric]))
     lacks_greedy = not record.greedy and document.metric == "exact_match"  # which alone reads it
     if lacks_greedy or len(record.scores) != len(document.requests):
         return record
     greedy = record.greedy or [True] * len(record.scores)
-    _, metrics = document.graded([[pair] for pair in zip(record.scores, greedy, strict=True)])
-    if choices := by_letter(record.choices or ()):
-        prediction = _likeliest(choices, record.scores, by_length=document.metric == "acc_norm")
-    else:
-        prediction = document.target if greedy[0] else _ANOTHER_TEXT
+    responses = [[response] for response in zip(record.scores, greedy, strict=True)]
+    prediction, metrics = document.graded(responses)
     return replace(
         record,
-        reply=choices.get(prediction, ""),
+        reply=by_letter(record.choices or ()).get(str(prediction), ""),
         prediction=prediction,
         correct=bool(metrics[document.metric]),
         correct_norm=bool(metrics["acc_norm"]) if "acc_norm" in metrics else None,
     )
-
-
-def _unless_overflowed(record: Record) -> Record:
-    return replace(record, prediction=None, correct=False) if record.overflowed else record
-
-
-def _likeliest(choices: Mapping[str, str], scores: Any, *, by_length: bool = False) -> str:
-    """The letter with the highest score or, with `by_length`, the highest score per character."""
-    ranked = {
-        letter: score / max(1, len(text)) if by_length else score
-        for (letter, text), score in zip(choices.items(), scores, strict=False)
-    }
-    return max(ranked, key=ranked.__getitem__)
 
 
 def regrade_without_task(folder: RunFolder) -> None:

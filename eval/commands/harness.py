@@ -119,17 +119,11 @@ def command(
                 unseen.enter_context(redirect_stdout(io.StringIO()))
             if out_folder:
                 passed += ["--output_path", out_folder]
-            if len(distinct) == 1:
-                run_harness(passed, given | {"loop": next(iter(distinct.values()))})
-                return
+            runs = {key: run_harness(passed, given | {"loop": distinct[key]}) for key in distinct}
+            if len(runs) > 1:
+                from eval.harness.verdict import print_verdict  # slow to import
 
-            from eval.harness.verdict import print_verdict, recognising, records_of  # slow
-
-            records = {}
-            for schedule, loop in distinct.items():
-                tasks = run_harness(passed, given | {"loop": loop})
-                records[recognising(tasks, schedule)] = records_of(tasks, schedule)
-            print_verdict(records, LoopedLM(**given).loss_on_prose(list(records)), out_folder)
+                print_verdict(runs, LoopedLM(**given).loss_on_prose(list(runs)), out_folder)
 
 
 def _require_writable(folder: str, gets_a_verdict: bool) -> None:

@@ -24,7 +24,6 @@ from eval.models import AnyModel, InMemory, ModelSource
 from eval.prose import loss_on_prose
 from eval.store.entries import Loss
 from eval.tasks.decoding import Decoding
-from eval.tasks.harness import OVERFLOWED
 from jaxloop import Model
 from jaxloop.checkpoint.conversation import rendered
 from jaxloop.checkpoint.source import Source
@@ -39,6 +38,7 @@ from jaxloop.utils.terminal import progress_bar
 logger = logging.getLogger(__name__)
 
 NAME = "jaxloop"
+OVERFLOWED = "[overflowed]"  # what the harness is given in place of a reply that overflowed
 _NO_EFFECT = {"repetition_penalty": 1, "num_beams": 1}  # accepted only at these values
 
 

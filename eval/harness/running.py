@@ -1,73 +1,65 @@
-"""One run of the harness from its own flags, in which an item that overflowed is never right."""
+"""Runs the harness's own command, in which an item that overflowed is then never right."""
 
-import argparse
 import json
 import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from inspect import signature
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from lm_eval import simple_evaluate
-from lm_eval._cli.run import Run
+from lm_eval.__main__ import cli_evaluate
 from lm_eval.config.evaluate_config import EvaluatorConfig
-from lm_eval.loggers import EvaluationTracker, TrackioLogger, WandbLogger
-from lm_eval.utils import handle_non_serializable, make_table, setup_logging
 
-from eval.harness.back_end import NAME
-from eval.tasks.harness import OVERFLOWED, is_right_or_wrong
-from eval.tasks.harness_index import task_manager
+from eval.harness.back_end import NAME, OVERFLOWED
+from eval.tasks.documents import is_right_or_wrong
+from eval.tasks.harness import task_manager
 from jaxloop.errors import InputError
 
-_SEEDS = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
+_process_tasks = EvaluatorConfig.process_tasks
 
 
 def run_harness(arguments: Sequence[str], model_args: Mapping[str, Any]) -> dict[str, Any]:
-    """Run the harness, print and save its results, and return its tasks with their responses."""
+    """Run `lm-eval run` with these arguments, and return its tasks with their responses.
+
+    The command takes no task manager and returns nothing, so ours goes in where it makes its own.
+    """
+    tasks: dict[str, Any] = {}
+
+    def process_tasks(config: Any, metadata: Any = None) -> Any:
+        config.model_args["overflows_are_zeroed"] = True
+        manager = _manager_for(config)
+        load = manager.load
+
+        def load_and_keep(names: Any) -> Any:
+            loaded = load(names)
+            tasks.update(loaded["tasks"])
+            for task in tasks.values():
+                _zero_overflows(task)
+            return loaded
+
+        manager.load = load_and_keep
+        return manager
+
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # its bootstrap forks, which can hang JAX
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    setup_logging()
-    parser = argparse.ArgumentParser("lm-eval")
-    Run.create(parser.add_subparsers())
-    as_json = json.dumps({**model_args, "overflows_are_zeroed": True})
-    try:
-        parsed = parser.parse_args(["run", *arguments, "--model", NAME, "--model_args", as_json])
-        return _run(EvaluatorConfig.from_cli(parsed))
-    except InputError:
-        raise
-    except (ValueError, FileNotFoundError) as error:  # which is how it refuses a task or a flag
-        raise InputError(f"The harness says: {error}") from error
+    model = ["--model", NAME, "--model_args", json.dumps(model_args)]
+    command = ["lm-eval", "run", *arguments, *model]
+    with patch("sys.argv", command), patch.object(EvaluatorConfig, "process_tasks", process_tasks):
+        try:
+            cli_evaluate()
+        except InputError:
+            raise
+        except (ValueError, FileNotFoundError) as error:  # how it refuses a task or a flag
+            raise InputError(f"The harness says: {error}") from error
+    return tasks
 
 
 def has_overflowed(responses: Any) -> bool:
     if isinstance(responses, list | tuple):
         return any(map(has_overflowed, responses))
     return responses in (OVERFLOWED, -math.inf)
-
-
-def _run(config: Any) -> dict[str, Any]:
-    destinations = {"output_path": config.output_path, "token": os.environ.get("HF_TOKEN")}
-    tracker = EvaluationTracker(
-        **config.hf_hub_log_args | {name: value for name, value in destinations.items() if value}
-    )
-    dashboards = []
-    if config.wandb_args:
-        dashboards.append(WandbLogger(config.wandb_args, config.wandb_config_args))
-    if config.trackio_args:
-        dashboards.append(TrackioLogger(config.trackio_args))
-    manager = _KeepingTasks(_manager_for(config))
-
-    names = signature(simple_evaluate).parameters
-    options = {name: getattr(config, name) for name in names if hasattr(config, name)}
-    options |= {"cache_requests": False} | config.cache_requests
-    options |= dict(zip(_SEEDS, config.seed or [None] * len(_SEEDS), strict=True))
-    results = simple_evaluate(**options, evaluation_tracker=tracker, task_manager=manager)
-    if results is not None:
-        _publish(config, results, tracker, dashboards)
-    return manager.tasks
 
 
 def _manager_for(config: Any) -> Any:
@@ -83,49 +75,7 @@ def _manager_for(config: Any) -> Any:
         if set(names) <= set(manager.all_tasks):
             config.tasks = names
             return manager
-    return config.process_tasks(config.metadata)
-
-
-def _publish(config: Any, results: dict[str, Any], tracker: Any, dashboards: list[Any]) -> None:
-    samples = results.pop("samples") if config.log_samples else None
-    tracker.save_results_aggregated(results=results, samples=samples)
-    for name, task_samples in (samples or {}).items():
-        tracker.save_results_samples(task_name=name, samples=task_samples)
-    if config.show_config:
-        print(json.dumps(results, indent=2, default=handle_non_serializable, ensure_ascii=False))
-    print(f"{config.model_args['pretrained']} as {results['config']['schedule']}")
-    for table in ("results", "groups"):
-        if table in results:
-            print(make_table(results, table))
-    if tracker.push_results_to_hub or tracker.push_samples_to_hub:
-        tracker.recreate_metadata_card()
-    for dashboard in dashboards:
-        dashboard.post_init(results)
-        dashboard.log_eval_result()
-        if samples:
-            dashboard.log_eval_samples(samples)
-        if isinstance(dashboard, WandbLogger):
-            dashboard.run.finish()
-        else:
-            dashboard.finish()
-
-
-class _KeepingTasks:
-    """A task manager of the harness, which keeps the tasks that it loads."""
-
-    def __init__(self, manager: Any) -> None:
-        self._manager = manager
-        self.tasks: dict[str, Any] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._manager, name)
-
-    def load(self, names: Any) -> Any:
-        loaded = self._manager.load(names)
-        self.tasks = loaded["tasks"]
-        for task in self.tasks.values():
-            _zero_overflows(task)
-        return loaded
+    return _process_tasks(config, config.metadata)
 
 
 def _zero_overflows(task: Any) -> None:

@@ -49,6 +49,15 @@ def as_lines(choices: Mapping[str, str]) -> list[str]:
     return [f"{name}. {text}" for name, text in choices.items()]
 
 
+def likeliest(choices: Sequence[str], scores: Sequence[Any], *, by_length: bool = False) -> str:
+    """The letter with the highest score or, with `by_length`, the highest score per character."""
+    ranked = [
+        score / max(1, len(text)) if by_length else score
+        for text, score in zip(choices, scores, strict=False)
+    ]
+    return letter(ranked.index(max(ranked)))
+
+
 def item_hash(input: str, choices: Iterable[str]) -> str:
     """A hash of a question and its choices, which ignores spacing and the choices' order."""
     parts = [" ".join(text.split()) for text in (input, *sorted(choices))]

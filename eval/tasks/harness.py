@@ -4,29 +4,25 @@ import hashlib
 import json
 import os
 import random
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import groupby, islice
-from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from eval.grading import BY_HARNESS
 from eval.methods import Method
-from eval.tasks import MAX_SHOTS, Item, Task, letter
-from eval.tasks.harness_index import task_manager
+from eval.tasks import MAX_SHOTS, Item, Task
+from eval.tasks.documents import Document, documents_of, wordings
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.utils.files import local_path
 
 PREFIX = "lm-eval:"
-OVERFLOWED = "[overflowed]"  # what the harness is given in place of a reply that overflowed
-NO_ANSWER = "[invalid]"  # what the harness's filters give for a reply in which they find none
 
 _SEED = 1234  # the harness's default, for NumPy and for the shots
 _PROBED = 5  # how many documents of each task its metric is tried on, before anything runs
@@ -37,128 +33,6 @@ def require_harness() -> None:
         raise InputError(
             'The harness is not installed. In the clone, run: pip install ".[lm-eval]"'
         )
-
-
-def is_right_or_wrong(value: object) -> bool:
-    return isinstance(value, Real | np.bool_) and value in (0, 1)
-
-
-class NoScoreError(InputError):
-    def __init__(self, task: Any, metric: str) -> None:
-        super().__init__(
-            f"The task {task.config.task} has no score of 0 or 1 for each item: its first metric "
-            f"is {metric}. `jaxloop lm-eval` gives its figures, without a verdict."
-        )
-        self.metric = metric
-
-
-@dataclass(frozen=True)
-class Document:
-    """One item. The harness makes a request for its reply, or one for each of its choices."""
-
-    task: Any
-    requests: list[Any]
-
-    @property
-    def generates(self) -> bool:
-        return bool(self.requests[0].request_type == "generate_until")
-
-    @property
-    def metric(self) -> str:
-        return str(next(iter(self.task.aggregation()), None))
-
-    @property
-    def choices(self) -> list[str]:
-        if self.task.OUTPUT_TYPE != "multiple_choice":
-            return []
-        return list(map(str, self.task.doc_to_choice(self.requests[0].doc)))
-
-    def graded(self, responses: Sequence[list[Any]]) -> tuple[list[Any], dict[str, Any]]:
-        """Each request's responses after the first filter, and the metrics of those."""
-        from lm_eval.filters import build_filter_ensemble
-
-        filters = self.task.config.filter_list or [{"filter": [{"function": "take_first"}]}]
-        steps = []
-        for step in filters[0]["filter"]:
-            options = dict(step)
-            function = options.pop("function")
-            steps.append((function, options))
-        answered = list(map(copy, self.requests))
-        for request, request_responses in zip(answered, responses, strict=True):
-            request.resps = request_responses
-            request.filtered_resps = {}
-        build_filter_ensemble("first", steps).apply(answered)
-        filtered = [request.filtered_resps["first"] for request in answered]
-        metrics = self.task.process_results(answered[0].doc, filtered)
-        if not is_right_or_wrong(metrics.get(self.metric)):
-            raise NoScoreError(self.task, self.metric)
-        return filtered, metrics
-
-    def question(self) -> str:
-        """The question without the shots, or the first context if each choice has its own."""
-        text = self.task.doc_to_text(self.requests[0].doc)
-        return text if isinstance(text, str) else self.choices[0]
-
-    @cached_property
-    def target(self) -> str:
-        """The right reply, or the letter of the choice that the metric scores as right."""
-        doc = self.requests[0].doc
-        choices = self.choices
-        given = self.task.doc_to_target(doc)
-        given = given[0] if isinstance(given, list) and given else given
-        if not choices:
-            is_index = isinstance(given, int) and self.task.config.doc_to_choice is not None
-            return str(self.task.doc_to_choice(doc)[given] if is_index else given)
-        # Make each choice the likeliest in turn, the given one first, until the metric accepts one.
-        likely, unlikely = (-1e-3, True), (-1e3, False)  # a log-probability, and if it is greedy
-        for winner in sorted(range(len(choices)), key=lambda position: position != given):
-            responses = [[likely if i == winner else unlikely] for i in range(len(self.requests))]
-            _, metrics = self.graded(responses)
-            if metrics[self.metric]:
-                return letter(winner)
-        return ""
-
-    def require_score(self) -> None:
-        if self.task.OUTPUT_TYPE == "loglikelihood_rolling":
-            raise NoScoreError(self.task, self.metric)
-
-    def probe(self) -> None:
-        """Try the metric on made-up responses, and refuse it unless it gives only 0 or 1."""
-        self.require_score()
-        if self.generates:
-            self.graded([[f"{self.target} and more"] * self.requests[0].repeats])
-        else:
-            self.graded([[(-1.0 - index, False)] for index in range(len(self.requests))])
-
-
-def documents_of(task: Any, prefix: str | None) -> dict[str | int, Document]:
-    """The documents whose requests the task has built, by id."""
-    return {
-        number if prefix is None else f"{prefix}/{number}": Document(task, list(requests))
-        for number, requests in groupby(task.instances, lambda request: request.doc_id)
-    }
-
-
-def wordings(documents: Mapping[str | int, Document]) -> dict[str | int, list[str]]:
-    """Each document's question as its task words it, and then each text field that may be that.
-
-    A field that most documents share, such as a subject, is not. Nor is the answer, or a word
-    that is never shown.
-    """
-    docs = {id: document.requests[0].doc for id, document in documents.items()}
-    values = defaultdict(list)
-    for doc in docs.values():
-        for name, value in doc.items():
-            if isinstance(value, str):
-                values[name].append(value)
-    names = [name for name, texts in values.items() if 3 * len(set(texts)) > len(texts)]
-    found = {}
-    for id, doc in docs.items():
-        question, target = documents[id].question(), documents[id].target
-        texts = [doc[name] for name in names if isinstance(doc.get(name), str)]
-        asked = [text for text in texts if len(text.split()) > 2 or text in question]
-        found[id] = [question, *(text for text in asked if text.strip() not in ("", target))]
-    return found
 
 
 class HarnessTask(Task):
@@ -174,7 +48,13 @@ class HarnessTask(Task):
         max_length: Cut prompts on the left to fit so many tokens. Without it, they must fit.
 
     Example:
-        >>> HarnessTask("hellaswag", samples=200)  # doctest: +SKIP
+        >>> _ = Path("sums.jsonl").write_text('{"q": "1 + 1 =", "a": "2"}')
+        >>> _ = Path("sums.yaml").write_text(
+        ...     "{task: sums, dataset_path: json, dataset_kwargs: {data_files: sums.jsonl},"
+        ...     " test_split: train, doc_to_text: q, doc_to_target: a}"
+        ... )
+        >>> list(HarnessTask("sums", include_path=".").items(None))
+        [Item(id=0, length=None, input='1 + 1 =', target='2')]
     """
 
     match = BY_HARNESS
@@ -313,6 +193,34 @@ def _load(name: str, include_path: str | os.PathLike[str] | None) -> dict[str, A
                 "--include-path names a folder of yours."
             )
         return dict(manager.load([name])["tasks"])
+
+
+def task_manager(names: Collection[str], include_path: str | None, **options: Any) -> Any:
+    """A `TaskManager` that knows these names.
+
+    The harness takes seconds to index all its tasks, which only a group, a tag or a pattern needs.
+    """
+    from lm_eval import tasks
+
+    user_folders = [include_path] if include_path else []
+    manager = tasks.TaskManager(include_path=user_folders, include_defaults=False, **options)
+    if missing := set(names) - set(manager.all_subtasks):
+        folders = [*_folders_with(missing, Path(tasks.__file__).parent), *user_folders]
+        manager = tasks.TaskManager(include_path=folders, include_defaults=False, **options)
+    if set(names) <= set(manager.all_subtasks):
+        return manager
+    return tasks.TaskManager(include_path=include_path, **options)
+
+
+def _folders_with(names: Collection[str], root: Path) -> list[str]:
+    """The folders whose YAML files define these tasks.
+
+    The files are searched as text, which is far faster than parsing them.
+    """
+    spellings = "|".join(map(re.escape, names))
+    defines = re.compile(rf"""^["']?task["']?: *["']?(?:{spellings})["']?\s*$""".encode(), re.M)
+    paths = (path for path in root.rglob("*.yaml") if defines.search(path.read_bytes()))
+    return sorted({str(path.parent) for path in paths})
 
 
 def _require_runnable(task: Any) -> None:

@@ -138,6 +138,12 @@ def test_several_loops_end_with_the_verdict_that_eval_gives(cli, saved, tasks, t
         assert first[0][key] == second[0][key]
 
 
+def test_tasks_with_no_right_answers_give_no_verdict(cli, saved, tasks):
+    flags = ["--tasks=roll*", "--include-path", tasks, "--limit=1", "--mesh=data=1"]
+    result = cli("lm-eval", "--model", saved(), "--loop=none", "--loop", LOOP, *flags)
+    assert (result.code, result.out.splitlines()[-1].startswith("No verdict: no task")) == (0, True)
+
+
 def test_a_harness_task_gives_its_own_shots_and_a_search_its_choices(saved, tasks):
     trial = Trial.prepare(HarnessTask("choices", include_path=tasks, shots=1, samples=2), saved())
     prompts, answers = trial.pairs([1])
