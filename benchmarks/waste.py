@@ -36,7 +36,7 @@ from jaxloop.training.memory import training_bytes
 from jaxloop.training.optimizers import optimizer_of
 from jaxloop.training.recipe import Learning, Recipe
 from jaxloop.training.starting_weights import layers_by_kind, starting_weights
-from jaxloop.training.step import Step, Sums, Term, add_term
+from jaxloop.training.step import Sums, Term, TrainStep, add_term
 from jaxloop.utils.options import require_choice
 
 EPILOG = """Example:
@@ -156,7 +156,7 @@ def training(mesh: Mesh) -> Rows:
     ids = np.zeros(tokens + 1, np.int32)
     tree = Tree({0: Text.of(ids[:1], ids[1:], as_reply=False)}, 1)
     term = Term(TrainingBatch.of(tree, (tokens, tokens), tokens), 1.0)
-    step = Step(model, optimizer_of(Recipe()))
+    step = TrainStep(model, optimizer_of(Recipe()))
     state = step.start.eval_shape(learned_of(loop, of_scales=False))
     sums = Sums(np.float32(0), state.learned)  # type: ignore[arg-type]
     applying = _compiled(step.apply, mesh, state, sums).as_text()

@@ -20,8 +20,7 @@ from jaxloop.checkpoint.hf_config import read_unquantised_config
 from jaxloop.checkpoint.identity import WEIGHTS, identify, weight_digests
 from jaxloop.checkpoint.loading import open_store
 from jaxloop.checkpoint.orbax_store import OrbaxStore, named_parts, save_part
-from jaxloop.checkpoint.replication import replicated_layers
-from jaxloop.checkpoint.source import DESCRIPTION, Source
+from jaxloop.checkpoint.source import DESCRIPTION, Source, replicated_layers
 from jaxloop.checkpoint.store import Contents, Store, stored_bytes
 from jaxloop.devices import hosts
 from jaxloop.devices.backend import compute_dtype

@@ -31,11 +31,10 @@ from jaxloop.devices.sharding import (
 )
 from jaxloop.errors import InputError
 from jaxloop.model.block import Block
-from jaxloop.model.config import Config
+from jaxloop.model.config import Config, Quantization
 from jaxloop.model.decoder import Model
 from jaxloop.model.layouts import attention_specs
 from jaxloop.model.parameters import Parameter, abstract_model, parameters
-from jaxloop.model.quantization import Quantization
 from jaxloop.utils.options import check_quantize
 
 _WEIGHTS_SHARE = 0.75  # on the default mesh, the weights fill at most this much of a device

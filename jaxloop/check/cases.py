@@ -17,9 +17,8 @@ from jaxloop.devices.sharding import data_size
 from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.generation.generating import generate
 from jaxloop.generation.scoring import as_texts, checked_pairs, score
-from jaxloop.model.config import Config
+from jaxloop.model.config import Config, Quantization
 from jaxloop.model.decoder import Model
-from jaxloop.model.quantization import Quantization
 from jaxloop.model.variants import Hybrid
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
@@ -149,7 +148,7 @@ def gradients(model: Model, reference: Reference) -> np.ndarray:
     return np.asarray(np.abs(gradient.ravel() - expected) / np.abs(expected).max())
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     work: str
     model: str
     error: float
@@ -173,7 +172,7 @@ class Case:
     layout: str | None = None
     is_compact: bool = False
 
-    def run(self) -> Iterator[Result]:
+    def run(self) -> Iterator[CheckResult]:
         """Yield the result of each check, which is its worst error."""
         placing = self.dtype, self.mesh, self.quantize, self.layout
         model = random_model(Placement.attached(self.config, *placing).compacted(self.is_compact))
@@ -182,7 +181,7 @@ class Case:
         for work in self.works:
             error = work(model, reference).max()
             name = work.__name__.replace("_", " ")
-            yield Result(name, f"{self.name}, {dtype}", float(error), _TOLERANCES[dtype])
+            yield CheckResult(name, f"{self.name}, {dtype}", float(error), _TOLERANCES[dtype])
 
 
 def cases() -> list[Case]:

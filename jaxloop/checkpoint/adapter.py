@@ -12,9 +12,8 @@ import numpy as np
 
 from jaxloop.checkpoint.families.llama import Family
 from jaxloop.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
-from jaxloop.checkpoint.store import EMBEDDING, HEAD, Derived, DerivedStore, Store
+from jaxloop.checkpoint.store import EMBEDDING, HEAD, Derived, DerivedStore, Store, plain_name
 from jaxloop.checkpoint.tensor_file import TensorFile
-from jaxloop.checkpoint.tensor_names import plain_name
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import read_json
 

@@ -26,6 +26,10 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def is_conversation(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+
+
 def checked_conversation(subject: str, turns: Sequence[Any]) -> list[Message]:
     """The turns of a conversation that awaits a reply."""
     for message in turns:

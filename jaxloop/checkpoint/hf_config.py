@@ -13,9 +13,15 @@ from typing import Any
 from jaxloop.checkpoint.families import FAMILIES
 from jaxloop.checkpoint.families.llama import FULL, SLIDING, Family
 from jaxloop.checkpoint.quantization_config import read_quantization
-from jaxloop.checkpoint.replication import replicated_layers
 from jaxloop.checkpoint.rope_config import rope_fields, rope_keys
-from jaxloop.checkpoint.source import CONFIG, GENERATION_CONFIG, INDEX, SINGLE_FILE, Source
+from jaxloop.checkpoint.source import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    Source,
+    replicated_layers,
+)
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.model.config import Config
 from jaxloop.schedule.notation import MAX_STEPS

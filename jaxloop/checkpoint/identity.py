@@ -11,9 +11,8 @@ from jaxloop.checkpoint import fused, manifest
 from jaxloop.checkpoint.adapter import Adapter
 from jaxloop.checkpoint.file_hashes import digest_of
 from jaxloop.checkpoint.hf_config import family_of, read_config
-from jaxloop.checkpoint.replication import replicated_layers
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore, shard_paths
-from jaxloop.checkpoint.source import Source
+from jaxloop.checkpoint.source import Source, replicated_layers
 from jaxloop.checkpoint.store import Contents, with_replicated_layers
 from jaxloop.devices import hosts
 from jaxloop.devices.sharding import mesh_text

@@ -16,9 +16,8 @@ from jaxloop.checkpoint import fused, manifest
 from jaxloop.checkpoint.adapter import Adapter
 from jaxloop.checkpoint.hf_config import family_of, read_config, stores_bfloat16
 from jaxloop.checkpoint.origin import fingerprints_of, possible_fingerprints, remember
-from jaxloop.checkpoint.replication import replicated_layers
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
-from jaxloop.checkpoint.source import ADAPTER_WEIGHTS, Source
+from jaxloop.checkpoint.source import ADAPTER_WEIGHTS, Source, replicated_layers
 from jaxloop.checkpoint.stacking import stacked_on_devices, stacked_on_host
 from jaxloop.checkpoint.store import (
     Contents,
@@ -26,17 +25,16 @@ from jaxloop.checkpoint.store import (
     Shapes,
     Store,
     stored_bytes,
+    warn_of_unused,
     with_replicated_layers,
 )
-from jaxloop.checkpoint.tensor_names import warn_of_unused
 from jaxloop.checkpoint.unpacking import with_groups_cut
 from jaxloop.devices import hosts
 from jaxloop.devices.sharding import model_size, on_mesh
 from jaxloop.model.block import Block
-from jaxloop.model.config import Config
+from jaxloop.model.config import INT4_GROUP, Config
 from jaxloop.model.decoder import Model, Origin
 from jaxloop.model.parameters import Arrays, arrays_of, assemble, beside
-from jaxloop.model.quantization import INT4_GROUP
 from jaxloop.model.quantized import PACKED_DTYPES, quantized, to_int4, to_int8
 from jaxloop.model.subclasses import check_overrides, new_layer
 from jaxloop.placement import Placement

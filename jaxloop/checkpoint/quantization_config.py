@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.model.quantization import Quantization
+from jaxloop.model.config import Quantization
 
 _REMEDY = "Use a 4-bit AWQ or GPTQ release, an FP8 one, or the unquantised one."
 

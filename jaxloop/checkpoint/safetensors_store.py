@@ -14,9 +14,8 @@ from safetensors.numpy import save_file
 from jaxloop.checkpoint.hf_config import family_of
 from jaxloop.checkpoint.manifest import Identity
 from jaxloop.checkpoint.source import INDEX, SINGLE_FILE, Source
-from jaxloop.checkpoint.store import Shapes
+from jaxloop.checkpoint.store import Shapes, plain_name
 from jaxloop.checkpoint.tensor_file import Index, TensorFile
-from jaxloop.checkpoint.tensor_names import plain_name
 from jaxloop.errors import InputError, quote
 from jaxloop.utils.files import read_json, write_failure, write_json, write_through
 

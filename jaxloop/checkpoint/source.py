@@ -18,7 +18,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from jaxloop.checkpoint import manifest
-from jaxloop.errors import InputError, quote
+from jaxloop.errors import InputError, quote, require_integer
+from jaxloop.schedule.notation import MAX_STEPS
 from jaxloop.utils.files import local_path, read_json, require_room
 
 CONFIG = "config.json"
@@ -235,3 +236,27 @@ def _refuse_other_formats(name: str, files: list[str]) -> None:
         for file in files:
             if re.fullmatch(pattern, file):
                 raise InputError(f"{name} holds {file}, {what}.")
+
+
+def replicated_layers(source: Source) -> list[int] | None:
+    """The base's layer that each layer of the adapted model copies, under `layer_replication`."""
+    if source.adapter is None:
+        return None
+    ranges = read_json(source.adapter.folder / ADAPTER_CONFIG).get("layer_replication")
+    if not ranges:
+        return None
+    if not isinstance(ranges, list) or not all(map(_is_pair, ranges)):
+        raise InputError(
+            f"The adapter's layer_replication {quote(ranges)} is not a list of ranges."
+        )
+    path: list[int] = []
+    for start, stop in ranges:
+        start = require_integer("A start in layer_replication", start, 0, MAX_STEPS)
+        stop = require_integer("An end in layer_replication", stop, start + 1, MAX_STEPS)
+        path += range(start, stop)
+        require_integer("The depth under layer_replication", len(path), most=MAX_STEPS)
+    return path
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxloop.checkpoint.host_arrays import aligned_empty, fill
 from jaxloop.checkpoint.store import Shapes
+from jaxloop.checkpoint.tensor_file import aligned_empty, fill
 from jaxloop.devices.sharding import on_each_device
 from jaxloop.model.parameters import Arrays
 

@@ -1,8 +1,9 @@
 """What the two stored formats have in common: named tensors, checked against the model's."""
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -10,6 +11,7 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
+from jaxloop.checkpoint.families.llama import Family
 from jaxloop.errors import InputError
 from jaxloop.model.block import Block
 from jaxloop.model.config import Config
@@ -20,6 +22,15 @@ Shapes = dict[str, jax.ShapeDtypeStruct]
 Part = dict[str, str]  # tensors that are read together -> the parameters that they fill
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+logger = logging.getLogger(__name__)
+
+# From torch.compile, DistributedDataParallel, FSDP and activation checkpointing, at any depth.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# From TRL's model with a value head, and from multimodal models. Some releases of transformers
+# repeat `language_model.` when they save Qwen3.5, and put it before the vision tower's names too.
+_OUTER = re.compile(r"^(pretrained_model|language_model)\.|(?<=^model\.)(language_model\.)+")
+_LANGUAGE_MODEL = re.compile(r"lm_head\.|model\.(?!(vision_tower|multi_modal_projector|visual)\.)")
+_MODULE = re.compile(r"^((model\.(language_model\.)*)?[^.]*).*")
 
 
 class Store(Protocol):
@@ -191,3 +202,20 @@ def stored_bytes(store: Store, names: Iterable[str], dtype: np.dtype | None = No
 
 def _equal(store: Store, first: str, second: str) -> bool:
     return np.array_equal(store.read_whole(first), store.read_whole(second))
+
+
+def plain_name(stored: str, family: Family) -> str | None:
+    """A tensor's name in the language model, or None for one outside it, as in a training head."""
+    unwrapped = ".".join(part for part in stored.split(".") if part not in _WRAPPERS)
+    name = family.our_name(_OUTER.sub("", unwrapped))
+    return name if _LANGUAGE_MODEL.match(name) else None
+
+
+def warn_of_unused(source_name: str, stored: Collection[str]) -> None:
+    if stored:
+        modules = sorted({_MODULE.sub(r"\1", name) for name in stored})
+        logger.warning(
+            "In %s, the language model does not use the tensors of %s. They are passed over.",
+            source_name,
+            ", ".join(modules),
+        )

@@ -1,9 +1,10 @@
-"""One safetensors file, whose header is parsed once however many tensors are read."""
+"""One safetensors file, whose header is parsed once, read into arrays that a CPU can take over."""
 
 import json
 import math
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
-from jaxloop.checkpoint.host_arrays import aligned_empty, fill
 from jaxloop.errors import InputError
 from jaxloop.utils.files import refuse_lfs_pointer
 
@@ -20,9 +20,12 @@ Index = tuple[slice, ...]
 
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32, "F64": np.float64}
 _DTYPES |= {"I32": np.int32, "F8_E4M3": jnp.float8_e4m3fn}  # of quantised checkpoints
+_ALIGNMENT = 64  # bytes. A CPU device copies any array that does not start at such an address
+_WORTH_A_THREAD = 4 << 20  # bytes
+_MOST_THREADS = 8
 
 
-class _Entry(NamedTuple):
+class _Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     start: int  # in the file
@@ -50,7 +53,7 @@ class TensorFile:
             data = file.tell()
         header.pop("__metadata__", None)
         self.entries = {
-            name: _Entry(entry["dtype"], tuple(entry["shape"]), data + entry["data_offsets"][0])
+            name: _Tensor(entry["dtype"], tuple(entry["shape"]), data + entry["data_offsets"][0])
             for name, entry in sorted(header.items())
         }
 
@@ -92,3 +95,25 @@ class TensorFile:
 def _version(descriptor: int) -> tuple[int, int]:
     stat = os.fstat(descriptor)
     return stat.st_size, stat.st_mtime_ns
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An empty array whose memory a CPU device can take over."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def fill(dest: np.ndarray, source: np.ndarray) -> None:
+    """`dest[...] = source`, on several threads, as each waits for the disk and for fresh pages."""
+    threads = min(dest.nbytes // _WORTH_A_THREAD, os.cpu_count() or 1, _MOST_THREADS)
+    if threads < 2:
+        _assign(dest, source)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(_assign, np.array_split(dest, threads), np.array_split(source, threads)))
+
+
+def _assign(dest: np.ndarray, source: np.ndarray) -> None:
+    dest[...] = source

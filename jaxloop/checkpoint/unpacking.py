@@ -15,9 +15,8 @@ from jax.typing import DTypeLike
 
 from jaxloop.checkpoint.store import Derived, DerivedStore, Store
 from jaxloop.errors import InputError
-from jaxloop.model.config import Config
+from jaxloop.model.config import Config, Quantization
 from jaxloop.model.parameters import parameters
-from jaxloop.model.quantization import Quantization
 
 _IN_ORDER = np.arange(0, 32, 4, dtype=np.uint32)  # where a word has each of its eight numbers
 _INTERLEAVED = _IN_ORDER[[0, 4, 1, 5, 2, 6, 3, 7]]  # the same for AWQ

@@ -1,6 +1,7 @@
 """`jaxloop plan`."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Option
@@ -11,6 +12,9 @@ from jaxloop.devices import gpu_share
 from jaxloop.devices.hardware import PLATFORMS
 from jaxloop.devices.published import published, usable_bytes
 from jaxloop.errors import InputError
+from jaxloop.schedule import Schedule
+from jaxloop.schedule.notation import joined_ranges
+from jaxloop.schedule.spans import range_text
 from jaxloop.training.recipe import Learning
 from jaxloop.utils.options import parse_mesh, require_choice
 from jaxloop.utils.units import with_prefix
@@ -75,6 +79,8 @@ def command(
     from jaxloop.checkpoint.hf_config import read_config, stores_bfloat16
 
     mesh = device_options.mesh
+    if learn is None and rank is not None:
+        raise InputError("--rank is that of a training. Give --learn too, as in --learn lora.")
     learning = None if learn is None else Learning.of(learn, rank)
     if platform is not None:
         platform = require_choice("platform", platform.lower(), (*PLATFORMS,))
@@ -131,13 +137,14 @@ def command(
             workload = Workload.of(schedule, prompt_tokens, budget, batch_size)
             need = footprint.need(workload, footprint.unlimited(workload, batch_size))
             total = weights + sum(need)
-            row = [str(schedule), str(workload.steps)]
-            row += [with_prefix(size, "B") for size in (weights, *need, total)]
-            row += [with_prefix(cost.flops(schedule, prompt_tokens, budget), "FLOP")]
+            memories = {"weights": weights, **need._asdict(), "total": total}
+            row = {"schedule": str(schedule), "steps": str(workload.steps)}
+            row |= {name: with_prefix(size, "B") for name, size in memories.items()}
+            row["FLOPs a reply"] = with_prefix(cost.flops(schedule, prompt_tokens, budget), "FLOP")
             if known is not None:
                 bound = Bound(cost, known.rates, placement.quantize, *sizes)
                 seconds = bound.of_replies(schedule, {range(prompt_tokens): batch_size}, budget)
-                row += [least_time.shown(seconds)]
+                row["least time"] = least_time.shown(seconds)
             if learning is not None:
                 trained = schedule
                 if schedule.repeated_layers and not schedule.weights:
@@ -147,10 +154,10 @@ def command(
                 rows_per_replica = -(-batch_size // data_size(placement.mesh))  # rounded up
                 tokens = rows_per_replica * prompt_tokens
                 total = weights + training_bytes(placement, trained, tokens)
-                row += [with_prefix(total, "B")]
+                row["training"] = with_prefix(total, "B")
             if memory is not None:
-                row += ["yes" if total <= memory else "no"]
-                row += [str(footprint.default_batch(workload, memory - weights))]
+                row["fits"] = "yes" if total <= memory else "no"
+                row["default batch"] = str(footprint.default_batch(workload, memory - weights))
             table.append(row)
 
     size = f"{config.num_layers} layers, {parameter_count(config):,} parameters"
@@ -158,14 +165,7 @@ def command(
     print(f"Model: {source.name}, {size}, {placement.precision}, {placement.layout}")
     print(f"Mesh:  {mesh_text(placement.mesh)}, on {device or platform} devices{usable}")
     print(f"Batch: {batch_size}, with {prompt_tokens} prompt tokens and {budget} new ones each\n")
-    header = ["schedule", "steps", "weights", "cache", "working", "total", "FLOPs a reply"]
-    if known is not None:
-        header += ["least time"]
-    if learn is not None:
-        header += ["training"]
-    if memory is not None:
-        header += ["fits", "default batch"]
-    print_figures(header, [table])
+    print_figures(list(table[0]), [[list(row.values()) for row in table]])
     print(_LEGEND if memory is None else f"{_LEGEND}\n{_DEFAULT_BATCH}")
     if device is not None:
         print(least_time.legend("the batch's replies", math.prod(sizes), device))
@@ -175,8 +175,24 @@ def command(
         print(gpu_share.LEGEND)
     if platform == "gpu" and not (is_attached or known) and placement.dtype.name == "bfloat16":
         print("This is for Ampere or later. An older GPU widens bfloat16, and needs more.")
-    for schedule in schedules[1:]:
-        print(f"\nPath of {schedule}:\n{' '.join(map(str, schedule.path))}")
+    for schedule in schedules:
+        if schedule.units:  # the name of any other spells its path out
+            print(f"\nPath of {schedule}: {_path_text(schedule)}")
+
+
+def _path_text(schedule: Schedule) -> str:
+    """The path as ranges of layers, with each unit's passes. Of many units, only the outer ones."""
+    path, parts, reached = schedule.path, [], 0
+    for unit in schedule.units:
+        one_pass = " ".join(_ranges(path[unit.start : unit.after(1)]))
+        parts += [*_ranges(path[reached : unit.start]), f"({one_pass})x{unit.span.passes}"]
+        reached = unit.stop
+    parts += _ranges(path[reached:])
+    return " ".join(parts if len(parts) <= 8 else [*parts[:3], "...", *parts[-3:]])
+
+
+def _ranges(layers: Sequence[int]) -> list[str]:
+    return list(map(range_text, joined_ranges(range(layer, layer + 1) for layer in layers)))
 
 
 def _hardware(platform: str | None, gigabytes: float | None) -> tuple[str, int, int | None]:

@@ -14,7 +14,7 @@ One step
 
    - A prefill reads one *chunk*: several requests' tokens, packed as a prefix tree with no padding
      between them. It skips the pages that are cached, and a prompt that does not fit goes on in
-     the next chunk. `Scorer` scores each `Text`, and a finished prompt gets its first token.
+     the next chunk. `ChunkScorer` scores each `Text`, and a finished prompt gets its first token.
    - A decode gives each row up to 4 tokens on a CPU and 32 on an accelerator, or at most 8 if a
      request has an `until`.
    - Or, where `Drafter` expects a gain, it is one step in which guessed tokens are further rows.

@@ -11,7 +11,7 @@ from jaxloop.engine.drafts import accepted
 from jaxloop.engine.limits import Limits
 from jaxloop.engine.requests import Output, Request, Text
 from jaxloop.engine.scheduler import Decode, Scheduler
-from jaxloop.engine.scorer import Scorer
+from jaxloop.engine.scorer import ChunkScorer
 from jaxloop.engine.stages import Route
 from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.errors import InputError
@@ -47,7 +47,7 @@ class Engine:
         self._stopwatch = stopwatch or Stopwatch()
         self._device = Device(model, limits, self._stopwatch)
         self._scheduler = Scheduler(limits, model.config.long_after)
-        self._scorer = Scorer(self._device, limits, temperatures)
+        self._scorer = ChunkScorer(self._device, limits, temperatures)
         self.schedules = [schedule] if isinstance(schedule, Schedule) else schedule
         self._prefill_routes = [
             self._route(index, own.steps, 1) for index, own in enumerate(self.schedules)

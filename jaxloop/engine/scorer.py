@@ -24,7 +24,7 @@ class Passes(NamedTuple):
     of_last: int  # on the last of those tokens
 
 
-class Scorer:
+class ChunkScorer:
     """Keeps each request's scores until its last chunk. `last` is a chunk's final state."""
 
     def __init__(self, device: Device, limits: Limits, temperatures: Sequence[float]) -> None:
@@ -103,7 +103,7 @@ def score_forked(
     the plain model. A step reads only pages that the same step has written for an earlier chunk.
     """
     scheduler = Scheduler(limits)
-    scorer = Scorer(device, limits, temperatures)
+    scorer = ChunkScorer(device, limits, temperatures)
     for text in texts:
         scheduler.add(text)
     chunks: list[Prefill] = []

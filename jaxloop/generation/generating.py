@@ -21,9 +21,9 @@ from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError, require_integer, require_list
 from jaxloop.generation.text import Prompt, as_rows, chat_for, in_pieces, is_one
-from jaxloop.generation.token_lists import as_token_lists
 from jaxloop.model.config import as_stop_ids
 from jaxloop.model.decoder import Model, schedule_for
+from jaxloop.model.inputs import as_token_lists
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 

@@ -18,8 +18,8 @@ from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError
 from jaxloop.generation.text import Prompt, as_rows, chat_for, encode_pair, is_one, require_texts
-from jaxloop.generation.token_lists import as_token_lists
 from jaxloop.model.decoder import Model, schedule_for
+from jaxloop.model.inputs import as_token_lists
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 

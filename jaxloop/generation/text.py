@@ -1,9 +1,9 @@
 """Text in and text out, for `generate` and `score`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxloop.checkpoint.conversation import Message, checked_conversation
+from jaxloop.checkpoint.conversation import Message, checked_conversation, is_conversation
 from jaxloop.checkpoint.origin import tokenizer_of
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_list
@@ -16,7 +16,7 @@ _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # how a decoder shows its fi
 
 def is_one(given: Any) -> bool:
     """Whether it is one text or one conversation, and not a list of prompts."""
-    return isinstance(given, str) or _is_conversation(given)
+    return isinstance(given, str) or is_conversation(given)
 
 
 def as_rows(name: str, given: str | Iterable[Any]) -> list[Any]:
@@ -31,10 +31,10 @@ def chat_for(model: Model, prompts: list[Any], tokenizer: Any, *, chat: bool) ->
                 "chat=True takes each prompt as the text of a user's turn, and these are token ids."
             )
         return None
-    conversations = {index: row for index, row in enumerate(prompts) if _is_conversation(row)}
+    conversations = {index: row for index, row in enumerate(prompts) if is_conversation(row)}
     for index, turns in conversations.items():
         checked_conversation(f"prompts[{index}]", turns)
-    require_texts("prompts", ["" if _is_conversation(row) else row for row in prompts])
+    require_texts("prompts", ["" if is_conversation(row) else row for row in prompts])
     if 0 < len(conversations) < len(prompts) and not chat:
         raise InputError("Among conversations, a text is a user's turn. Say so with chat=True.")
     tokenizer = tokenizer_of(model, tokenizer)
@@ -43,10 +43,6 @@ def chat_for(model: Model, prompts: list[Any], tokenizer: Any, *, chat: bool) ->
         asker = "A conversation" if conversations else "chat=True"
         raise InputError(f"{asker} needs a chat template, and this tokenizer has none.")
     return Chat(tokenizer, raw=not chat, context=model.config.context_length)
-
-
-def _is_conversation(given: Any) -> bool:
-    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
 
 
 def require_texts(name: str, rows: list[Any]) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
@@ -14,11 +16,13 @@ from jaxloop.devices.sharding import BY_HEAD, BY_ROW, on_each_device
 from jaxloop.kernels import cpu
 from jaxloop.model.kv_cache import KV
 from jaxloop.model.layers import contract, softcapped
+from jaxloop.utils.sizes import padded
 
 Kernel = Literal["c", "cudnn", "splash", "xla"]
 
 FLOOR = float(jnp.finfo(jnp.float32).min)  # finite, so a token that sees nothing gives no NaN
 _FUSED_QUERIES = 512  # in one call of a fused kernel, which leaves out the keys that follow them
+RUN = 256  # the tokens that `attend_by_runs` takes at once
 
 
 class QKV(NamedTuple):
@@ -236,3 +240,50 @@ def attend_fused(
         seen = mask.seen(query_indices, indices[:, 0], window) | is_itself
         outputs.append(local(queries[:, :, start:stop], keys, values, seen[:, None]))
     return jnp.concatenate(outputs, axis=2)
+
+
+def ancestors_of_runs(ends: np.ndarray, depth: int) -> np.ndarray:
+    """The ancestors of each run's first token: int32 [batch, runs, depth], padded with -1.
+
+    `ends` is as in `TreeMask`.
+    """
+    firsts = range(0, ends.shape[1], RUN)
+    by_row = ([np.flatnonzero(row[:first] > first).tolist() for first in firsts] for row in ends)
+    return np.stack([padded(runs, depth, -1) for runs in by_row])
+
+
+def attend_by_runs(
+    attend: Callable[[jax.Array, KV, TreeMask], jax.Array],
+    queries: jax.Array,
+    kv: KV,
+    mask: TreeMask,
+) -> jax.Array:
+    """`attend` on one run at a time, in time and memory that are linear in the tree's tokens.
+
+    A run sees only itself and its first token's ancestors, which take the place of cached keys.
+    Those are no more than the longest text has, however many texts the tree holds.
+    """
+    batch, heads, time, head_dim = queries.shape
+
+    def tokens_at(indices: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(x, indices[:, None, :, None], axis=2, mode="clip")
+
+    @jax.checkpoint
+    def one_run(run: tuple[jax.Array, jax.Array]) -> jax.Array:
+        first, ancestors = run
+        in_run = jnp.broadcast_to(first + jnp.arange(RUN), (batch, RUN))
+        indices = jnp.concatenate([in_run, ancestors], axis=1)
+        ends, ids = (
+            jnp.take_along_axis(x, indices, axis=1, mode="clip")
+            for x in (mask.ends, mask.position_ids)
+        )
+        ends = jnp.where((indices >= 0) & (indices < time), ends - first, 0)
+        earlier = jnp.stack([ids, jnp.zeros_like(ids), ends], axis=-1)[:, RUN:]
+        run_mask = TreeMask.of(ends[:, :RUN], ids[:, :RUN], earlier)
+        keys, values = (tokens_at(indices, x) for x in kv)
+        return attend(tokens_at(in_run, queries), (keys, values), run_mask)
+
+    assert mask.ancestors is not None
+    runs = jnp.arange(0, time, RUN), jnp.swapaxes(mask.ancestors, 0, 1)
+    outputs = jnp.moveaxis(jax.lax.map(one_run, runs), 0, 2)
+    return outputs.reshape(batch, heads, -1, head_dim)[:, :, :time]

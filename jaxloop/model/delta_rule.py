@@ -26,7 +26,7 @@ from jaxloop.devices import backend
 from jaxloop.devices.sharding import BY_HEAD, BY_ROW, on_each_device
 from jaxloop.model.layers import contract, unit_length
 from jaxloop.model.segments import NONE, SEGMENT_TOKENS, Segment
-from jaxloop.model.state_pool import STATE_SPEC, State, StatePool
+from jaxloop.model.state_pool import STATE_SPEC, RecurrentState, StatePool
 from jaxloop.model.variants import Hybrid
 from jaxloop.utils.sizes import geometric, padded
 
@@ -140,9 +140,9 @@ class _Progress(NamedTuple):
     """
 
     outputs: jax.Array
-    registers: State  # with a leading axis of them
+    registers: RecurrentState  # with a leading axis of them
     pool: StatePool | None
-    last_state: State
+    last_state: RecurrentState
     last_entry: jax.Array  # where `last_state` is to be written
 
     def written_pool(self) -> StatePool | None:
@@ -160,7 +160,7 @@ def _run_segments(
     """One row of the batch, a segment at a time. Registers hold the states at its branches."""
     heads, time, _ = inputs.qkv.shape
     inputs = inputs.map_tokens(lambda x: jnp.pad(x, [(0, 0), (0, SEGMENT_TOKENS), (0, 0)]))
-    empty = State.empty(shape, heads)
+    empty = RecurrentState.empty(shape, heads)
 
     def visit(index: jax.Array, progress: _Progress) -> _Progress:
         segment, pool, state = Segment(*table[index]), progress.written_pool(), empty
@@ -185,8 +185,8 @@ def _run_segments(
 
 
 def _one_segment(
-    tokens: DeltaInputs, length: ArrayLike, state: State, shape: Hybrid
-) -> tuple[jax.Array, State]:
+    tokens: DeltaInputs, length: ArrayLike, state: RecurrentState, shape: Hybrid
+) -> tuple[jax.Array, RecurrentState]:
     """The first `length` tokens, in the chunked form. Indices: h key head, g group, i j tokens."""
     is_real = (jnp.arange(SEGMENT_TOKENS) < length)[:, None]
     # A later token's overflow would reach earlier ones through a product with 0, so it is set
@@ -223,7 +223,8 @@ def _one_segment(
 
     recent = jax.lax.dynamic_slice_in_dim(seen, length, shape.conv_size - 1, axis=1)
     matrix = jnp.where(has_overflowed[:, -1, :, None, None], jnp.nan, matrix)
-    return jnp.where(is_real, jnp.where(has_overflowed, jnp.nan, outputs), 0), State(matrix, recent)
+    outputs = jnp.where(is_real, jnp.where(has_overflowed, jnp.nan, outputs), 0)
+    return outputs, RecurrentState(matrix, recent)
 
 
 def _unit_lower_inverse(matrix: jax.Array) -> jax.Array:
@@ -242,7 +243,9 @@ def _unit_lower_inverse(matrix: jax.Array) -> jax.Array:
     return inverse
 
 
-def _one_token(tokens: DeltaInputs, states: State, shape: Hybrid) -> tuple[jax.Array, State]:
+def _one_token(
+    tokens: DeltaInputs, states: RecurrentState, shape: Hybrid
+) -> tuple[jax.Array, RecurrentState]:
     """The rule itself. The axis of time is one of rows, which the states have after their heads."""
     seen = jnp.concatenate([states.recent, tokens.qkv[:, :, None]], axis=2)
     queries, keys, values = _split((seen * tokens.taps[:, None]).sum(axis=2), shape)
@@ -254,7 +257,7 @@ def _one_token(tokens: DeltaInputs, states: State, shape: Hybrid) -> tuple[jax.A
     outputs = for_query + (queries * keys).sum(axis=-1)[..., None, None] * correction
     written = keys[:, :, None, :, None] * correction[..., None, :]
     matrix = decay[..., None] * states.matrix + written
-    return outputs.reshape(*outputs.shape[:2], -1), State(matrix, seen[:, :, 1:])
+    return outputs.reshape(*outputs.shape[:2], -1), RecurrentState(matrix, seen[:, :, 1:])
 
 
 def _split(convolved: jax.Array, shape: Hybrid) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -269,10 +272,12 @@ def _no_outputs(inputs: DeltaInputs, shape: Hybrid) -> jax.Array:
     return jnp.zeros((*inputs.qkv.shape[:2], shape.group * shape.value_dim))
 
 
-def _at(registers: State, index: ArrayLike) -> State:
-    return State(registers.matrix[index], registers.recent[index])
+def _at(registers: RecurrentState, index: ArrayLike) -> RecurrentState:
+    return RecurrentState(registers.matrix[index], registers.recent[index])
 
 
-def _where(condition: ArrayLike, if_true: State, if_false: State) -> State:
-    chosen: State = jax.tree.map(partial(jnp.where, condition), if_true, if_false)
+def _where(
+    condition: ArrayLike, if_true: RecurrentState, if_false: RecurrentState
+) -> RecurrentState:
+    chosen: RecurrentState = jax.tree.map(partial(jnp.where, condition), if_true, if_false)
     return chosen

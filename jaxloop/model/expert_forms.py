@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxloop.devices import backend
-from jaxloop.model.layers import Linear
-from jaxloop.model.mlp import MLP
+from jaxloop.model.layers import MLP, Linear
 from jaxloop.model.quantized import with_linears
 from jaxloop.utils.sizes import geometric, round_up
 

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 from jaxloop.devices.sharding import mesh_in_force, on_each_device, sharding_for
 from jaxloop.model.config import Config
 from jaxloop.model.expert_forms import through_experts
-from jaxloop.model.layers import contract, is_variable, matrix_elements
-from jaxloop.model.mlp import MLP
+from jaxloop.model.layers import MLP, contract, is_variable, matrix_elements
 
 
 class Routing(NamedTuple):

@@ -20,8 +20,7 @@ from jaxloop.model.forward import context_for, embed, logits_of
 from jaxloop.model.kv_cache import KVCache, cache_shape
 from jaxloop.model.layouts import attention_specs, only_layer
 from jaxloop.model.paged_attention import BlockTable, PageReads, pages_at_once
-from jaxloop.model.parts import ModelParts
-from jaxloop.model.recurrence import Carry, run_step
+from jaxloop.model.recurrence import Carry, ModelParts, run_step
 from jaxloop.model.state_pool import StatePool
 from jaxloop.model.step_table import StepTable
 from jaxloop.schedule import Schedule

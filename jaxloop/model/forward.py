@@ -15,9 +15,8 @@ from jaxloop.devices.sharding import constrain
 from jaxloop.model.attention_kernels import TreeMask
 from jaxloop.model.layers import softcapped
 from jaxloop.model.layouts import attention_specs
-from jaxloop.model.parts import ModelParts
 from jaxloop.model.positions import AttentionSpec, Positions
-from jaxloop.model.recurrence import Carry, Context, Final, hidden_state, run_steps
+from jaxloop.model.recurrence import Carry, Context, Final, ModelParts, hidden_state, run_steps
 from jaxloop.model.step_table import StepTable
 from jaxloop.schedule.spans import Unit
 from jaxloop.schedule.steps import Step

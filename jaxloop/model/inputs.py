@@ -1,12 +1,13 @@
 """Checks on a model's inputs. They run on the host, because XLA clamps a bad index silently."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloop.errors import InputError
+from jaxloop.errors import InputError, quote, require_list
 from jaxloop.model.config import Config
 
 
@@ -31,7 +32,7 @@ def as_inputs_and_mask(
         if _is_visible(mask):
             real = np.asarray(mask)
             if inputs_embeds is None and _is_visible(inputs):
-                check_vocabulary(np.asarray(inputs)[real], config)
+                _check_vocabulary(np.asarray(inputs)[real], config)
             config.check_context(int(real.sum(axis=1).max()))
     return jnp.asarray(inputs, jnp.int32 if inputs_embeds is None else jnp.float32), mask
 
@@ -66,7 +67,7 @@ def _as_embeddings(inputs_embeds: Any, config: Config) -> jax.Array | np.ndarray
     return x
 
 
-def check_vocabulary(ids: np.ndarray, config: Config) -> None:
+def _check_vocabulary(ids: np.ndarray, config: Config) -> None:
     outside = ids[(ids < 0) | (ids >= config.vocab_size)]
     if outside.size:
         raise InputError(
@@ -102,3 +103,22 @@ def as_both_ways(token_type_ids: Any, mask: jax.Array, config: Config) -> jax.Ar
         if runs.max() > 1:
             raise InputError("The tokens of type 1 in a row must be adjacent, as in one prompt.")
     return jnp.asarray(types == 1)
+
+
+def as_token_lists(
+    rows: Iterable[Any], name: str, config: Config, *, may_be_empty: bool = False
+) -> list[np.ndarray]:
+    """Checked arrays of ids, one for each of the user's rows."""
+    lists = []
+    for index, row in enumerate(require_list(name, rows)):
+        try:
+            ids = np.asarray(row)
+        except ValueError:  # ragged
+            ids = np.asarray(None)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InputError(f"{name}[{index}] must be a list of token ids, not {quote(row)}.")
+        if not ids.size and not may_be_empty:
+            raise InputError(f"{name}[{index}] is empty; it needs at least one token.")
+        _check_vocabulary(ids, config)
+        lists.append(ids.astype(np.int32))
+    return lists

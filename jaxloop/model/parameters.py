@@ -13,10 +13,9 @@ from jax.sharding import Mesh
 
 from jaxloop.devices.sharding import Axes
 from jaxloop.model.block import Block
-from jaxloop.model.config import Config
+from jaxloop.model.config import Config, Quantization
 from jaxloop.model.decoder import Model
 from jaxloop.model.layers import is_variable
-from jaxloop.model.quantization import Quantization
 from jaxloop.model.quantized import quantized
 
 M = TypeVar("M", bound=nnx.Module)

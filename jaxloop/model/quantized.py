@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxloop.devices.backend import multiplies_in_c
 from jaxloop.kernels import cpu
+from jaxloop.model.config import Quantization
 from jaxloop.model.layers import Linear, contract, matmul, take_rows
-from jaxloop.model.quantization import Quantization
 
 M = TypeVar("M", bound=nnx.Module)
 

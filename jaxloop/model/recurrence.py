@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
@@ -26,30 +27,45 @@ from jaxloop.model.attention_kernels import (
     Kernel,
     TreeMask,
     attend,
+    attend_by_runs,
     attend_fused,
     attend_in_c,
     attention_weights,
 )
 from jaxloop.model.between_passes import Contrast, Early, PassUpdate, loops_of
 from jaxloop.model.block import Block, Scales, as_layer
+from jaxloop.model.config import Config
 from jaxloop.model.delta_rule import DeltaInputs, Segments
 from jaxloop.model.experts import MixtureOfExperts, Routing
 from jaxloop.model.kv_cache import KV
-from jaxloop.model.layers import PRODUCT
+from jaxloop.model.layers import PRODUCT, Linear
 from jaxloop.model.layouts import Layers, with_layer
-from jaxloop.model.loop import At, Loop, branch
+from jaxloop.model.loop import At, Loop, ModelLoop, branch
 from jaxloop.model.paged_attention import BlockTable, attend_to_pages
-from jaxloop.model.parts import ModelParts
 from jaxloop.model.positions import Positions
 from jaxloop.model.state_pool import StatePool
 from jaxloop.model.step_table import StepTable
-from jaxloop.model.tree_runs import attend_by_runs
 from jaxloop.model.variants import Hybrid
 from jaxloop.schedule.steps import Step
 
 T = TypeVar("T")
 
 _REUSED_KV = "reused_kv"
+
+
+class ModelParts(Protocol):
+    """What a pass needs of a `Model`, so that it need not import the class that calls it."""
+
+    config: Config
+    mesh: Mesh | None
+    embed_tokens: Linear
+    layers: Layers
+    own_loop: ModelLoop | None
+    norm: Any
+    lm_head: Linear | None
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 class Context(NamedTuple):

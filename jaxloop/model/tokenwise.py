@@ -20,8 +20,8 @@ from jaxloop.model.between_passes import HookAt, checked_hook, checked_rule
 from jaxloop.model.block import Block, as_layer
 from jaxloop.model.config import Config
 from jaxloop.model.layouts import abstract_layers, attention_specs, layer_at
-from jaxloop.model.parts import ModelParts
 from jaxloop.model.positions import Positions
+from jaxloop.model.recurrence import ModelParts
 from jaxloop.schedule import Schedule
 
 # A function of states [batch, time, hidden], their position ids and an index, in the same layout.

@@ -1,6 +1,7 @@
 """The parser of the schedule notation: text -> spans, or the pieces of a path."""
 
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any, get_args
@@ -63,7 +64,7 @@ def parse(text: object, stack: Stack) -> Form:
         parts = text.removeprefix("path:").split(",")
         pieces = [_parse_piece(part.strip(), num_layers) for part in parts]
         check_steps(sum(map(len, pieces)))
-        return Form(pieces=_join_consecutive(pieces))
+        return Form(pieces=joined_ranges(pieces))
 
     spans = [_parse_span(part.strip(), stack) for part in text.split("+")]
     spans.sort(key=lambda span: span.layers.start)
@@ -176,7 +177,7 @@ def check_steps(steps: int) -> None:
         raise InputError(f"it has {steps:,} steps, over the limit of {MAX_STEPS:,}")
 
 
-def _join_consecutive(pieces: list[range]) -> tuple[range, ...]:
+def joined_ranges(pieces: Iterable[range]) -> tuple[range, ...]:
     """The same layers in the fewest ranges, so that equal paths have equal text."""
     joined: list[range] = []
     for piece in pieces:

@@ -176,11 +176,12 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         if self.pieces:
-            return "path:" + ",".join(
-                f"{piece.start}:{piece.stop}" if len(piece) > 1 else str(piece.start)
-                for piece in self.pieces
-            )
+            return "path:" + ",".join(map(range_text, self.pieces))
         return "+".join(map(str, self.spans)) or "none"
+
+
+def range_text(layers: range) -> str:
+    return f"{layers.start}:{layers.stop}" if len(layers) > 1 else str(layers.start)
 
 
 def _text(value: object) -> str:

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote
-from jaxloop.generation.token_lists import as_token_lists
+from jaxloop.model.inputs import as_token_lists
 from jaxloop.schedule import Schedule
 from jaxloop.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Refusal
 from jaxloop.server.connections import MAX_CONNECTIONS, Bodies, Connection

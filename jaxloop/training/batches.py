@@ -15,11 +15,11 @@ from jaxloop.engine.logprobs import NO_READ, Read, reads_of
 from jaxloop.engine.prefix_tree import Chunk, Packer, depth_first, new_tokens
 from jaxloop.engine.requests import Text
 from jaxloop.model import segments
+from jaxloop.model.attention_kernels import RUN, ancestors_of_runs
 from jaxloop.model.cost import Cost
 from jaxloop.model.decoder import Model
 from jaxloop.model.delta_rule import Segments
 from jaxloop.model.tokenwise import require_tokenwise
-from jaxloop.model.tree_runs import RUN, ancestors_of_runs
 from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 from jaxloop.training.memory import LOSS_ROWS, training_tokens

@@ -1,6 +1,6 @@
 """A user's texts and conversations, as the token ids of prompts and of what is trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -32,10 +32,6 @@ def checked_dialogue(subject: str, turns: Sequence[Any]) -> list[Message]:
     if len(checked) < 2 or checked[-2]["role"] != USER:
         raise InputError(f"{subject} must have the user's turn before its last.")
     return checked
-
-
-def is_conversation(example: Any) -> bool:
-    return isinstance(example, list | tuple) and bool(example) and isinstance(example[0], Mapping)
 
 
 def reply_pairs(chat: Chat, turns: Sequence[Message], end: Sequence[int]) -> list[Pair]:

@@ -45,7 +45,7 @@ def add_term(model: Model, backprop: Backprop, learned: Learned, term: Term, sum
     return _sharded(model, Sums(sums.loss + (loss if term.plain is None else 0), gradient))
 
 
-class Step:
+class TrainStep:
     """The programs that depend on a training's optimiser. They donate what they replace."""
 
     def __init__(self, model: Model, optimizer: optax.GradientTransformation) -> None:

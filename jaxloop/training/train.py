@@ -12,7 +12,7 @@ from typing import Any
 
 import optax
 
-from jaxloop.checkpoint.conversation import ASSISTANT, USER, turn
+from jaxloop.checkpoint.conversation import ASSISTANT, USER, is_conversation, turn
 from jaxloop.checkpoint.hf_config import family_of
 from jaxloop.checkpoint.origin import (
     as_trained_on,
@@ -23,12 +23,12 @@ from jaxloop.checkpoint.origin import (
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.devices import hosts
 from jaxloop.errors import InputError, quote, require_integer
-from jaxloop.generation.token_lists import as_token_lists
 from jaxloop.model.decoder import Model
+from jaxloop.model.inputs import as_token_lists
 from jaxloop.schedule import LORA, Schedule, at_passes
 from jaxloop.schedule.learned import WEIGHT_FILES
 from jaxloop.training.curriculum import Lesson, as_text, in_epochs, turns_of, updates_of
-from jaxloop.training.examples import Pair, checked_dialogue, is_conversation, reply_pairs
+from jaxloop.training.examples import Pair, checked_dialogue, reply_pairs
 from jaxloop.training.folder import CHECKPOINT, Metrics
 from jaxloop.training.optimizers import first_steps, optimizer_of
 from jaxloop.training.recipe import Learning, Recipe
@@ -202,16 +202,10 @@ def _claim(stack: ExitStack, folder: Path, settings: dict[str, Any]) -> None:
                     f"{folder} holds a training with {name} {quote(stored.get(name))}, not "
                     f"{quote(value)}. It is left as it is; choose another folder."
                 )
-    elif stray := next(
-        (
-            name
-            for name in (_SCHEDULE, CHECKPOINT, *WEIGHT_FILES.values())
-            if (folder / name).exists()
-        ),
-        None,
-    ):
-        raise InputError(
-            f"{folder} has a {stray} that is not of this training. Choose another folder."
-        )
-    else:
-        write_json(path, {"format_version": 1} | asked)
+        return
+    for name in (_SCHEDULE, CHECKPOINT, *WEIGHT_FILES.values()):
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} has a {name} that is not of this training. Choose another folder."
+            )
+    write_json(path, {"format_version": 1} | asked)

@@ -31,7 +31,7 @@ from jaxloop.training.gradients import Backprop, Learned, learned_of
 from jaxloop.training.memory import can_keep_products, training_tokens
 from jaxloop.training.recipe import Learning
 from jaxloop.training.starting_weights import with_learned
-from jaxloop.training.step import State, Step, Term
+from jaxloop.training.step import State, Term, TrainStep
 from jaxloop.utils.sizes import in_slices
 from jaxloop.utils.terminal import status_bar
 from jaxloop.utils.units import duration
@@ -99,7 +99,7 @@ class Trainer:
         resumed: tuple[Progress, State] | None = None,
     ) -> Trained:
         """Make the first `count` of these updates, apart from those that a checkpoint covers."""
-        step = Step(self.model, optimizer)
+        step = TrainStep(self.model, optimizer)
         progress, state, best = self._resumed(step, resumed)
         history = progress.history
         if 0 < len(history) < count:
@@ -153,12 +153,12 @@ class Trainer:
         of_scales, passes = SCALES in self.learning.kinds, self.learning.backprop_passes
         return [Backprop.of(loop, of_scales=of_scales, passes=passes) for loop in self.schedules]
 
-    def _placed(self, step: Step, arrays: Any) -> Any:
+    def _placed(self, step: TrainStep, arrays: Any) -> Any:
         with on_mesh(self.model.mesh):
             return step.place(arrays)
 
     def _resumed(
-        self, step: Step, given: tuple[Progress, State] | None
+        self, step: TrainStep, given: tuple[Progress, State] | None
     ) -> tuple[Progress, State, Learned | None]:
         """The progress, the state and the best weights: of a checkpoint, as given, or at first."""
         free = Footprint(self._placement).free_bytes()

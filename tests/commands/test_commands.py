@@ -114,7 +114,7 @@ def test_plan_needs_only_a_config_and_no_devices(cli, tmp_path):
     result = cli("plan", "--model", tmp_path, *flags)
     assert "7,615,616,512 parameters" in result.out
     assert "data=16,model=4" in result.out
-    assert "\n0 1 2 3 4 5 6 7 7 8 8 9 9 10 10 11 11 12 12 13 13 14 15 " in result.out
+    assert "Path of layer:7:14x2: 0:7 (7)x2 (8)x2 ... (12)x2 (13)x2 14:28\n" in result.out
     # A quarter of 15.2 GB, and keys and values for 35 steps, 10 rows, 1 head and 256 tokens.
     cache = 2 * 35 * 10 * 256 * 128 * 2
     assert f"layer:7:14x2 35 3.8 GB {cache / 1e6:.1f} MB" in " ".join(result.out.split())
@@ -182,6 +182,7 @@ def test_with_learn_it_is_the_training_that_must_fit(cli, tmp_path):
         (["plan", "--device", "h100", "--platform", "tpu"], "Leave out --platform"),
         (["paper", "--device", "h100"], "Add --dry-run"),
         (["plan", "--device-memory", "80e9"], "in GB"),
+        (["plan", "--rank", "8"], "Give --learn"),
         (["plan", "--devices", "8"], "Give --device-memory"),
         (["plan", "--devices", "8", "--mesh", "model=4"], "does not have 8 devices"),
         (["plan", "--prompt-tokens", "5000"], "limit of 2048"),

@@ -8,13 +8,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxloop.model import variants
-from jaxloop.model.attention import Attention
 from jaxloop.model.attention_kernels import QKV
-from jaxloop.model.block import Block, Scales
+from jaxloop.model.block import Attention, Block, Scales
 from jaxloop.model.config import Config
-from jaxloop.model.layers import Linear, unit_length
+from jaxloop.model.layers import MLP, Linear, unit_length
 from jaxloop.model.loop import At, ModelLoop
-from jaxloop.model.mlp import MLP
 from jaxloop.model.positions import Positions
 from jaxloop.model.step_table import StepTable
 from jaxloop.schedule.steps import FIRST_PASS

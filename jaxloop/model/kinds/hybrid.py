@@ -94,7 +94,7 @@ class GatedDeltaNet(nnx.Module):
 class LinearAttentionBlock(Block):
     """A layer with linear attention.
 
-    In place of keys and values, each of its steps keeps a `state_pool.State` for each sequence.
+    In place of keys and values, each of its steps keeps a `RecurrentState` for each sequence.
     """
 
     is_recurrent = True
