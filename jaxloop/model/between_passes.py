@@ -76,10 +76,9 @@ class PassUpdate(Loop):
         rule = _damped(step.step_size) if at.table.rule is None else checked_rule(at.table.rule)
         new_x, rule_carry = rule(x, gx, state.rule_carry, k)
         state = state._replace(rule_carry=rule_carry)
-        runs_once = jnp.logical_and(step.on_prompt, at.is_reply)
 
         if at.table.uses("halt"):
-            counts = (step.halt > 0) & ~state.halted & ~jnp.logical_or(runs_once, step.in_branch)
+            counts = (step.halt > 0) & ~state.halted & ~jnp.logical_or(at.runs_once, step.in_branch)
             new_x = jnp.where(state.halted[..., None], x, new_x)
             moved = jnp.linalg.norm(new_x - x, axis=-1)
             halted = state.halted | (moved < step.halt * jnp.linalg.norm(x, axis=-1))
@@ -91,7 +90,7 @@ class PassUpdate(Loop):
 
         # This stays last. Decoding skips the later passes, so nothing may change such a token.
         if at.table.uses("on_prompt"):
-            new_x = jnp.where(runs_once[..., None], jnp.where(k == 0, gx, x), new_x)
+            new_x = jnp.where(at.runs_once[..., None], jnp.where(k == 0, gx, x), new_x)
         return new_x, state
 
 
@@ -112,7 +111,7 @@ class Hook(Loop):
         assert at.table.hook is not None
         numbers = map(jnp.int32, (step.hooked - 1, step.layer, step.pass_index))
         new_x = checked_hook(at.table.hook, x, HookAt(*numbers, at.position_ids))  # type: ignore[call-arg]
-        is_skipped = jnp.logical_and(step.on_prompt & (step.pass_index > 0), at.is_reply)
+        is_skipped = at.runs_once & (step.pass_index > 0)
         return jnp.where(((step.hooked > 0) & ~is_skipped)[..., None], new_x, x), state
 
 

@@ -25,6 +25,11 @@ class At(NamedTuple):
     is_reply: ArrayLike  # bool [batch, time]: the tokens that @on=prompt does not loop
     final_norm: Any  # the model's
 
+    @property
+    def runs_once(self) -> jax.Array:
+        """The tokens that do not loop in this step's unit. A span's option must not change them."""
+        return jnp.logical_and(self.step.on_prompt, self.is_reply)
+
 
 class Loop(nnx.Module):
     """A rule that changes the residual stream `x` between layers, and may keep a state.
