@@ -273,7 +273,9 @@ class Run:
         done = total - len(lacking)
         for cell, items in items_by_cell.items():
             groups = self.answered(experiment, cell, items, batch_size, progress.watch(cell))
-            yield from _reporting(groups, len(items), done, total)
+            name = experiment.naming.label(cell.method.name)
+            name += "" if cell.length is None else f", length {cell.length}"
+            yield from _reporting(groups, name, len(items), done, total)
             done += len(items)
 
     def answered(
@@ -330,7 +332,7 @@ def _items_at_once(cell: Cell) -> int:
 
 
 def _reporting(
-    groups: Iterator[list[Any]], items: int, before: int, total: int
+    groups: Iterator[list[Any]], name: str, items: int, before: int, total: int
 ) -> Iterator[list[Any]]:
     """Pass on one cell's groups of entries, and log its progress from each group's timing.
 
@@ -345,7 +347,6 @@ def _reporting(
         running += timing.run_seconds
         compiling += timing.compile_seconds
         if done == items or done - reported >= max(items / _REPORTS, 64):
-            name = timing.method + ("" if timing.length is None else f", length {timing.length}")
             times = f"in {running:.1f} s, after {compiling:.1f} s of compilation"
             logger.info("[%d/%d] %s: %d items %s", before + done, total, name, done, times)
             reported = done

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -215,12 +216,13 @@ class RunFolder:
             path = self.path / _VERSION_2_GRADES
         if not path.exists():
             return
-        match = self.run()["settings"]["match"]
+        settings = self.run()["settings"]
         for number, line in enumerate(_whole_lines(path), 1):
             if line.strip():
                 try:
                     fields = {**json.loads(line)}
-                    upgrade_entry(kind, fields, match)
+                    with suppress(KeyError):  # which the check then names
+                        upgrade_entry(kind, fields, settings)
                     check(fields, kind, STORED_AS if kind in (Record, Grade) else None)
                     if fields.get("target") == []:
                         raise ValueError("'target' has no answer")

@@ -7,7 +7,9 @@ from eval.grading import rule_of
 from eval.grading.rule import accepted
 from eval.methods import schedule_of
 from eval.naming import CONTROL, LOOP
-from eval.store.entries import Record
+from eval.store.entries import Record, Training
+from eval.store.settings import Settings
+from jaxloop.schedule import Stack, recorded_schedule
 
 _PASSES = re.compile(r"(?<=x)\d+(?=[@+]|$)")
 
@@ -23,15 +25,18 @@ def upgrade_run(run: dict[str, Any]) -> None:
             schedules[schedule] = _role_and_passes(schedule, naming.get("plain_passes", 1))
 
 
-def upgrade_entry(kind: type, fields: dict[str, Any], match: str) -> None:
-    """Do the same for a line of a JSONL file. `match` names the run's matching rule."""
+def upgrade_entry(kind: type, fields: dict[str, Any], settings: Settings) -> None:
+    """Do the same for a line of one of the run's JSONL files."""
     fields.pop("reader", None)  # in version 2, the release that read the reply
+    if kind is Training and "result" not in fields:  # version 1, which learned only scales
+        untrained = recorded_schedule(fields["schedule"], Stack.recorded(settings["config"]))
+        fields["result"] = str(untrained.with_scales(fields["scales"]))
     if kind is not Record:
         return
     prediction = fields.get("prediction")
     if fields.get("correct") is None:  # version 1
-        key = rule_of(match).key
-        right_answers = map(key, accepted(fields.get("target", [])))
+        key = rule_of(settings["match"]).key
+        right_answers = map(key, accepted(fields["target"]))
         fields["correct"] = prediction is not None and key(prediction) in right_answers
     if "greedy" not in fields and fields.get("scores") and not fields.get("choices"):  # version 2
         fields["greedy"] = [prediction != "(another text)"] * len(fields["scores"])
