@@ -2,23 +2,27 @@
 
 import shlex
 import sys
-import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from eval.commands import evaluate
-from eval.commands.flags import ItemOptions, MethodOptions, Out, Separator, TaskOptions
-from eval.methods import BASELINE, CONSTANT
+from eval.commands.evaluate import evaluated
+from eval.commands.flags import Counts, ItemOptions, MethodOptions, Out, Separator, TaskOptions
+from eval.commands.printing import print_once
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 
 if TYPE_CHECKING:
     from eval.analysis.summary import SummaryRow
 
-TOUR = ItemOptions(lengths="4,8,30,60", samples=12)
-TOUR_COT_TOKENS = 128
+SMALL = ItemOptions(lengths="4,8,30,60", samples=12)  # for the small model
+SMALL_COT_TOKENS = 128
+# The paper's test of which layers can be repeated: the first eighth, a middle one and the last.
+TOUR = MethodOptions(
+    methods="baseline,loop",
+    loops=["layer:0%:12.5%x2", "layer:43.75%:56.25%x2", "layer:87.5%:100%x2"],
+    max_new_tokens=32,
+)
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
 Examples:
@@ -28,21 +32,12 @@ Examples:
     python -m eval.counting --model qwen-7b --methods baseline,loop --loop block:12:16x2
 """
 
-_AFTER_THE_TOUR = """
-{findings}
-
-This was the tour, on a model of 135 million parameters. It shows that the three methods run, and
-what each costs. It cannot show whether looping helps a larger model.
-
-For the paper's table, on accelerators (15 GB of weights for the 7B, and 145 GB for the 72B):
-  {python} -m eval.counting --model Qwen/Qwen2.5-7B-Instruct
-  {python} -m eval.counting --model Qwen/Qwen2.5-72B-Instruct"""
-
 
 def command(
     *,
     checkpoint: flags.ModelOptions,
     item_options: ItemOptions,
+    counts: Counts = None,
     separator: Separator = None,
     method_options: MethodOptions,
     out: Out = None,
@@ -58,54 +53,42 @@ def command(
     Decoding is pure argmax. The table adds constant, which always answers half the length.
 
     With --model this runs the paper's main table: 100 strings each of 30, 45, 60, 80, 100 and 130
-    letters. Without it, a tour of a few minutes on a small model: 12 strings each of 4, 8, 30
-    and 60 letters, and chains of 128 tokens.
+    letters. Without it, a small model gets 12 strings each of 4, 8, 30 and 60 letters.
+
+    With no model, task or method flags at all, it is a tour of about a minute. That model cannot
+    count, so the tour asks it for facts, with its first, middle or last layers run twice.
     """
-    tour = checkpoint.model is None and checkpoint.adapter is None
-    if tour:
+    task_options = TaskOptions(["counting"], counts=counts, separator=separator)
+    is_small = checkpoint.model is None and checkpoint.adapter is None
+    asked = counts, separator, item_options, method_options
+    is_tour = is_small and asked == (None, None, ItemOptions(), MethodOptions())
+    if is_tour:
+        task_options, method_options = TaskOptions(["recall"]), TOUR
+    elif is_small:
         given = {name: value for name, value in vars(item_options).items() if value is not None}
-        item_options = replace(TOUR, **given)
-        method_options = replace(
-            method_options, cot_tokens=method_options.cot_tokens or TOUR_COT_TOKENS
-        )
-    report = evaluate.command(
-        checkpoint=checkpoint,
-        task_options=TaskOptions(["counting"], separator=separator),
-        item_options=item_options,
-        method_options=method_options,
-        out=out,
-        batch_size=batch_size,
-        draft=draft,
-        device_options=device_options,
-        hosts=hosts,
-    )
-
-    from jaxloop.devices.hosts import is_first
-
-    if tour and is_first():
-        paragraph = textwrap.fill(findings(report.rows), 100)
-        print(_AFTER_THE_TOUR.format(findings=paragraph, python=shlex.quote(sys.executable)))
+        item_options = replace(SMALL, **given)
+        cot_tokens = method_options.cot_tokens or SMALL_COT_TOKENS
+        method_options = replace(method_options, cot_tokens=cot_tokens)
+    groups = item_options, method_options, device_options
+    running = {"out": out, "batch_size": batch_size, "draft": draft}
+    report = evaluated(checkpoint, hosts, task_options, *groups, **running)
+    print_once(report._replace(verdict=tour_conclusion(report.rows)) if is_tour else report)
 
 
-def findings(rows: "Sequence[SummaryRow]") -> str:
-    """How well each method counts, in plain words."""
-    right, strings = Counter[str](), Counter[str]()
-    for row in rows:
-        right[row.method] += round(row.accuracy * row.n)
-        strings[row.method] += row.n
-    names = {CONSTANT: "always answering half the length"}
-    scores = (
-        f"{right[method]} of {total} for {names.get(method, method)}"
-        for method, total in strings.items()
-    )
-    sentences = [f"Strings counted right: {', '.join(scores)}."]
-    solved = [row.length or 0 for row in rows if row.accuracy and row.method != CONSTANT]
-    if solved and max(solved) < max(row.length or 0 for row in rows):
-        sentences.append(f"No method got one right beyond {max(solved)} letters.")
-    plain = [row for row in rows if row.method == BASELINE]
-    if plain and all(row.n > 1 and row.valid == 1 and row.correlation is None for row in plain):
-        sentences.append("The plain model gave one answer to all strings of a length: it guesses.")
-    return " ".join(sentences)
+def tour_conclusion(rows: "Sequence[SummaryRow]") -> list[str]:
+    """Which layers survive a repeat, which is to keep half of the plain model's right answers."""
+    plain, first, middle, last, *_ = (row.accuracy for row in rows)
+    headline = "The paper found that only the middle layers survive a repeat. This run does not."
+    if max(first, last) < plain / 2 < middle:
+        headline = "Only the middle layers survive a repeat, as the paper found."
+    return [
+        headline,
+        f"The model recalls {plain:.0%} of these facts: {first:.0%} with its first layers run "
+        f"twice, {middle:.0%} with middle ones,\nand {last:.0%} with its last. A reply that runs "
+        "on to its limit counts as wrong.",
+        "Next: see whether a loop helps a larger model to count, beside chain of thought (15 GB):",
+        f"  {shlex.quote(sys.executable)} -m eval.counting --model Qwen/Qwen2.5-7B-Instruct",
+    ]
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from jaxloop.schedule import Schedule
 
 LOOP, CONTROL = "loop", "control"
 _PASSES = re.compile(r"(?<=x)\d+(?=[@+]|$)")
+_HASH = re.compile(r"(?:(?<=@learned)=|-)[0-9a-f]{8}(?=@|$)")  # of weights, a rule or a hook
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,17 @@ class Naming:
         """
         schedule = schedule_of(method)
         file = self.files.get(schedule)
-        if file is None or not method.endswith(schedule):
+        if not method.endswith(schedule):
             return method
+        if file is None:
+            return method.removesuffix(schedule) + self._without_hashes(schedule)
         if len(sharing := self._schedules_from(file)) > 1:
             is_one_loop = set.intersection(*(set(self._families(other)) for other in sharing))
-            file += f" x{self.passes(method)}" if is_one_loop else f" ({schedule})"
+            file += (
+                f" x{self.passes(method)}"
+                if is_one_loop
+                else f" ({self._without_hashes(schedule)})"
+            )
         return method.removesuffix(schedule) + file
 
     def lines(self, methods: Iterable[str]) -> dict[str, list[str]]:
@@ -107,6 +114,14 @@ class Naming:
             for family in self._families(schedule):
                 lines.setdefault(method.removesuffix(schedule) + family, []).append(method)
         return {self._line_label(name, members): members for name, members in lines.items()}
+
+    def _without_hashes(self, schedule: str) -> str:
+        """A schedule's text. Of several that only their hashes tell apart, each has a number."""
+        text = _HASH.sub("", schedule)
+        alike = [other for other in self.schedules if _HASH.sub("", other) == text]
+        if schedule not in alike:  # the others are not known
+            return schedule
+        return f"{text} ({alike.index(schedule) + 1})" if len(alike) > 1 else text
 
     def _facts(self, schedule: str) -> Mapping[str, Any]:
         return self.schedules.get(schedule) or _unstored(schedule, self.plain_passes)
@@ -121,7 +136,8 @@ class Naming:
         schedules = [schedule_of(method) for method in methods]
         file = self.files.get(schedules[0])
         if file is None or set(schedules) != set(self._schedules_from(file)):
-            return name
+            alike = {_HASH.sub("", family) for family in self.families}
+            return _HASH.sub("", name) if len(alike) == len(self.families) > 0 else name
         return methods[0].removesuffix(schedules[0]) + file
 
     def _schedules_from(self, file: str) -> list[str]:

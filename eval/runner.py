@@ -1,12 +1,16 @@
 """`run`: an experiment in, a run folder and its report out."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from eval.analysis.summary import SummaryRow
 from eval.execution.run import Out, Run, Runner
 from eval.experiment import Experiment
 from eval.report import Report, write_report
+from eval.report.page import Table
 from jaxloop.devices import hosts
 
 
@@ -43,11 +47,17 @@ def run(
 
 
 def finish(opened: Run) -> Report:
-    """Write the folder's report. Process 0 does that, and every process gets the result."""
+    """Write the folder's report."""
+    return from_first(partial(write_report, opened.folder.path), SummaryRow)
 
-    def written() -> list[Any]:
-        report = write_report(opened.folder.path)
-        return [report.title, report.verdict, list(map(asdict, report.rows)), report.labels]
 
-    title, verdict, rows, labels = hosts.from_first(written)
-    return Report(opened.folder.page, title, verdict, [SummaryRow(**row) for row in rows], labels)
+def from_first(write: Callable[[], Report], row_type: type) -> Report:
+    """The report that process 0 writes, on every process. `row_type` is that of its rows."""
+
+    def as_json() -> Any:
+        report: Any = write()
+        return report._replace(page=str(report.page), rows=list(map(asdict, report.rows)))
+
+    page, title, verdict, rows, labels, tables = hosts.from_first(as_json)
+    rows = [row_type(**row) for row in rows]
+    return Report(Path(page), title, verdict, rows, labels, [Table(*table) for table in tables])

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from eval.comparing.table import TableRow
 from eval.execution.run import Out, Runner
 from eval.experiment import Experiment
 from eval.report import Report
-from eval.runner import finish
+from eval.runner import finish, from_first
 from eval.store.settings import task_name
 from jaxloop.devices import hosts
 from jaxloop.errors import InputError
@@ -52,13 +51,8 @@ def run_suite(
             finish(run)
     paths = [str(run.folder.path) for run in runs]
     digest = hashlib.sha256(repr(sorted(paths)).encode()).hexdigest()[:8]
-
-    def compared() -> list[Any]:
-        report = compare(paths, Path("runs", f"comparison-{digest}") if out is None else out)
-        return [str(report.page), report.title, report.verdict, list(map(asdict, report.rows))]
-
-    page, title, verdict, rows = hosts.from_first(compared)
-    return Report(Path(page), title, verdict, [TableRow(**row) for row in rows])
+    folder = Path("runs", f"comparison-{digest}") if out is None else out
+    return from_first(partial(compare, paths, folder), TableRow)
 
 
 def _folder_names(experiments: Sequence[Experiment]) -> list[str]:

@@ -12,6 +12,7 @@ from eval.execution.run import Out, Runner
 from eval.experiment import Experiment
 from eval.methods import resolve_methods
 from eval.models import AnyModel
+from eval.naming import Naming
 from eval.report import Report
 from eval.runner import finish
 from eval.store.entries import Trace, by_name
@@ -31,10 +32,14 @@ _TOKENS = 3  # how many of the likeliest tokens the logit lens shows at each ste
 
 
 @dataclass(frozen=True)
-class Prompt(Task):
+class _OnePrompt(Task):
     """A task whose one item is the prompt to trace."""
 
     text: str
+
+    @property
+    def name(self) -> str:
+        return "prompt"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -65,7 +70,7 @@ def prepare(
     if not prompt:
         raise InputError("The prompt is empty.")
     options |= {"prompt": PLACEHOLDER, "max_new_tokens": 1}
-    looped = Experiment.prepare(Prompt(prompt), model, methods=["loop"], loops=loops, **options)
+    looped = Experiment.prepare(_OnePrompt(prompt), model, methods=["loop"], loops=loops, **options)
     schedules: list[str | Schedule] = [
         Schedule.parse(None, looped.config),
         *(loops or [looped.config.stack.default_loop]),
@@ -92,7 +97,7 @@ def trace(experiment: Experiment, out: Out = None, **placing: Any) -> Report:
     chat = experiment.chat
     ids = chat.encode(chat.prompt(item.input))  # as it was typed, with any space at its end
     with Runner(experiment, None, placing).opened(experiment, out, "trace") as run:
-        run.begin()
+        run.begin((), Naming.of([cell.method for cell in experiment.cells]))
         run.compute_missing(
             Trace,
             by_name(cell.method.schedule for cell in experiment.cells),

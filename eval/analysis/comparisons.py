@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from eval.analysis import stats
-from eval.analysis.outcomes import Items, Outcome, Outcomes, distinct, pooled
+from eval.analysis.outcomes import Items, Outcome, Outcomes, distinct, has_one_scale, pooled
 from eval.methods import BASELINE, CONSTANT, COT
 from eval.naming import Naming
 
@@ -77,6 +77,7 @@ def _tested(subject: Subject, pairs: np.ndarray, family: int) -> Comparison:
 def _pairings(outcomes: Outcomes, naming: Naming) -> Iterator[tuple[Subject, np.ndarray]]:
     """Each comparison to make, with its values as [items, 2]: the method's and the reference's."""
     together = pooled(outcomes)
+    tested = {ACCURACY, VALID, ERROR} if has_one_scale(outcomes) else {ACCURACY, VALID}
     for method, items in together.items():
         controls = dict.fromkeys(naming.controls(method), (ACCURACY,))
         for reference, measures in (_AGAINST | controls).items():
@@ -91,7 +92,7 @@ def _pairings(outcomes: Outcomes, naming: Naming) -> Iterator[tuple[Subject, np.
                 scopes.append((ALL, items, together[reference]))
             for scope, ours, theirs in scopes:
                 both = paired_items(ours, theirs)
-                for measure in measures:
+                for measure in filter(tested.__contains__, measures):
                     values = (list(map(_MEASURES[measure], pair)) for pair in both.values())
                     if pairs := [pair for pair in values if None not in pair]:
                         yield Subject(method, reference, scope, measure), np.array(pairs, float)

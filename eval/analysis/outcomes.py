@@ -15,6 +15,7 @@ from eval.tasks import by_letter, item_hash
 from eval.tasks.generated import Dice
 
 _FEWEST_TO_GUESS = 5  # an answer that is right less often may be the commonest by chance
+_ONE_SCALE = 100  # the largest answer over the smallest
 
 
 class Outcome(NamedTuple):
@@ -179,6 +180,16 @@ def _guesses_by_text(
         offered = [letter for letter, text in choices[id].items() if text in commonest]
         guesses[id] = Dice(f"guess/{id}").shuffled(offered or choices[id])[0]
     return guesses
+
+
+def has_one_scale(outcomes: Outcomes) -> bool:
+    """Whether a mean error says anything: the answers at a length are of about one size.
+
+    In a file such as GSM8K it would be the error on the few largest answers.
+    """
+    items = (outcome for items in outcomes.get(None, {}).values() for outcome in items.values())
+    sizes = [max(1, abs(outcome.truth)) for outcome in items if isinstance(outcome.truth, float)]
+    return not sizes or max(sizes) <= _ONE_SCALE * min(sizes)
 
 
 def distinct(items: Items) -> Items:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from eval.analysis.comparisons import Comparison, compare, planned
-from eval.analysis.outcomes import Items, Outcomes, pooled, tally, unseen
+from eval.analysis.outcomes import Items, Outcomes, has_one_scale, pooled, tally, unseen
 from eval.analysis.summary import SummaryRow, summarise, summary_row
 from eval.analysis.verdicts import MANY_CUT_OFF, Verdict, beside_controls, cut_off_share, judge
 from eval.grading import BY_HARNESS
@@ -50,9 +50,11 @@ class Analysis:
         verdicts = (self.verdict(method) for method in self.methods if method != CONSTANT)
         return [verdict for verdict in verdicts if verdict]
 
-    def labelled(self, rows: Iterable[SummaryRow]) -> list[SummaryRow]:
-        """The rows, with each method's name replaced by the label that a reader sees."""
-        return [replace(row, method=self.naming.label(row.method)) for row in rows]
+    def shown(self, rows: Iterable[SummaryRow]) -> list[SummaryRow]:
+        """The rows as a reader sees them: by their labels, and with no error that says nothing."""
+        errors = ("mae", "mae_low", "mae_high", "bias", "correlation")
+        hidden: dict[str, Any] = {} if has_one_scale(self.outcomes) else dict.fromkeys(errors)
+        return [replace(row, method=self.naming.label(row.method), **hidden) for row in rows]
 
     def against(self, method: str, reference: str) -> list[Comparison]:
         return [
@@ -71,6 +73,12 @@ class Analysis:
             return verdict
         controls = {name: self.against(method, name) for name in self.naming.controls(method)}
         return beside_controls(verdict, controls)
+
+    def tested(self, method: str, reference: str = BASELINE) -> Verdict:
+        """The verdict on two methods that are known to share items."""
+        verdict = self.verdict(method, reference)
+        assert verdict is not None
+        return verdict
 
     @cached_property
     def cut_off(self) -> dict[str, float]:
@@ -122,31 +130,25 @@ class Results(Analysis):
         """Read the folders of one report, whose tests are corrected together."""
         runs = [folder.run() for folder in folders]
         namings = list(map(Naming.read, runs))
-        tallies, left_out_by_run = [], []
+        outcomes, left_out = [], []
         for folder, run in zip(folders, runs, strict=True):
-            records, left_out = unseen(folder.records(), run["settings"])
-            tallies.append(tally(records, run["settings"]))
-            left_out_by_run.append(left_out)
+            records, counts = unseen(folder.records(), run["settings"])
+            outcomes.append(tally(records, run["settings"]))
+            left_out.append(counts)
+        comparisons = compare(*outcomes, namings=namings)
         return [
             cls(
-                outcomes=outcomes,
-                comparisons=comparisons,
+                outcomes=outcomes[index],
+                comparisons=comparisons[index],
                 timings=list(folder.read(Timing)),
                 losses={loss.schedule: loss.value for loss in folder.read(Loss)},
-                flag=_flag(run["settings"]),
-                left_out=left_out,
+                flag=_flag(runs[index]["settings"]),
+                left_out=left_out[index],
                 folder=folder,
-                run=run,
-                naming=Naming.read(run),
+                run=runs[index],
+                naming=namings[index],
             )
-            for folder, run, outcomes, comparisons, left_out in zip(
-                folders,
-                runs,
-                tallies,
-                compare(*tallies, namings=namings),
-                left_out_by_run,
-                strict=True,
-            )
+            for index, folder in enumerate(folders)
         ]
 
     @property

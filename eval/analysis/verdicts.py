@@ -12,8 +12,8 @@ from eval.analysis.outcomes import Items, Outcome
 from eval.methods import is_reasoning
 
 
-class Standing(StrEnum):
-    """The outcomes of a comparison, from the best to the worst."""
+class Finding(StrEnum):
+    """What comparisons may find, from the best to the worst."""
 
     BETTER = "better"
     CLOSER = "closer"
@@ -38,13 +38,13 @@ _CHANGES = {  # a measure and the sign of its gain -> what a method then gives
 class Verdict:
     """One method against another, on the distinct items that both answered."""
 
-    outcome: Standing
+    outcome: Finding
     accuracy: Comparison  # over all lengths
     fixed: list[str | int]
     broken: list[str | int]
     detectable: float | None
     where: str  # as in " at length 60", if only some lengths show more right answers
-    finding: str
+    reason: str
     remedy: str = ""  # what to do about replies that give no answer
     overflowed: int = 0  # the items on which either side overflowed
     left_out: int = 0  # the items that either side was fitted or chosen on
@@ -77,7 +77,7 @@ class Verdict:
             "interval": [test.difference.low, test.difference.high],
             "detectable": self.detectable,
             "items_needed": self.items_needed,
-            "reason": f"{self.finding}; {self.remedy}." if self.remedy else f"{self.finding}.",
+            "reason": f"{self.reason}; {self.remedy}." if self.remedy else f"{self.reason}.",
             "accuracy": self.accuracy.ours,
             "baseline_accuracy": self.accuracy.theirs,
             "overflowed": self.overflowed,
@@ -92,7 +92,7 @@ def widest(comparisons: Iterable[Comparison]) -> dict[str, Comparison]:
     return {comparison.subject.measure: comparison for comparison in comparisons}
 
 
-def standing(comparisons: Sequence[Comparison]) -> Standing:
+def finding_of(comparisons: Sequence[Comparison]) -> Finding:
     """What a method's comparisons with one reference show, taken together.
 
     Fewer valid replies count against a method, but more of them alone do not count for it.
@@ -100,11 +100,11 @@ def standing(comparisons: Sequence[Comparison]) -> Standing:
     gains = {comparison.subject.measure for comparison in comparisons if comparison.gain > 0}
     gains.discard(VALID)
     if any(comparison.gain < 0 for comparison in comparisons):
-        return Standing.MIXED if gains else Standing.WORSE
+        return Finding.MIXED if gains else Finding.WORSE
     if ACCURACY in gains:  # perhaps at one length, and undone at the others
         overall = widest(comparisons)[ACCURACY]
-        return Standing.BETTER if overall.ours > overall.theirs else Standing.MIXED
-    return Standing.CLOSER if gains else Standing.NO_EVIDENCE
+        return Finding.BETTER if overall.ours > overall.theirs else Finding.MIXED
+    return Finding.CLOSER if gains else Finding.NO_EVIDENCE
 
 
 def judge(
@@ -125,7 +125,7 @@ def judge(
     fixed = [id for id, (our, their) in pairs.items() if our.correct and not their.correct]
     broken = [id for id, (our, their) in pairs.items() if their.correct and not our.correct]
     accuracy = overall[ACCURACY]
-    outcome = standing(comparisons)
+    outcome = finding_of(comparisons)
     detectable = stats.detectable(len(pairs), len(fixed) + len(broken), accuracy.family)
     gaining = [
         comparison.subject.scope
@@ -133,9 +133,9 @@ def judge(
         if (comparison.subject.measure, comparison.gain) == (ACCURACY, 1)
     ]
     where = f" at length {', '.join(map(str, gaining))}" if gaining and accuracy.gain < 1 else ""
-    finding = _finding(comparisons, outcome)
-    if outcome is Standing.BETTER:
-        finding += where
+    reason = _reason(comparisons, outcome)
+    if outcome is Finding.BETTER:
+        reason += where
 
     # Replies that give no answer call for a remedy, and may leave nothing measured.
     sides = {
@@ -150,30 +150,30 @@ def judge(
             "weaken the schedule so that it does not overflow; jaxloop trace shows where it does"
         )
     if mostly_cut := [label(name) for name, side in sides.items() if cut_off_share(side) > 0.5]:
-        outcome, where = Standing.NOT_MEASURED, ""
-        finding = f"Most replies of {' and '.join(mostly_cut)} were cut off with no answer"
-    if outcome is Standing.NO_EVIDENCE and 2 * overflowed > len(pairs):
-        outcome, finding = Standing.NOT_MEASURED, "The model overflowed on most items"
-    if outcome is Standing.NO_EVIDENCE:
+        outcome, where = Finding.NOT_MEASURED, ""
+        reason = f"Most replies of {' and '.join(mostly_cut)} were cut off with no answer"
+    if outcome is Finding.NO_EVIDENCE and 2 * overflowed > len(pairs):
+        outcome, reason = Finding.NOT_MEASURED, "The model overflowed on most items"
+    if outcome is Finding.NO_EVIDENCE:
         if all(fmean(item.valid for item in side) < 0.5 for side in sides.values()):
-            outcome, finding = Standing.NOT_MEASURED, "Most replies of both sides give no answer"
+            outcome, reason = Finding.NOT_MEASURED, "Most replies of both sides give no answer"
         elif not (accuracy.ours or accuracy.theirs or ERROR in overall):
-            outcome, finding = Standing.NOT_MEASURED, "Neither side is ever right"
-        if outcome is Standing.NOT_MEASURED:
+            outcome, reason = Finding.NOT_MEASURED, "Neither side is ever right"
+        if outcome is Finding.NOT_MEASURED:
             if remedy:
                 remedy += f", or change {flag}"
             else:
                 remedy = f"read the replies, and change {flag}"
     return Verdict(
-        outcome, accuracy, fixed, broken, detectable, where, finding, remedy, overflowed, left_out
+        outcome, accuracy, fixed, broken, detectable, where, reason, remedy, overflowed, left_out
     )
 
 
 def beside_controls(verdict: Verdict, controls: Mapping[str, Sequence[Comparison]]) -> Verdict:
     """The verdict against the baseline, in which a gain stands only if it beats every control."""
-    if not controls or verdict.outcome not in (Standing.BETTER, Standing.CLOSER):
+    if not controls or verdict.outcome not in (Finding.BETTER, Finding.CLOSER):
         return verdict
-    unbeaten = [name for name, tests in controls.items() if standing(tests) is not Standing.BETTER]
+    unbeaten = [name for name, tests in controls.items() if finding_of(tests) is not Finding.BETTER]
     if missing := [name for name, tests in controls.items() if not tests]:
         sentence = f"Its control, {missing[0]}, has not been run."
     else:
@@ -184,9 +184,9 @@ def beside_controls(verdict: Verdict, controls: Mapping[str, Sequence[Comparison
     if not unbeaten:
         return replace(verdict, on_controls=sentence)
     sentence = f"It does better than the baseline, but its contrast may be the cause. {sentence}"
-    finding = sentence.removesuffix(".")
+    reason = sentence.removesuffix(".")
     return replace(
-        verdict, outcome=Standing.NO_EVIDENCE, where="", finding=finding, on_controls=sentence
+        verdict, outcome=Finding.NO_EVIDENCE, where="", reason=reason, on_controls=sentence
     )
 
 
@@ -205,12 +205,12 @@ def changes(comparisons: Sequence[Comparison]) -> dict[str, Comparison]:
     return {text: shown[change] for change, text in _CHANGES.items() if change in shown}
 
 
-def _finding(comparisons: Sequence[Comparison], outcome: Standing) -> str:
-    if outcome is Standing.NO_EVIDENCE:
+def _reason(comparisons: Sequence[Comparison], outcome: Finding) -> str:
+    if outcome is Finding.NO_EVIDENCE:
         return "The items that it fixed and broke are within what chance would give"
     caveats = {
-        Standing.CLOSER: ", but is not shown to be right more often",
-        Standing.MIXED: ", and is not better throughout",
+        Finding.CLOSER: ", but is not shown to be right more often",
+        Finding.MIXED: ", and is not better throughout",
     }
     return f"It gives {' and '.join(changes(comparisons))}{caveats.get(outcome, '')}"
 

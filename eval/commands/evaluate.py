@@ -1,8 +1,9 @@
 """`jaxloop eval`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eval.commands.flags import ItemOptions, MethodOptions, Out, TaskOptions, given
+from eval.commands.printing import print_once
 from jaxloop.commands import flags
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def command(
     draft: flags.Draft = None,
     device_options: flags.DeviceOptions,
     hosts: flags.HostOptions,
-) -> "Report":
+) -> None:
     """Compare plain, looped and chain-of-thought answers on a task or on your own file.
 
     baseline asks for the answer alone, and loop gives that prompt to the looped model. cot asks the
@@ -41,19 +42,24 @@ def command(
     It ends with a verdict, and writes verdict.json and report.html. With several tasks, each gets
     a run folder inside --out, beside their comparison.
     """
+    groups = item_options, method_options, device_options
+    running = {"out": out, "batch_size": batch_size, "draft": draft}
+    print_once(evaluated(checkpoint, hosts, task_options, *groups, **running))
+
+
+def evaluated(
+    checkpoint: flags.ModelOptions,
+    hosts: flags.HostOptions,
+    task_options: TaskOptions,
+    *groups: Any,
+    **running: Any,
+) -> "Report":
+    """The report of the evaluation that these groups of flags ask for."""
     from eval.evaluation import evaluate
 
     with hosts.joined() as together:
         with together():
             tasks = task_options.all_chosen()
-            options = given(task_options, item_options, method_options, device_options)
+            options = given(task_options, *groups)
             source = checkpoint.find()
-        task = tasks if len(tasks) > 1 else tasks[0]
-        report = evaluate(source, task, out=out, batch_size=batch_size, draft=draft, **options)
-
-    from eval.commands.printing import print_report
-    from jaxloop.devices.hosts import is_first
-
-    if is_first():
-        print_report(report)
-    return report
+        return evaluate(source, tasks if len(tasks) > 1 else tasks[0], **running, **options)

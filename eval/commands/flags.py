@@ -79,15 +79,15 @@ class ItemOptions:
         int | None, _text("N", "Items of each length, or a file's first rows.", "100, or all rows")
     ] = None
     seed: Annotated[int, Option(metavar="N", help="The seed for all that is drawn.")] = 0
-    counts: Annotated[
-        str | None,
-        _text("NAME", "For counting: binomial, or uniform, where guessing is poor.", "binomial"),
-    ] = None
 
 
-Separator = Annotated[
-    str | None, _text("TEXT", "For counting: what stands between letters.", "one space")
+Counts = Annotated[
+    str | None,
+    _text(
+        "NAME", "How the a's are drawn: binomial, or uniform, where guessing is poor.", "binomial"
+    ),
 ]
+Separator = Annotated[str | None, _text("TEXT", "What stands between letters.", "one space")]
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,8 @@ class TaskOptions:
             "RULE",
             "How a file's items are graded. numeric: by the number that the reply gives. math: by "
             "its expression. choice: by the one of the answers that it names. text: by its words. "
-            "exact: by its first line, as written. letter: by the likeliest letter of the listed "
+            "exact: by its first line, as written. literal: as a Python literal. "
+            "letter: by the likeliest letter of the listed "
             "choices. likelihood: by the likeliest choice's own text.",
             "letter with choices, else what the answers suit",
         ),
@@ -168,7 +169,9 @@ class TaskOptions:
             metavar="N", min=2, help=f"For {PREFIX}NAME: cut prompts on the left, to fit N tokens."
         ),
     ] = None
-    separator: Separator = None
+    # Those of counting, which `jaxloop count --help` describes.
+    counts: Annotated[str | None, Option(hidden=True)] = None
+    separator: Annotated[str | None, Option(hidden=True)] = None
 
     def all_chosen(self) -> list[str | Path]:
         """Each task's file, or its name."""

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from eval.commands.flags import CotTokens, ItemOptions, Out, given
+from eval.commands.flags import CotTokens, Counts, ItemOptions, Out, given
+from eval.commands.printing import print_once
 from eval.paper.grid import EVERY_LENGTH, PARTS, QUICK, Size
 from jaxloop.commands import flags, least_time
 from jaxloop.commands.flags import words
 from jaxloop.errors import InputError
 from jaxloop.utils.options import parse_mesh
+from jaxloop.utils.terminal import print_figures
 from jaxloop.utils.units import with_prefix
 
 EPILOG = """Examples:
@@ -43,6 +45,7 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="State the cost, and stop.")] = False,
     device: flags.Device = None,
     item_options: ItemOptions,
+    counts: Counts = None,
     max_new_tokens: flags.MaxNewTokens = None,
     cot_tokens: CotTokens = None,
     out: Out = None,
@@ -69,7 +72,6 @@ def command(
     size = size._replace(**{name: value for name, value in asked.items() if value is not None})
 
     with hosts.joined() as together:
-        from eval.commands.printing import print_report
         from eval.paper.stand_in import stand_in_tokenizer
         from eval.paper.study import Study
         from jaxloop.devices.hosts import is_first
@@ -81,7 +83,7 @@ def command(
                 size,
                 parts=words(parts),
                 seed=item_options.seed,
-                counts=item_options.counts or "binomial",
+                counts=counts or "binomial",
                 max_new_tokens=max_new_tokens,
                 tokenizer=stand_in_tokenizer(source) if dry_run else None,
             )
@@ -91,16 +93,12 @@ def command(
         if dry_run:
             return
         report = study.run(out, batch_size=batch_size, draft=draft, **vars(device_options))
-    if is_first():
-        print()
-        print_report(report)
+    print_once(report)
 
 
 def _print_costs(
     costs: Mapping[str, Sequence[float]], device: str | None, mesh: str | None
 ) -> None:
-    from jaxloop.utils.terminal import print_figures
-
     def row(part: str, cost: Sequence[float]) -> list[str]:
         replies, new_tokens, flops, seconds = cost
         figures = [part, f"{replies:,}", f"{new_tokens:,}", with_prefix(flops, "FLOP")]
@@ -114,3 +112,4 @@ def _print_costs(
     if device:
         count = math.prod(parse_mesh(mesh or "data=1"))
         print("\n" + least_time.legend("those replies", count, device))
+    print()

@@ -1,32 +1,29 @@
 """A finished run or comparison, on the terminal."""
 
 import textwrap
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from eval.comparing.page import shown_table
-from eval.comparing.table import TableRow
-from eval.report import Report, tables
-from eval.report.page import Table
 from jaxloop.utils.terminal import print_figures
 
+if TYPE_CHECKING:
+    from eval.report import Report
 
-def print_report(report: Report) -> None:
-    print(report.title)
-    is_comparison = any(isinstance(row, TableRow) for row in report.rows)
-    if report.rows:
-        shown = shown_table(report.rows) if is_comparison else _summary(report)
+
+def print_once(report: "Report") -> None:
+    """Print the report on the first host of a job, and on no other."""
+    from jaxloop.devices.hosts import is_first
+
+    if is_first():
+        print_report(report)
+
+
+def print_report(report: "Report") -> None:
+    from eval.report.tables import TERMINAL_WIDTH
+
+    print(report.title, end="\n\n")
+    for table in report.tables:
+        print_figures(table.header, table.groups, table.words)
         print()
-        print_figures(shown.header, shown.groups, shown.words)
-        print()
-        print(textwrap.fill(shown.caption, 100, break_on_hyphens=False))
-    print("", *report.verdict, "", sep="\n")
-    beside = "the tables and figures" if is_comparison else "the records"
-    print(f"The report is {report.page}, with {beside} beside it.")
-
-
-def _summary(report: Report) -> Table:
-    rows = [replace(row, method=report.labels.get(row.method, row.method)) for row in report.rows]
-    caption = f"{tables.legend(rows)} Costs are means for one item. {tables.SECONDS}"
-    if any(row.mean_passes for row in rows):
-        caption += f" {tables.PASSES}"
-    return tables.summary_table(rows, tables.BRIEF, caption)
+    for caption in dict.fromkeys(table.caption for table in report.tables if table.caption):
+        print(textwrap.fill(caption, TERMINAL_WIDTH, break_on_hyphens=False), end="\n\n")
+    print(*report.verdict, "", f"The report is {report.page}", sep="\n")

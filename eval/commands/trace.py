@@ -1,11 +1,11 @@
 """`jaxloop trace`."""
 
-import textwrap
 from typing import Annotated
 
 from typer import Argument
 
 from eval.commands.flags import Out
+from eval.commands.printing import print_once
 from jaxloop.commands import flags
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -31,23 +31,9 @@ def command(
     and the tokens that the head would read there. The plain model comes first.
     """
     with hosts.joined() as together:
-        from eval.commands.printing import print_report
-        from eval.report.traces import tables
-        from eval.store.entries import Trace
-        from eval.store.folder import RunFolder
         from eval.trace import prepare, trace
-        from jaxloop.devices.hosts import is_first
-        from jaxloop.utils.terminal import print_figures
 
         with together():
             experiment = prepare(prompt, checkpoint.find(), loops or (), raw=raw)
         report = trace(experiment, out, **vars(device_options))
-    if is_first():
-        captions = {}
-        for entry in RunFolder(report.page.parent).read(Trace):
-            for shown in tables(entry):
-                print_figures([entry.schedule, *shown.header[1:]], shown.groups)
-                print()
-                captions[shown.header[0]] = textwrap.fill(shown.caption, 100)
-        print(*captions.values(), "", sep="\n")
-        print_report(report)
+    print_once(report)

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from eval.commands.flags import ItemOptions, SplitOptions, TaskOptions, given
+from eval.commands.printing import print_once
 from eval.options import make_task
 from jaxloop.commands import flags
 
@@ -38,10 +39,6 @@ def run_trial(
         with together():
             trial = prepare()
 
-        from eval.commands.printing import print_report
-        from jaxloop.devices.hosts import is_first
-
         run = resolve_name(f"eval.search.{name}:{name}")
         report = run(trial, **arguments, **vars(device_options))
-    if is_first():
-        print_report(report)
+    print_once(report)

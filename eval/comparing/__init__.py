@@ -51,7 +51,7 @@ def compare(runs: Folder | Sequence[Folder], out: Folder) -> Report:
     files[_PAGE] = html.encode(errors="xmlcharrefreplace")
     with claimed(folder):
         _replace(folder, files, [str(run.path) for run in run_folders])
-    return Report(folder / _PAGE, page.title, page.verdict, rows)
+    return Report(folder / _PAGE, page.title, page.verdict, rows, tables=page.tables)
 
 
 def require_no_run(out: Path) -> None:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 
 from eval.analysis.summary import summary_row
 from eval.comparing import formats
 from eval.comparing.runs import Group
 from eval.comparing.table import TableRow
 from eval.report.curve import Curves
-from eval.report.page import Block, Page, Section, Table
+from eval.report.page import Figure, Page, Section, Table
 from eval.report.tables import points
 
 MOST_DRAWN = 12  # the most pairs of a model and a task that get curves
@@ -18,31 +19,38 @@ _MOST_NAMED = 3
 def comparison_page(
     groups: Sequence[Group], rows: Sequence[TableRow], notes: Sequence[str]
 ) -> Page:
-    models = {group.model for group in groups}
-    tasks = {group.task for group in groups}
-    title = f"{_counted(len(models), 'model')} on {_counted(len(tasks), 'task')}"
+    models = list(dict.fromkeys(group.model for group in groups))
+    tasks = list(dict.fromkeys(group.task for group in groups))
+    title = f"{_named(models, 'model')} on {_named(tasks, 'task')}"
     curves = [(group, _curves(group)) for group in groups]
     curves.sort(key=lambda pair: not pair[1].lines)  # curves against passes come first
-    figures: list[Block] = []
+    figures: list[Figure] = []
     for number, (group, group_curves) in enumerate(curves[:MOST_DRAWN], 1):
         name = re.sub(r"[^a-z0-9]+", "-", f"{group.model[:40]}-{group.task[:40]}".lower())
         prefix = f"{number}-{name.strip('-')}-"
         figures += group_curves.figures(prefix, f"{group.model}, on {group.task}")
-    if len(groups) > MOST_DRAWN:
-        figures.append(f"These are the first {MOST_DRAWN}. To draw others, compare fewer runs.")
-    parts = [Section("The table", [shown_table(rows)]), Section("Curves", figures)]
-    if curves[0][1].lines:
-        parts.reverse()
-    return Page(title, _verdict(rows, notes), [Section("Notes", notes), *parts])
+    note = f"The first {MOST_DRAWN} pairs are drawn. To draw others, compare fewer runs."
+    table = _table(rows, len(models) > 1, len(tasks) > 1)
+    parts = [
+        Section("Notes", notes),
+        Section("The table", [table]),
+        Section("More curves", [*figures[2:], *([note] if len(groups) > MOST_DRAWN else [])]),
+    ]
+    return Page(title, _verdict(rows, notes), figures[:2], parts, [table])
 
 
-def shown_table(rows: Sequence[TableRow]) -> Table:
+def _table(rows: Sequence[TableRow], has_models: bool, has_tasks: bool) -> Table:
+    """The table, with a column for the model and for the task only if there are several."""
+    names = list(compress(("model", "task"), (has_models, has_tasks)))
     groups = [
-        [[model, task, *formats.cells(row), "*" if row.sign else ""] for row in group]
-        for model, task, group in formats.by_model_and_task(rows)
+        [
+            [*(getattr(row, name) for name in names), *formats.cells(row), "*" if row.sign else ""]
+            for row in group
+        ]
+        for _, _, group in formats.by_model_and_task(rows)
     ]
     caption = f"{formats.CAPTION} A star marks a difference that is shown to be real."
-    return Table(["model", "task", *formats.HEADER, ""], groups, caption, words=3)
+    return Table([*names, *formats.HEADER, ""], groups, caption, words=len(names) + 1)
 
 
 def _curves(group: Group) -> Curves:
@@ -70,6 +78,10 @@ def _verdict(rows: Sequence[TableRow], notes: Sequence[str]) -> list[str]:
     if len(notes) > _MOST_NAMED:
         lines.append(f"The page has {_counted(len(notes) - _MOST_NAMED, 'more note')}.")
     return lines
+
+
+def _named(names: Sequence[str], noun: str) -> str:
+    return names[0] if len(names) == 1 else _counted(len(names), noun)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from eval.analysis.results import Results
 from eval.analysis.stats import Estimate
 from eval.analysis.summary import SummaryRow
-from eval.analysis.verdicts import Standing, standing
+from eval.analysis.verdicts import Finding, changes, finding_of
 from eval.methods import BASELINE, CONSTANT, COT
 from eval.paper import published
 from eval.paper.grid import PARTS, Grid
-from eval.report import accounts, plots, sections, tables, verdict
+from eval.report import plots, sections, tables, verdict
 from eval.report.page import Block, Figure, Folded, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number, percent
@@ -42,12 +43,8 @@ def page(results: Results, *recall: Results) -> Page:
     opening = verdict.opening(judged, verdict.first_step(results, *recall, *latency))
     if judged is not results:
         opening[0] = f"On recall alone. {opening[0]}"
-    methods = [method for method in grid.methods("main") if method in results.methods]
-    paired: list[Block] = [
-        *(accounts.account(results, method) for method in methods),
-        *accounts.caveat(results, *recall),
-        *sections.comparisons(results, folded=True),
-    ]
+    rows = parts.rows("main") if "main" in findings else judged.rows
+    figures = [*sections.accuracy(judged, rows), *sections.errors(judged, rows)]
     model = Path(results.settings["model"]).name
     claims = [[text, findings[part]] for part, text in published.CLAIMS.items() if part in findings]
     caption = f"No model but {published.MODEL} can confirm or refute what the paper found on it."
@@ -55,11 +52,14 @@ def page(results: Results, *recall: Results) -> Page:
     return Page(
         f"The paper's experiments, on {model}",
         opening,
+        figures[:2],
         [
             Section("The paper's claims", [table] if claims else []),
             *part_sections,
-            Section("Paired comparisons", paired, folded=True),
+            Section("More figures", figures[2:], folded=True),
+            Section("Paired comparisons", sections.comparisons(results), folded=True),
         ],
+        tables.brief(judged.shown(rows)),
         judged.verdicts,
     )
 
@@ -74,7 +74,7 @@ class _Parts:
     latency: Results | None
 
     def main(self) -> tuple[str, Section]:
-        rows = self._rows("main")
+        rows = self.rows("main")
         methods = self.grid.methods("main")
         ours = {(row.method, row.length): (row.accuracy, row.mae, row.valid) for row in rows}
         lines = []
@@ -87,12 +87,12 @@ class _Parts:
             f"three columns are {_THEIRS}, with layers 20 to 40 looped, and not measured here."
         )
         table = Table(["length", *methods, CONSTANT, *_PUBLISHED], [lines], caption, wraps=True)
-        blocks = [table, *sections.summary(rows), *sections.figures(self.results, rows)]
+        blocks = [table, *sections.summary(self.results, rows)]
         blocks.append(Folded("The first replies", sections.samples(self.results, rows, 1)))
         return self._against_baseline(self.results), Section("The main table", blocks)
 
     def lengths(self) -> tuple[str, Section]:
-        rows = self._rows("lengths")
+        rows = self.rows("lengths")
         series = sections.series(rows, tables.error_of)
         shown = [length for length in self._lengths("lengths") if length in published.MAIN_TABLE]
         like = {}  # each published curve -> our method that it is drawn like
@@ -104,21 +104,27 @@ class _Parts:
                     (length, Estimate(published.MAIN_TABLE[length][column].mae)) for length in shown
                 ]
             caption += f" Dashed lines are {_THEIRS}."
-        blocks = sections.by_length("error-by-length", series, sections.ERROR, caption, like)
+        blocks: list[Block] = [
+            *sections.by_length("error-by-length", series, sections.ERROR, caption, like)
+        ]
         if rows:
-            blocks.append(Folded("The figures", [tables.summary_table(rows, tables.QUALITY)]))
+            blocks.append(Folded("The figures", [tables.summary_table(rows)]))
         long = [
             comparison
             for comparison in self.results.against(str(self.grid.main), COT)
             if isinstance(comparison.subject.scope, int)
             and comparison.subject.scope >= published.LONG
         ]
-        finding = accounts.contrast(long, "chain of thought") if long else "No such length was run."
+        finding = "No such length was run."
+        if long:
+            finding = f"Against chain of thought: {finding_of(long)}."
+            if shown_changes := changes(long):
+                finding += f" It gives {' and '.join(shown_changes)}."
         return finding, Section("Error by length", blocks)
 
     def time(self) -> tuple[str, Section]:
         runs = {
-            "batched": self._rows("time"),
+            "batched": self.rows("time"),
             "at batch 1": self.latency.rows if self.latency else [],
         }
         blocks: list[Block] = []
@@ -129,19 +135,25 @@ class _Parts:
             )
             if not series:
                 continue
-            canvas = plots.curves(series, Axis("Length"), Axis(f"Seconds a string, {how}", "log"))
+            draw = partial(
+                plots.curves, series, Axis("Length"), Axis(f"Seconds a string, {how}", "log")
+            )
             caption = (
                 f"Run time {how}, over {rows[0].n} strings of each length, with drafting and "
                 "without compilation."
             )
-            blocks.append(
-                Figure(f"time-{how.split(' ', 1)[-1].replace(' ', '-')}", caption, canvas)
+            blocks.append(Figure(f"time-{how.split(' ', 1)[-1].replace(' ', '-')}", caption, draw))
+            looped, reasoned = (
+                {
+                    row.length or 0: row.seconds
+                    for row in rows
+                    if row.method == method and row.seconds
+                }
+                for method in (str(self.grid.main), COT)
             )
-            looped = dict(series.get(str(self.grid.main), ()))
-            reasoned = dict(series.get(COT, ()))
             if both := looped.keys() & reasoned.keys():
                 longest = max(both)
-                slow, fast = reasoned[longest].value, looped[longest].value
+                slow, fast = reasoned[longest], looped[longest]
                 ratios.append(
                     f"At {longest} letters, {how}, chain of thought takes {slow / fast:.1f} "
                     f"times as long ({number(slow)} s against {number(fast)} s)."
@@ -163,7 +175,7 @@ class _Parts:
 
     def failures(self) -> tuple[str, Section]:
         losses = {loss.schedule: loss for loss in self.results.folder.read(Loss)}
-        rows = {row.method: row for row in self._rows("failures") if row.method != CONSTANT}
+        rows = {row.method: row for row in self.rows("failures") if row.method != CONSTANT}
         cases = {"nothing": Schedule.parse(None, self.grid.layers)} | self.grid.failures
         lines = []
         nats = {}
@@ -185,9 +197,9 @@ class _Parts:
                 f"{deepest} at about 8 times the depth."
             )
             finite = {name: Estimate(loss) for name, loss in nats.items() if loss < math.inf}
-            canvas = plots.intervals(finite, Axis("Nats a token"))
+            draw = partial(plots.intervals, finite, Axis("Nats a token"))
             caption = f"The loss on {losses['none'].tokens} tokens of prose, by what is repeated."
-            blocks = [Figure("failures", caption, canvas)]
+            blocks = [Figure("failures", caption, draw)]
         caption = (
             f"The valid share and the error are for counting at length {self._longest('failures')}."
         )
@@ -213,9 +225,8 @@ class _Parts:
         loop = str(self.grid.main)
         if facts is None or loop not in facts.methods:
             return _UNFINISHED, Section("Recall", [])
-        table = tables.summary_table(facts.rows, tables.QUALITY, tables.legend(facts.rows))
         replies = Folded("The first replies", sections.samples(facts, facts.rows, 3))
-        blocks = [accounts.account(facts, loop), table, *sections.comparisons(facts, folded=True)]
+        blocks = [*sections.summary(facts, facts.rows), *sections.comparisons(facts)]
         return self._against_baseline(facts), Section("Recall", [*blocks, replies])
 
     def _curves(
@@ -231,13 +242,13 @@ class _Parts:
         Each curve starts from the baseline, which stands at `plain` on that axis.
         """
         length = self._longest(part)
-        rows = {row.method: row for row in self._rows(part) if row.length == length}
+        rows = {row.method: row for row in self.rows(part) if row.length == length}
         named = {}  # each curve's method at each place on the axis
         for name, loops in curves.items():
             named[name] = {plain: BASELINE} | {x: str(loop) for x, loop in loops.items()}
         farthest = max(max(curve) for curve in named.values())
         named[CONSTANT] = {plain: CONSTANT, farthest: CONSTANT}
-        finding = self._tally(map(str, self.grid.loops(part)), length)
+        finding = self._counts(map(str, self.grid.loops(part)), length)
         blocks: list[Block] = [finding]
         for measure, y, estimate, caption in (
             (
@@ -256,47 +267,47 @@ class _Parts:
             series = {}
             for name, curve in named.items():
                 if measure == "error" or name != CONSTANT:
-                    points = [
-                        (x, estimate(rows[method])) for x, method in curve.items() if method in rows
+                    series[name] = [
+                        (x, estimate(rows[method]) if method in rows else None)
+                        for x, method in curve.items()
                     ]
-                    series[name] = [(x, value) for x, value in points if value]
-            if any(series.values()):
-                canvas = plots.curves(series, axis, y)
-                blocks.append(Figure(f"{part}-{measure}", f"At length {length}. {caption}", canvas))
+            if any(value for points in series.values() for _, value in points):
+                draw = partial(plots.curves, series, axis, y)
+                blocks.append(Figure(f"{part}-{measure}", f"At length {length}. {caption}", draw))
         if rows:
             table = tables.summary_table(list(rows.values()), (*tables.QUALITY, "steps"))
             blocks.append(Folded("The figures", [table]))
         return finding, Section(title, blocks)
 
-    def _tally(self, loops: Iterable[str], length: int) -> str:
+    def _counts(self, loops: Iterable[str], length: int) -> str:
         """A sentence on how many of these loops did better or worse than the baseline."""
-        counts: Counter[Standing] = Counter()
+        counts: Counter[Finding] = Counter()
         for loop in loops:
             comparisons = self.results.against(loop, BASELINE)
             at_length = [
                 comparison for comparison in comparisons if comparison.subject.scope == length
             ]
             if at_length:
-                counts[standing(at_length)] += 1
+                counts[finding_of(at_length)] += 1
         if not counts:
             return _UNFINISHED
         text = (
-            f"Of {counts.total()} loops at length {length}, {counts[Standing.BETTER]} did better "
+            f"Of {counts.total()} loops at length {length}, {counts[Finding.BETTER]} did better "
             "than the baseline"
         )
-        if counts[Standing.CLOSER]:
-            text += f", {counts[Standing.CLOSER]} only came closer"
-        if counts[Standing.MIXED]:
-            text += f", {counts[Standing.MIXED]} had mixed results"
+        if counts[Finding.CLOSER]:
+            text += f", {counts[Finding.CLOSER]} only came closer"
+        if counts[Finding.MIXED]:
+            text += f", {counts[Finding.MIXED]} had mixed results"
         return (
-            f"{text} and {counts[Standing.WORSE]} did worse; for {counts[Standing.NO_EVIDENCE]} "
+            f"{text} and {counts[Finding.WORSE]} did worse; for {counts[Finding.NO_EVIDENCE]} "
             "there is no evidence."
         )
 
     def _against_baseline(self, results: Results) -> str:
         loop = str(self.grid.main)
-        has_run = results.against(loop, BASELINE)
-        return accounts.beside_baseline(results, loop) if has_run else _UNFINISHED
+        tested = results.verdict(loop)
+        return verdict.in_brief(results, tested) if tested else _UNFINISHED
 
     def _lengths(self, part: str) -> list[int]:
         return list(self.results.settings["parts"][part])
@@ -304,7 +315,7 @@ class _Parts:
     def _longest(self, part: str) -> int:
         return max(self._lengths(part))
 
-    def _rows(self, part: str) -> list[SummaryRow]:
+    def rows(self, part: str) -> list[SummaryRow]:
         methods = [*self.grid.methods(part), CONSTANT]
         lengths = self._lengths(part)
         rows = (row for row in self.results.rows if row.method in methods and row.length in lengths)

@@ -2,6 +2,7 @@
 
 import html
 import os
+from collections.abc import Sequence
 from dataclasses import astuple, fields
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from eval.analysis.results import Results
 from eval.analysis.summary import SummaryRow
 from eval.grades import regrade_without_task
-from eval.report.page import render
+from eval.report.page import Table, render
 from eval.report.sections import provenance
 from eval.report.verdict import with_note_on_cut_offs
 from eval.store.folder import RECALL, RunFolder
@@ -20,7 +21,7 @@ from jaxloop.utils.files import claimed, local_path
 
 # A kind of run -> the function that gives its page's verdict and sections, from its `Results`.
 _KINDS = {
-    "eval": "eval.report.comparison:page",
+    "eval": "eval.report.evaluation:page",
     "paper": "eval.paper.report:page",
     "search": "eval.search.search_report:page",
     "sweep": "eval.search.sweep_report:page",
@@ -39,6 +40,7 @@ class Report(NamedTuple):
         rows: The summary of all the records in the folder, as in summary.csv. For a comparison,
             the rows of table.csv.
         labels: How the report shows any method that it does not call by its name.
+        tables: The tables that a command prints.
     """
 
     page: Path
@@ -46,6 +48,7 @@ class Report(NamedTuple):
     verdict: list[str]
     rows: list[Any]
     labels: dict[str, str] = {}  # noqa: RUF012
+    tables: Sequence[Table] = ()
 
     def _repr_html_(self) -> str:
         """The page in an iframe, so that its styles do not reach the notebook."""
@@ -92,4 +95,4 @@ def write_report(run_folder: str | os.PathLike[str], *, reread: bool = False) ->
             folder.relabel_schedules()
     folder.write_report(*render(page._replace(sections=[*page.sections, provenance(results)])))
     labels = {row.method: results.naming.label(row.method) for row in rows}
-    return Report(folder.page, page.title, page.verdict, rows, labels)
+    return Report(folder.page, page.title, page.verdict, rows, labels, page.tables)

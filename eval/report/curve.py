@@ -1,6 +1,7 @@
 """The curves: accuracy against passes, and against FLOPs beside chain of thought and votes."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from eval.analysis import stats
@@ -8,7 +9,7 @@ from eval.analysis.outcomes import Items, distinct
 from eval.analysis.stats import Estimate
 from eval.analysis.summary import SummaryRow
 from eval.methods import CONSTANT
-from eval.naming import CONTROL, Naming
+from eval.naming import Naming
 from eval.report import plots
 from eval.report.page import Figure
 from eval.report.plots import Axis
@@ -55,12 +56,12 @@ class Curves(NamedTuple):
         for row in self._alone:
             passes = self.naming.passes(row.method)
             if passes not in (None, self.naming.plain_passes):
-                points[self._label(row)] = [(passes or 1, accuracy_of(row))]
+                points[self.naming.label(row.method)] = [(passes or 1, accuracy_of(row))]
             else:
-                levels[self._label(row)] = row.accuracy
-        canvas = plots.trend(lines | points, levels, Axis("Passes"), _ACCURACY)
+                levels[self.naming.label(row.method)] = row.accuracy
+        draw = partial(plots.trend, lines | points, levels, Axis("Passes"), _ACCURACY)
         caption = "Accuracy against the number of passes. Methods without passes are level lines."
-        return Figure("accuracy-by-passes", f"{caption} {_INTERVALS}", canvas)
+        return Figure("accuracy-by-passes", f"{caption} {_INTERVALS}", draw)
 
     def _against_flops(self) -> Figure:
         lines = {
@@ -70,29 +71,25 @@ class Curves(NamedTuple):
         levels = {row.method: row.accuracy for row in self.rows if row.method == CONSTANT}
         for row in self._alone:
             if row.flops:
-                lines[self._label(row)] = [(row.flops / 1e9, accuracy_of(row))]
+                lines[self.naming.label(row.method)] = [(row.flops / 1e9, accuracy_of(row))]
         for row in self.rows:
             if row.pass_at_k is not None:
                 accuracies = accuracy_by_chains(self.items[row.method])
                 chain_cost = row.flops / 1e9 / len(accuracies)
-                lines[self._label(row)] = [
+                lines[self.naming.label(row.method)] = [
                     (chains * chain_cost, accuracy) for chains, accuracy in enumerate(accuracies, 1)
                 ]
-        canvas = plots.trend(lines, levels, Axis("GFLOPs an item", "log"), _ACCURACY)
+        draw = partial(plots.trend, lines, levels, Axis("GFLOPs an item", "log"), _ACCURACY)
         caption = "Accuracy against cost: higher and further left is better."
         if self.has_votes:
             caption += " A vote has a point for each number of chains, at their share of its cost."
-        return Figure("cost-flops", f"{caption} {_INTERVALS}", canvas)
+        return Figure("cost-flops", f"{caption} {_INTERVALS}", draw)
 
     @property
     def _alone(self) -> list[SummaryRow]:
         """The rows that are on none of the `lines`."""
         joined = {row.method for rows in self.lines.values() for row in rows}
         return [row for row in self.rows if row.method not in joined]
-
-    def _label(self, row: SummaryRow) -> str:
-        label = self.naming.label(row.method)
-        return f"control: {label}" if self.naming.role(row.method) == CONTROL else label
 
 
 def accuracy_by_chains(items: Items) -> list[Estimate]:

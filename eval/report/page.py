@@ -1,7 +1,7 @@
 """What a page is made of, and its HTML. Every text is escaped, and nothing is fetched."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Table(NamedTuple):
 class Figure(NamedTuple):
     name: str  # the stem of its PNG and PDF files
     caption: str
-    canvas: plots.Canvas
+    draw: Callable[[plots.Plot], None]
     title: str = ""  # drawn above it; by default the page's
 
 
@@ -52,7 +52,9 @@ class Section(NamedTuple):
 class Page(NamedTuple):
     title: str
     verdict: list[str]  # a headline, and then a few short lines
+    figures: Sequence[Figure]  # the main ones, which the page opens with
     sections: Sequence[Section]
+    tables: Sequence[Table]  # for the terminal
     verdicts: Sequence[Verdict] = ()  # for verdict.json
     findings: dict[str, Any] | None = None  # what a finished search, sweep or tuning found
 
@@ -60,9 +62,11 @@ class Page(NamedTuple):
 def render(page: Page) -> tuple[str, dict[str, bytes]]:
     """The HTML, and the files of the figures in it, by name."""
     figures: dict[str, bytes] = {}
+    palette = plots.new_palette()
 
     def embedded(figure: Figure) -> str:
-        png, pdf = plots.as_png_and_pdf(figure.canvas, figure.title or page.title)
+        canvas = plots.drawn(figure.draw, palette)
+        png, pdf = plots.as_png_and_pdf(canvas, figure.title or page.title)
         figures.update({f"{figure.name}.png": png, f"{figure.name}.pdf": pdf})
         return f"data:image/png;base64,{b64encode(png).decode()}"
 

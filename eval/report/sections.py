@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
+from eval.analysis.comparisons import ERROR as MEAN_ERROR
 from eval.analysis.results import Results
-from eval.analysis.stats import Estimate
+from eval.analysis.stats import ALPHA, Estimate
 from eval.analysis.summary import SummaryRow
 from eval.analysis.verdicts import Verdict
 from eval.grading.rule import accepted
-from eval.methods import BASELINE, CONSTANT, COT, is_variant
+from eval.methods import BASELINE, CONSTANT, is_variant
 from eval.report import plots, tables
 from eval.report.curve import Curves
 from eval.report.page import Block, Figure, Folded, Quotes, Section, Table
@@ -30,44 +32,47 @@ def title(results: Results, what: str) -> str:
 
 def series(
     rows: Iterable[SummaryRow], estimate: Callable[[SummaryRow], Estimate | None]
-) -> dict[str, list[tuple[float, Estimate]]]:
-    """Each method's estimates by length, with the constant guess last."""
-    by_method: dict[str, list[tuple[float, Estimate]]] = {}
+) -> dict[str, list[tuple[float, Estimate | None]]]:
+    """The estimates by length of each method that has any, with the constant guess last."""
+    by_method: dict[str, list[tuple[float, Estimate | None]]] = {}
     for row in sorted(rows, key=lambda row: row.method == CONSTANT):
-        if (value := estimate(row)) is not None:
-            by_method.setdefault(row.method, []).append((row.length or 0, value))
-    return by_method
+        by_method.setdefault(row.method, []).append((row.length or 0, estimate(row)))
+    return {method: points for method, points in by_method.items() if any(dict(points).values())}
 
 
 def by_length(
     name: str, estimates: plots.Series, axis: Axis, caption: str, like: Mapping[str, str] = {}
-) -> list[Block]:
+) -> list[Figure]:
     """A figure of the series against length, or of their intervals if there is one length."""
     if not estimates:
         return []
     if len({length for points in estimates.values() for length, _ in points}) > 1:
-        canvas = plots.curves(estimates, Axis("Length"), axis, like=like)
+        draw = partial(plots.curves, estimates, Axis("Length"), axis, like=like)
     else:
-        canvas = plots.intervals({label: points[0][1] for label, points in estimates.items()}, axis)
-    return [Figure(name, f"{caption} {BARS}", canvas)]
+        by_label = {label: value for label, [(_, value)] in estimates.items() if value}
+        draw = partial(plots.intervals, by_label, axis)
+    return [Figure(name, f"{caption} {BARS}", draw)]
 
 
-def summary(rows: Sequence[SummaryRow]) -> list[Block]:
-    return [tables.summary_table(rows, tables.QUALITY, tables.legend(rows))] if rows else []
+def summary(results: Results, rows: Sequence[SummaryRow]) -> list[Block]:
+    return [tables.summary_table(results.shown(rows))] if rows else []
 
 
-def figures(results: Results, rows: Sequence[SummaryRow]) -> list[Block]:
-    shown = results.labelled(rows)
-    caption = "The share of right answers."
-    blocks = by_length("accuracy", series(shown, tables.accuracy_of), ACCURACY, caption)
+def accuracy(results: Results, rows: Sequence[SummaryRow]) -> list[Figure]:
+    estimates = series(results.shown(rows), tables.accuracy_of)
+    return by_length("accuracy", estimates, ACCURACY, "The share of right answers.")
+
+
+def errors(results: Results, rows: Sequence[SummaryRow]) -> list[Figure]:
+    """The mean error, and each answer against its truth, if the task's errors compare."""
+    if not (estimates := series(results.shown(rows), tables.error_of)):
+        return []
     caption = "The error of the valid replies, which may be to different items for each method."
-    blocks += by_length("error", series(shown, tables.error_of), ERROR, caption)
+    figures = by_length("error", estimates, ERROR, caption)
     pairs: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
-        if row.method == CONSTANT:
-            continue
         for outcome in results.outcomes[row.length][row.method].values():
-            if isinstance(outcome.answer, float):
+            if isinstance(outcome.answer, float) and row.method != CONSTANT:
                 label = results.naming.label(row.method)
                 pairs.setdefault(label, []).append((float(outcome.truth), outcome.answer))
     if pairs:
@@ -75,33 +80,32 @@ def figures(results: Results, rows: Sequence[SummaryRow]) -> list[Block]:
             "Valid answers against the truth. A method that solves the task follows the dotted "
             "line; one that guesses lies flat."
         )
-        blocks.append(Figure("answers", caption, plots.against_truth(pairs)))
-    return blocks
+        figures.append(Figure("answers", caption, partial(plots.against_truth, pairs)))
+    return figures
 
 
-def comparisons(results: Results, *, folded: bool = False) -> list[Block]:
-    names = {BASELINE: "the baseline", COT: "chain of thought", CONSTANT: "the constant guess"}
-    caption = (
-        "Pairs are the distinct items that both answered; for the error, that both answered "
-        "validly. Differences of shares are in points. Intervals and p are corrected for all the "
-        "comparisons in this report. Where the constant guess is the commonest answer, its error "
-        "here is that of the median answer, which is the least that a constant can have."
-    )
-    blocks: list[Block] = []
-    for reference, name in names.items():
-        against = [
-            comparison
-            for comparison in results.comparisons
-            if comparison.subject.reference == reference
-        ]
-        if not against:
-            continue
+def comparisons(results: Results, planned: str = "") -> list[Block]:
+    """A table for each method that others were tested against, after a note on `planned` tests."""
+    if not results.comparisons:
+        return []
+    family = max(comparison.family for comparison in results.comparisons)
+    blocks: list[Block] = [
+        f"Intervals and p are corrected for this report's {family:,} comparisons, so the chance "
+        f"that any claim is false is at most {ALPHA:.0%}. No evidence is not evidence of no "
+        f"effect: an interval shows what is ruled out. {planned}"
+    ]
+    references = dict.fromkeys(comparison.subject.reference for comparison in results.comparisons)
+    for reference in sorted(references, key=lambda method: method != BASELINE):
+        against = [test for test in results.comparisons if test.subject.reference == reference]
+        caption = "Pairs are the distinct items that both answered. Shares differ in points."
+        if any(test.subject.measure == MEAN_ERROR for test in against):
+            caption += " The error is over the pairs of valid replies."
+            if reference == CONSTANT:
+                caption += (
+                    " For the commonest answer it is the median's, the least of any constant."
+                )
         table = tables.comparison_table(against, caption, results.naming.label)
-        label = f"Each method against {name}"
-        if reference == BASELINE and not folded:
-            blocks += [f"{label}, on the same items.", table]
-        else:
-            blocks.append(Folded(label, [table]))
+        blocks.append(Folded(f"Against {results.naming.label(reference)}", [table]))
     return blocks
 
 
@@ -112,24 +116,20 @@ def curves(results: Results, methods: list[str]) -> Curves:
 
 def cost(results: Results, methods: list[str], *, with_curves: bool = True) -> list[Block]:
     drawn = curves(results, methods)
-    rows = results.labelled(drawn.rows)
+    rows = results.shown(drawn.rows)
     if not rows:
         return []
-    caption = (
-        "Means for one item, over the items that all these methods answered. Steps are the layers "
-        "run for a prompt's token. FLOPs count the prompt and every chain; cache is their keys and "
-        f"values. {tables.SECONDS}"
-    )
-    if any(row.mean_passes for row in rows):
-        caption += f" {tables.PASSES}"
-    blocks: list[Block] = [tables.summary_table(rows, tables.COST, caption)]
+    blocks: list[Block] = [
+        "These are over the items that all the methods answered.",
+        tables.summary_table(rows, tables.COST),
+    ]
     if with_curves:
         blocks += drawn.figures()
     timed = {row.method: [(row.seconds, tables.accuracy_of(row))] for row in rows if row.seconds}
     if timed:
-        canvas = plots.trend(timed, {}, Axis("Seconds an item", "log"), ACCURACY)
+        draw = partial(plots.trend, timed, {}, Axis("Seconds an item", "log"), ACCURACY)
         caption = f"Accuracy against time: higher and further left is better. {BARS}"
-        blocks.append(Figure("cost-seconds", caption, canvas))
+        blocks.append(Figure("cost-seconds", caption, draw))
     return blocks
 
 
@@ -179,7 +179,10 @@ def _sample(results: Results, records: Sequence[Record], *, whole: bool = True) 
     It quotes the `whole` prompt, or else only the item's own part of it.
     """
     first = records[0]
-    texts = [(f"The prompt of {first.method}", first.prompt) if whole else ("Input", first.input)]
+    label = results.naming.label
+    texts = [("Input", first.input)]
+    if whole:
+        texts = [(f"The prompt of {label(first.method)}", first.prompt)]
     if choices := by_letter(first.choices or ()):
         texts.append(("Choices", "\n".join(f"{name}. {text}" for name, text in choices.items())))
     texts.append(("The answer", " | ".join(map(str, accepted(first.target)))))
@@ -193,8 +196,8 @@ def _sample(results: Results, records: Sequence[Record], *, whole: bool = True) 
             notes.append("cut off")
         if outcome.chains > 1:
             notes.append(f"one of {outcome.chains} chains")
-        texts.append((f"{results.naming.label(record.method)}: {', '.join(notes)}", record.reply))
-    shortened = [(label, _cut(text, _MOST_CHARACTERS)) for label, text in texts]
+        texts.append((f"{label(record.method)}: {', '.join(notes)}", record.reply))
+    shortened = [(heading, _cut(text, _MOST_CHARACTERS)) for heading, text in texts]
     return Quotes(f"Item {first.id}", shortened)
 
 

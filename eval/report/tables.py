@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
+from typing import NamedTuple
 
 from eval.analysis.comparisons import ERROR, Comparison
 from eval.analysis.stats import Estimate
@@ -12,8 +13,7 @@ from eval.report.page import Table
 from jaxloop.utils.units import with_prefix
 
 UNDEFINED = "-"
-SECONDS = "Seconds are batched, leave out compilation and include drafting."
-PASSES = "Passes is the mean that a token used under @halt, whose later passes are still computed."
+TERMINAL_WIDTH = 100
 
 
 def percent(share: float) -> str:
@@ -47,99 +47,118 @@ def accuracy_of(row: SummaryRow) -> Estimate:
     return Estimate(row.accuracy, row.accuracy_low, row.accuracy_high)
 
 
+def in_points(difference: Estimate) -> str:
+    return f"{points(difference.value)} points (interval {between(difference, points)})"
+
+
 def error_of(row: SummaryRow) -> Estimate | None:
     return None if row.mae is None else Estimate(row.mae, row.mae_low, row.mae_high)
 
 
-def _spent(show: Callable[[SummaryRow], str]) -> Callable[[SummaryRow], str]:
-    """A column of costs, which is undefined for the constant guess."""
-    return lambda row: UNDEFINED if row.method == CONSTANT else show(row)
+def _percent_of(share: float | None) -> str:
+    return UNDEFINED if share is None else percent(share)
 
 
-def _generated(show: Callable[[SummaryRow], str]) -> Callable[[SummaryRow], str]:
-    """A column that is undefined for a method that generated no reply."""
-    return lambda row: show(row) if row.chains else UNDEFINED
+class _Column(NamedTuple):
+    show: Callable[[SummaryRow], str]
+    note: str = ""
+    usual: str = UNDEFINED  # a column that holds nothing else is left out
 
 
-_COLUMNS: dict[str, Callable[[SummaryRow], str]] = {
-    "method": lambda row: row.method,
-    "length": lambda row: str(row.length or UNDEFINED),
-    "n": lambda row: str(row.n),
-    "accuracy": lambda row: percent(row.accuracy),
-    "accuracy interval": lambda row: between(accuracy_of(row), percent),
-    "acc_norm": lambda row: UNDEFINED if row.acc_norm is None else percent(row.acc_norm),
-    "pass@k": lambda row: UNDEFINED if row.pass_at_k is None else percent(row.pass_at_k),
-    "valid": lambda row: percent(row.valid),
-    "overflowed": lambda row: str(row.overflowed or UNDEFINED),
-    "MAE": lambda row: number(row.mae),
-    "MAE interval": lambda row: between(error_of(row) or Estimate(0), number),
-    "bias": lambda row: number(row.bias, "+"),
-    "corr": lambda row: UNDEFINED if row.correlation is None else f"{row.correlation:+.2f}",
-    "cut off": _generated(lambda row: f"{row.cut_off}/{row.chains}"),
-    "prose loss": lambda row: number(row.prose_loss),
-    "steps": _spent(lambda row: str(row.steps)),
-    "passes": lambda row: number(row.mean_passes),
-    "tokens": _generated(lambda row: f"{row.new_tokens:.1f}"),
-    "FLOPs": _spent(lambda row: with_prefix(row.flops, "").strip()),
-    "cache": _spent(lambda row: with_prefix(row.cache_bytes, "B")),
-    "seconds": _spent(lambda row: number(row.seconds)),
+_COLUMNS = {
+    "method": _Column(lambda row: row.method),
+    "length": _Column(lambda row: str(row.length or UNDEFINED)),
+    "n": _Column(lambda row: str(row.n)),
+    "accuracy": _Column(lambda row: percent(row.accuracy)),
+    "accuracy interval": _Column(lambda row: between(accuracy_of(row), percent)),
+    "acc_norm": _Column(
+        lambda row: _percent_of(row.acc_norm), "acc_norm divides each choice's score by its length."
+    ),
+    "pass@k": _Column(
+        lambda row: _percent_of(row.pass_at_k),
+        "pass@k is the share of items for which any of a vote's chains is right.",
+    ),
+    "valid": _Column(
+        lambda row: percent(row.valid), "A reply is valid if it gives an answer.", usual="100%"
+    ),
+    "overflowed": _Column(
+        lambda row: str(row.overflowed or UNDEFINED),
+        "Overflowed counts the items on which the model's numbers were not finite.",
+    ),
+    "MAE": _Column(lambda row: number(row.mae), "MAE is the valid replies' mean absolute error."),
+    "MAE interval": _Column(lambda row: between(error_of(row) or Estimate(0), number)),
+    "bias": _Column(lambda row: number(row.bias, "+"), "Bias is their mean signed error."),
+    "corr": _Column(
+        lambda row: UNDEFINED if row.correlation is None else f"{row.correlation:+.2f}",
+        "corr is of their answers with the truth, and is undefined if either never varies.",
+    ),
+    "cut off": _Column(
+        lambda row: f"{row.cut_off}/{row.chains}" if row.cut_off else UNDEFINED,
+        "Cut off counts the replies that reached their token limit.",
+    ),
+    "prose loss": _Column(
+        lambda row: number(row.prose_loss), "Prose loss is in nats a token, on a page of English."
+    ),
+    "steps": _Column(
+        lambda row: str(row.steps or UNDEFINED), "Steps are the layers run for a prompt's token."
+    ),
+    "passes": _Column(
+        lambda row: number(row.mean_passes),
+        "Passes is the mean that a token used under @halt, whose later passes are still computed.",
+    ),
+    "tokens": _Column(lambda row: f"{row.new_tokens:.1f}" if row.chains else UNDEFINED),
+    "FLOPs": _Column(
+        lambda row: with_prefix(row.flops, "").strip() if row.flops else UNDEFINED,
+        "FLOPs are the mean for one item, with its prompt and every chain.",
+    ),
+    "cache": _Column(
+        lambda row: with_prefix(row.cache_bytes, "B") if row.cache_bytes else UNDEFINED,
+        "Cache is an item's keys and values.",
+    ),
+    "seconds": _Column(
+        lambda row: number(row.seconds or None),
+        "Seconds are for one item in a batch, with drafting and without compilation.",
+    ),
 }
-QUALITY = tuple(takewhile(lambda name: name != "steps", _COLUMNS))  # those before the costs
-COST = (
-    "method",
-    "n",
-    "accuracy",
-    "valid",
-    "MAE",
-    "steps",
-    "passes",
-    "tokens",
-    "FLOPs",
-    "cache",
-    "seconds",
-)
-BRIEF = (
-    *(name for name in QUALITY if name != "MAE interval"),
-    "passes",
-    "tokens",
-    "FLOPs",
-    "seconds",
+_NAMES = list(_COLUMNS)
+QUALITY = _NAMES[: _NAMES.index("steps")]
+COST = ["method", "n", "accuracy", "valid", "MAE", *_NAMES[_NAMES.index("steps") :]]
+# A terminal's columns. Where they do not all fit, the last are left out.
+_BRIEF = (
+    *("method", "length", "accuracy", "overflowed", "valid", "prose loss", "FLOPs", "acc_norm"),
+    *("pass@k", "MAE", "accuracy interval", "seconds", "passes", "n"),
 )
 
 
-def summary_table(rows: Sequence[SummaryRow], columns: Sequence[str], caption: str = "") -> Table:
-    """The rows as a table, without the columns in which nothing is defined.
-
-    The column corr is shown whenever MAE is.
-    """
-    shown = [name for name in columns if _is_defined("MAE" if name == "corr" else name, rows)]
+def summary_table(rows: Sequence[SummaryRow], columns: Sequence[str] = QUALITY) -> Table:
+    """The rows as a table, with a note on each column. One that says nothing is left out."""
+    shown = {
+        name: column
+        for name, column in _COLUMNS.items()
+        if name in columns and any(column.show(row) != column.usual for row in rows)
+    }
     groups = [
-        [[_COLUMNS[name](row) for name in shown] for row in group]
+        [[column.show(row) for column in shown.values()] for row in group]
         for _, group in groupby(rows, lambda row: row.length)
     ]
-    return Table(
-        ["95% interval" if "interval" in name else name for name in shown], groups, caption
-    )
+    notes = [column.note for column in shown.values() if column.note]
+    if any(row.method == CONSTANT for row in rows):
+        notes.insert(0, f"The row {CONSTANT} is a guess that never reads the input.")
+    header = ["95% interval" if "interval" in name else name for name in shown]
+    return Table(header, groups, " ".join(notes))
 
 
-def legend(rows: Sequence[SummaryRow]) -> str:
-    """A note on each column that these rows have."""
-    notes = {
-        "cut off": "An invalid reply counts as wrong, and cut off counts those that reached their "
-        "token budget.",
-        "MAE": "MAE, bias and corr (of answer with truth) are over the valid replies; corr is "
-        "undefined if the answer never varies, or for fewer than three.",
-        "overflowed": "Overflowed counts the items on which the model's numbers were not finite.",
-        "acc_norm": "acc_norm divides each choice's score by its length.",
-        "pass@k": "pass@k is the share of items for which any of a vote's chains is right.",
-        "prose loss": "Prose loss is in nats a token, on a page of English.",
-        "method": f"The row {CONSTANT} never reads the input.",
-    }
-    return " ".join(note for column, note in notes.items() if _is_defined(column, rows))
-
-
-def _is_defined(column: str, rows: Sequence[SummaryRow]) -> bool:
-    return any(_COLUMNS[column](row) != UNDEFINED for row in rows)
+def brief(rows: Sequence[SummaryRow]) -> list[Table]:
+    """The rows for a terminal, in as many columns as fit."""
+    if not rows:
+        return []
+    for count in range(len(_BRIEF), 2, -1):
+        table = summary_table(rows, _BRIEF[:count])
+        lines = [table.header, *(line for group in table.groups for line in group)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        if sum(widths) + 2 * (len(widths) - 1) <= TERMINAL_WIDTH:
+            break
+    return [table]
 
 
 def shown_as(comparison: Comparison) -> tuple[Callable[[float], str], Callable[[float], str]]:
@@ -175,7 +194,7 @@ def comparison_table(
     words = ["method", "measure", "result"]
     if has_lengths:
         words.insert(1, "length")
-    reference = comparisons[0].subject.reference
+    reference = label(comparisons[0].subject.reference)
     header = [*words, "pairs", "its value", reference, "difference", "interval", "p"]
     groups = groupby(comparisons, lambda comparison: comparison.subject.method)
     return Table(header, [list(map(cells, group)) for _, group in groups], caption, len(words))

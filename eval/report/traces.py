@@ -1,12 +1,14 @@
 """The page of `jaxloop trace`."""
 
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from eval.analysis.results import Results
 from eval.report import plots
-from eval.report.page import Block, Figure, Page, Quotes, Section, Table
+from eval.report.page import Figure, Page, Quotes, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import UNDEFINED, number
 from eval.store.entries import Trace
@@ -22,28 +24,30 @@ _FIGURES = {
 
 def page(results: Results) -> Page:
     traces = list(results.folder.read(Trace))
-    figures: list[Block] = []
-    if traces:
-        for name, (axis, caption) in _FIGURES.items():
-            series = {trace.schedule: getattr(trace, name) for trace in traces}
-            figures.append(
-                Figure(f"trace-{name}", caption, plots.lines(series, Axis("Step"), axis))
-            )
+    labels = {trace.schedule: results.naming.label(trace.schedule) for trace in traces}
+    traces = [replace(trace, schedule=labels[trace.schedule]) for trace in traces]
+    figures = []
+    for name, (axis, caption) in _FIGURES.items() if traces else ():
+        series = {trace.schedule: list(enumerate(getattr(trace, name))) for trace in traces}
+        draw = partial(plots.lines, series, Axis("Step"), axis)
+        figures.append(Figure(f"trace-{name}", caption, draw))
     opening = ["The hidden state of the prompt's last token, on this one prompt."]
+    opening += [account(one, traces[0]) + _reading(one) + _rerouting(one) for one in traces[1:]]
+    tables = {trace.schedule: [_steps(trace), *_readouts(trace)] for trace in traces}
     return Page(
         f"A trace of {Path(results.settings['model']).name}",
-        opening
-        + [account(trace, traces[0]) + _reading(trace) + _rerouting(trace) for trace in traces[1:]],
+        opening,
+        figures,
         [
             Section("The prompt", [Quotes("", [("", results.settings["text"])])]),
-            Section("Step by step", figures),
-            *(Section(trace.schedule, [*tables(trace)]) for trace in traces),
+            *(Section(label, its_tables) for label, its_tables in tables.items()),
+        ],
+        [
+            table._replace(header=[label, *table.header[1:]])
+            for label, its_tables in tables.items()
+            for table in its_tables
         ],
     )
-
-
-def tables(trace: Trace) -> list[Table]:
-    return [_steps(trace), *_readouts(trace)]
 
 
 def _steps(trace: Trace) -> Table:
@@ -52,7 +56,7 @@ def _steps(trace: Trace) -> Table:
             "embedding" if layer is None else f"{step}: layer {layer}",
             *map(number, (trace.norm[step], trace.change[step], trace.drift[step])),
             UNDEFINED if trace.cosine[step] is None else f"{trace.cosine[step]:.3f}",
-            _likeliest(trace.tokens[step]),
+            _top_tokens(trace.tokens[step]),
         ]
         for step, layer in enumerate(trace.layers)
     ]
@@ -76,7 +80,7 @@ def _readouts(trace: Trace) -> list[Table]:
     if trace.readouts is None or trace.readout_change is None:
         return []
     by_pass = enumerate(zip(trace.readout_change, trace.readouts, strict=True), 1)
-    lines = [[str(k), number(change), _likeliest(tokens)] for k, (change, tokens) in by_pass]
+    lines = [[str(k), number(change), _top_tokens(tokens)] for k, (change, tokens) in by_pass]
     caption = (
         "A readout is what the model predicts if the loop stops after that pass, before any "
         "contrast. Its change is the KL divergence from the pass before, in nats."
@@ -84,14 +88,14 @@ def _readouts(trace: Trace) -> list[Table]:
     return [Table(["pass", "change", "readout"], [lines], caption)]
 
 
-def _likeliest(tokens: list[tuple[str, float]]) -> str:
+def _top_tokens(tokens: list[tuple[str, float]]) -> str:
     return "  ".join(f"{token!r} {chance:.0%}" for token, chance in tokens)
 
 
 def _reading(trace: Trace) -> str:
     if not trace.readouts or not all(trace.readouts):
         return ""
-    first, last = (_likeliest(trace.readouts[index][:1]) for index in (0, -1))
+    first, last = (_top_tokens(trace.readouts[index][:1]) for index in (0, -1))
     return f" Its readout goes from {first} after the first pass to {last} after the last."
 
 

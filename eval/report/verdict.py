@@ -1,31 +1,41 @@
-"""The five lines that a report opens with: outcome, accuracies, difference, cost and next step."""
+"""The lines that every report opens with: a headline, the figures behind it, and the next step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from eval.analysis.comparisons import ACCURACY
+from eval.analysis.conclusion import Conclusion
 from eval.analysis.results import Analysis, Results
 from eval.analysis.verdicts import (
     MANY_CUT_OFF,
     WORTH_DETECTING,
-    Standing,
+    Finding,
     Verdict,
     changes,
-    standing,
+    finding_of,
     widest,
 )
 from eval.methods import BASELINE, CONSTANT, COT, is_variant
 from eval.naming import CONTROL, LOOP
-from eval.report.tables import between, number, percent, points, shown_as
+from eval.report.tables import in_points, number, percent, shown_as
 
 _MOST_NAMED = 3
 _NEXT = {
-    Standing.BETTER: "check it on new items, and beside a free rescaling with jaxloop tune",
-    Standing.CLOSER: "run new items, to see whether it is also right more often",
-    Standing.MIXED: "see in the paired comparisons where it gains and where it loses",
-    Standing.NO_EVIDENCE: "run new items, or try other layers with jaxloop search",
-    Standing.WORSE: "keep the plain model, or look for a gentler loop with jaxloop search",
+    Finding.BETTER: "check it on new items, and beside a free rescaling with jaxloop tune",
+    Finding.CLOSER: "run new items, to see whether it is also right more often",
+    Finding.MIXED: "see in the paired comparisons where it gains and where it loses",
+    Finding.NO_EVIDENCE: "run new items, or try other layers with jaxloop search",
+    Finding.WORSE: "keep the plain model, or look for a gentler loop with jaxloop search",
 }
 _AFTER_A_CONTROL = "give --loop a schedule that repeats layers too, to see whether looping helps"
+_NEXT_TO_USE = {
+    "loop": "give schedule.json to --loop, and check it on the other tasks that matter to you",
+    "control": "use control.json, which repeats no layer and beats the plain model",
+    "neither": "keep the plain model, or try again on new items",
+}
+UNFINISHED = [
+    "Unfinished: nothing is confirmed yet.",
+    "Next: run the same command to carry on. A score on the search items is no evidence of a gain.",
+]
 
 
 def opening(analysis: Analysis, first: str | None = None) -> list[str]:
@@ -39,13 +49,86 @@ def opening(analysis: Analysis, first: str | None = None) -> list[str]:
         name = label(leader.method)
         if len(loops) > 1:
             name += f", the best of {len(loops)} {analysis.naming.role(leader.method)}s"
-        lines += figures(analysis, leader, name)
+        lines += _figures(analysis, leader, name)
         if others := [loop.method for loop in loops if loop.overflowed and loop is not leader]:
             lines[1] += f" {len(others)} of the others overflowed, such as {label(others[0])}."
         if loops:
             is_loop = analysis.naming.role(leader.method) == LOOP
             step = leader.remedy or (_NEXT[leader.outcome] if is_loop else _AFTER_A_CONTROL)
     return [*lines, f"Next: {first or step}."]
+
+
+def in_brief(analysis: Analysis, verdict: Verdict) -> str:
+    """The verdict on one method against the baseline, with the figures that it rests on."""
+    _, ours, theirs, test, _ = verdict.accuracy
+    return (
+        f"{verdict.outcome.capitalize()}: {percent(ours)} right against {percent(theirs)}, "
+        f"a difference of {in_points(test.difference)}.{_grounds(analysis, verdict)}"
+    )
+
+
+def heldout_opening(
+    conclusion: Conclusion,
+    name: str,
+    lines: Sequence[str],
+    step: str | None = None,
+    *,
+    by_loss: bool = False,
+) -> list[str]:
+    """The conclusion on the loop `name`, the `lines` of figures, and `step` or the usual advice."""
+    if conclusion.is_rival:
+        first = _which_to_use(conclusion)
+    elif by_loss:
+        first = _confirmation(conclusion, name, "a lower loss", "a higher loss")
+    else:
+        first = _confirmation(conclusion, name, "more right answers", "fewer right answers")
+    return [first, *lines, f"Next: {step or _NEXT_TO_USE[conclusion.use]}."]
+
+
+def on_accuracy(
+    results: Results,
+    conclusion: Conclusion,
+    tested: Verdict,
+    name: str,
+    more: Sequence[str] = (),
+    step: str | None = None,
+) -> list[str]:
+    """`heldout_opening`, with the figures of the loop's test and then any `more` lines."""
+    other = "plain"
+    if tested.accuracy.subject.reference != BASELINE:
+        (plain,) = results.overall([BASELINE])
+        other = f"with its control; {percent(plain.accuracy)} plain"
+    lines = [*_figures(results, tested, name, other), *more]
+    step = first_step(results) or tested.remedy or step
+    first, *rest = heldout_opening(conclusion, name, lines, step)
+    if tested.outcome is Finding.NOT_MEASURED:
+        first += f" {_not_measured(tested)}"
+    elif conclusion.is_ahead:
+        first += _note_on_guessing(results, [tested.method])
+    return [first, *rest]
+
+
+def _confirmation(conclusion: Conclusion, name: str, better: str, worse: str) -> str:
+    gains = conclusion.required
+    ahead = f"gives {better} than {' and '.join(gains)} on held-out items"
+    if conclusion.is_confirmed:
+        return f"Confirmed: {name} {ahead}."
+    if conclusion.is_ahead:
+        return f"Not confirmed: {name} is ahead, {conclusion.doubt}. It {ahead}."
+    other = min(gains, key=gains.__getitem__)
+    gives = f"gives {worse}" if gains[other] else f"is not shown to give {better}"
+    return f"Not confirmed: {name} {gives} than {other} on held-out items."
+
+
+def _which_to_use(conclusion: Conclusion) -> str:
+    more = "it gives more right answers than the plain model"
+    if conclusion.use == "neither":
+        return "Use neither the loop nor the free control: neither is confirmed."
+    if conclusion.use == "control":
+        return f"Use the free control: {more}, and the loop is not shown to do better."
+    if conclusion.over_control == 1:
+        return f"Use the loop: {more} and the free control."
+    return f"Use the loop: {more}, though it is not shown to beat the free control."
 
 
 def headline(analysis: Analysis) -> str:
@@ -56,7 +139,7 @@ def headline(analysis: Analysis) -> str:
         return f"No verdict on looping: no item has a record under {held}."
     leader = min(loops, key=_rank)
     alike = [loop.method for loop in loops if loop.outcome is leader.outcome]
-    worse = [loop.method for loop in loops if loop.outcome is Standing.WORSE]
+    worse = [loop.method for loop in loops if loop.outcome is Finding.WORSE]
     role = analysis.naming.role(leader.method)
     subject = "looping" if role == LOOP else "the control" if len(loops) == 1 else "any control"
 
@@ -67,30 +150,30 @@ def headline(analysis: Analysis) -> str:
 
     grounds = _grounds(analysis, leader) + f" {leader.on_controls}".rstrip()
     match leader.outcome:
-        case Standing.NOT_MEASURED:
-            return not_measured(leader)
-        case Standing.BETTER:
+        case Finding.NOT_MEASURED:
+            return _not_measured(leader)
+        case Finding.BETTER:
             text = f"Better: {how_many(alike)} beat the baseline{leader.where}"
             return f"{text}{_beside_a_guess(analysis, alike)}.{grounds}"
-        case Standing.CLOSER:
+        case Finding.CLOSER:
             text = (
                 f"Closer: {how_many(alike)} lowered the error, "
                 "but is not shown to be right more often"
             )
-        case Standing.MIXED:
+        case Finding.MIXED:
             text = f"Mixed: {how_many(alike)} did better in some ways, and worse in others"
-        case Standing.NO_EVIDENCE:
+        case Finding.NO_EVIDENCE:
             text = f"No evidence that {subject} helps"
             if worse:
                 text += f"; {how_many(worse)} did worse"
-        case Standing.WORSE:
+        case Finding.WORSE:
             text = f"Worse: {how_many(alike)} did worse than the baseline"
-    return f"{text}.{grounds}{note_on_guessing(analysis, [loop.method for loop in loops])}"
+    return f"{text}.{grounds}{_note_on_guessing(analysis, [loop.method for loop in loops])}"
 
 
 def _grounds(analysis: Analysis, verdict: Verdict) -> str:
     """A sentence with each figure that the outcome rests on, unless that is the accuracy."""
-    if verdict.accuracy.gain and verdict.outcome is not Standing.MIXED:
+    if verdict.accuracy.gain and verdict.outcome is not Finding.MIXED:
         return ""
     parts = []
     for change, comparison in changes(analysis.against(verdict.method, BASELINE)).items():
@@ -105,15 +188,15 @@ def _beside_a_guess(analysis: Analysis, methods: list[str]) -> str:
     """How a sentence ends that says these methods beat the baseline."""
     if CONSTANT not in analysis.methods:
         return ""
-    if Standing.BETTER in (standing(analysis.against(method, CONSTANT)) for method in methods):
+    if Finding.BETTER in (finding_of(analysis.against(method, CONSTANT)) for method in methods):
         return " and a constant guess"
     if _guess_does_as_well(analysis, methods):
         return ", but a constant guess does as well"
     return ", but is not shown to beat a constant guess"
 
 
-def not_measured(verdict: Verdict) -> str:
-    return f"Not measured: {verdict.finding[0].lower()}{verdict.finding[1:]}."
+def _not_measured(verdict: Verdict) -> str:
+    return f"Not measured: {verdict.reason[0].lower()}{verdict.reason[1:]}."
 
 
 def with_note_on_cut_offs(lines: list[str], analysis: Analysis) -> list[str]:
@@ -127,7 +210,7 @@ def with_note_on_cut_offs(lines: list[str], analysis: Analysis) -> list[str]:
     return [lines[0] + note, *lines[1:]]
 
 
-def note_on_guessing(analysis: Analysis, methods: Iterable[str]) -> str:
+def _note_on_guessing(analysis: Analysis, methods: Iterable[str]) -> str:
     return " A constant guess does as well." if _guess_does_as_well(analysis, methods) else ""
 
 
@@ -136,13 +219,13 @@ def _guess_does_as_well(analysis: Analysis, methods: Iterable[str]) -> bool:
     if CONSTANT not in analysis.methods:
         return False
     by_method = [analysis.against(method, CONSTANT) for method in methods]
-    if any(standing(comparisons) is Standing.CLOSER for comparisons in by_method):
+    if any(finding_of(comparisons) is Finding.CLOSER for comparisons in by_method):
         return False
     accuracies = (widest(comparisons)[ACCURACY] for comparisons in by_method)
     return all(accuracy.theirs >= accuracy.ours for accuracy in accuracies)
 
 
-def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain") -> list[str]:
+def _figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain") -> list[str]:
     """The lines on accuracy, the difference and the cost, with these names for the two sides."""
     comparison = verdict.accuracy
     n, difference = comparison.test.n, comparison.test.difference
@@ -158,15 +241,13 @@ def figures(analysis: Analysis, verdict: Verdict, name: str, other: str = "plain
     if verdict.left_out:
         role = analysis.naming.role(verdict.method) or LOOP
         accuracy += f" It leaves out {verdict.left_out:,} that the {role} was fitted or chosen on."
-    size = (
-        f"Difference: {points(difference.value)} points (interval {between(difference, points)})."
-    )
+    size = f"Difference: {in_points(difference)}."
     if verdict.detectable is not None and verdict.detectable <= WORTH_DETECTING:
         size += f" This run can detect {100 * verdict.detectable:.1f} points or more."
     elif (needed := verdict.items_needed) and needed > n and not comparison.gain:
         size += f" To detect {100 * WORTH_DETECTING:.0f} points, run about {needed:,} new items."
     cost = _cost(analysis, verdict.method, comparison.subject.reference)
-    return [accuracy, cost] if verdict.outcome is Standing.NOT_MEASURED else [accuracy, size, cost]
+    return [accuracy, cost] if verdict.outcome is Finding.NOT_MEASURED else [accuracy, size, cost]
 
 
 def first_step(*results: Results) -> str | None:
@@ -194,8 +275,12 @@ def _loops(analysis: Analysis) -> list[Verdict]:
 
 
 def _rank(verdict: Verdict) -> tuple[int, float]:
-    """A sort key that puts the best outcome first, and then the largest gain in accuracy."""
-    return list(Standing).index(verdict.outcome), -verdict.accuracy.test.difference.value
+    """A sort key that puts the best outcome first, and then the largest gain in accuracy.
+
+    A loop whose replies give no answer is no better than one that is shown to be worse.
+    """
+    outcome = Finding.WORSE if verdict.outcome is Finding.NOT_MEASURED else verdict.outcome
+    return list(Finding).index(outcome), -verdict.accuracy.test.difference.value
 
 
 def _cost(analysis: Analysis, method: str, reference: str) -> str:

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from eval.analysis import stats
+from eval.analysis.results import Results
 from eval.store.entries import TEMPERED, Scores
 from eval.store.settings import Settings
 
@@ -40,8 +41,7 @@ class Gain(NamedTuple):
     mean: float  # over the items
     test: stats.Paired  # over the distinct prompts
 
-    @property
-    def findings(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {"gain": self.mean, "interval": self.test.difference[1:], "p": self.test.p}
 
 
@@ -53,8 +53,14 @@ class Tried(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
+    """A run's scores, on its search items and on those held out."""
+
     settings: Settings
     table: ScoreTable
+
+    @classmethod
+    def read(cls, results: Results) -> Self:
+        return cls(results.settings, ScoreTable(results.folder.read(Scores)))
 
     @property
     def heldout(self) -> list[Id]:
@@ -88,21 +94,3 @@ class Evidence:
             if gains := [ours[id] - plain[id] for id in ids if id in ours]:
                 tried.append(Tried(name, len(gains), fmean(gains)))
         return sorted(tried, key=lambda result: (-result.items, -result.gain))
-
-    def findings(self, name: str, over: str = PLAIN) -> dict[str, Any]:
-        """The findings on log-probability that search.json, sweep.json and tune.json all have."""
-        gain = self.gain(name, over)
-        return {
-            "best": name,
-            **gain.findings,
-            "likelier": gain.test.sign > 0,
-            "temperature": self.table.temperature,
-            "temperature_gain": self.gain(TEMPERED).mean,
-            "beyond_temperature": self.gain(name, TEMPERED).findings,
-            "search_ids": sorted(self.settings["search_ids"], key=_in_order),
-            "heldout_ids": sorted(self.heldout, key=_in_order),
-        }
-
-
-def _in_order(id: Id) -> tuple[int, str]:
-    return len(str(id)), str(id)

@@ -84,7 +84,8 @@ class Greedy:
             if not ranked:
                 break
             current = ranked[0]
-            logger.info("%s, after round %d: %s", self._arm.name, done + 1, current.schedule)
+            moves = (f"{move.kind} {move.start}:{move.stop}" for move in current.moves)
+            logger.info("%s, after round %d: %s", self._arm.name, done + 1, ", ".join(moves))
             finalists.append(current)
             if done == 0:
                 only_fixed = [variant for variant in ranked if not variant.schedule.learned]

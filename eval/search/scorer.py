@@ -152,13 +152,13 @@ class Scorer:
         ]
         self.run.fill(trial.experiment.of(list(dict.fromkeys(methods))))
 
-    def finish(
+    def label(
         self,
         schedules: Sequence[Schedule],
         curve: Sequence[Schedule] = (),
         labels: Mapping[str, str] = {},
-    ) -> Report:
-        """Write the report, and then the files of the winner and any control.
+    ) -> None:
+        """Name a learned winner and control after their files, before they are tested.
 
         `curve` is the winner at other numbers of passes. `labels` name schedules with no file.
         """
@@ -171,6 +171,9 @@ class Scorer:
             if schedule.learned or schedule.weights:
                 files[str(schedule)] = f"{folder}/{name}"
         self.run.begin((), Naming(files))
+
+    def finish(self, schedules: Sequence[Schedule]) -> Report:
+        """Write the report, and then the files of the winner and any control."""
         report = finish(self.run)
         fitted_on = FittedOn(self.run.settings["model"], self.trial.hashes(self.trial.search))
         marked = [

@@ -71,6 +71,7 @@ def search(
         chosen = scorer.run.entry(Selection, (), selected)
         finalists = {entry.schedule: entry for entry in scorer.run.read(Finalist)}
         winners = [_schedule(finalists[name], stack) for name in (chosen.best, chosen.control)]
+        scorer.label(winners)
         scorer.confirm(winners)
         return scorer.finish(winners)
 

@@ -1,26 +1,30 @@
 """The page of `jaxloop sweep`, and its findings."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from eval.analysis.conclusion import conclude
 from eval.analysis.results import Results
-from eval.report import plots
+from eval.report import plots, sections, verdict
 from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
-from eval.search import confirmation
+from eval.search import heldout_report
 from eval.search.candidates import Candidate, Space
-from eval.search.confirmation import Claim, Conclusion, described, signed
-from eval.search.evidence import Evidence, ScoreTable
-from eval.store.entries import Scores
+from eval.search.evidence import Evidence
+from eval.search.heldout_report import is_complete, signed
 from jaxloop.schedule import Schedule, fork_step
 
 _SHOWN = 10
 _TUNE = "give schedule.json to jaxloop tune, to see whether a free rescaling does as well"
-_KEEP_PLAIN = "keep the plain model, or sweep again on new items: more of them, or with a --damping"
+_PLANNED = (
+    "The one test that may confirm, of accuracy over all held-out items, was fixed before they "
+    "were seen. It has its own 95% interval, with no correction."
+)
 
 
-class _Scored(NamedTuple):
+class _Ranked(NamedTuple):
     candidate: Candidate
     items: int  # of the search items, on which it was scored
     gain: float
@@ -35,81 +39,66 @@ class _Scored(NamedTuple):
 
 
 def page(results: Results) -> Page:
-    evidence = Evidence(results.settings, ScoreTable(results.folder.read(Scores)))
-    scored = _ranked(evidence)
-    finished = (
-        result for result in scored if confirmation.is_complete(results, evidence, [result.name])
-    )
-    winner = next(finished, None)
-    conclusion = _conclusion(results, evidence, winner, scored) if winner else None
-    blocks = _search(evidence, scored, winner) if scored else []
-    search = Section("The search", blocks, folded=True)
-    return confirmation.page(results, evidence, "A sweep of", conclusion, [search])
+    title, scores = sections.title(results, "A sweep of"), Evidence.read(results)
+    ranked = _ranked(scores)
+    winner = next((one for one in ranked if is_complete(results, scores, [one.name])), None)
+    figures = _figures(ranked, winner, len(results.settings["search_ids"])) if ranked else []
+    leaders: list[Block] = [_leaders(results, ranked)] if ranked else []
+    if winner is None:
+        return heldout_report.unfinished(title, [Section("The search", [*figures, *leaders])])
 
-
-def _conclusion(
-    results: Results, evidence: Evidence, winner: _Scored, scored: list[_Scored]
-) -> Conclusion:
-    name = winner.name
-    results, verdict = confirmation.confirm(results, name)
-    findings = confirmation.findings(results, evidence, verdict)
-    findings["candidates"] = [
-        {"schedule": result.name, "items": result.items, "gain": result.gain} for result in scored
+    loop = winner.name
+    results, conclusion = conclude(results, loop)
+    step = _TUNE if conclusion.is_confirmed else None
+    name = results.naming.label(loop)
+    opening = verdict.on_accuracy(results, conclusion, results.tested(loop), name, step=step)
+    findings = heldout_report.findings(results, scores, conclusion, loop) | {
+        "candidates": [
+            {"schedule": one.name, "items": one.items, "gain": one.gain} for one in ranked
+        ],
+        "evaluated_steps": _evaluated_steps(ranked),
+    }
+    parts = [
+        Section("The search", [*figures[1:], *leaders], folded=True),
+        heldout_report.probabilities(results, scores, loop),
     ]
-    findings["evaluated_steps"] = _evaluated_steps(scored)
-    claim = Claim(name, {"the plain model": confirmation.gain_of(verdict)})
-    opening = confirmation.opening(
-        results, verdict, claim, _TUNE if claim.is_ahead else _KEEP_PLAIN
-    )
-    gains = [
-        _gains(evidence, winner, len(scored)),
-        confirmation.temperature_control(evidence, name),
-    ]
-    return Conclusion(results, opening, findings, {name: name}, gains)
+    return heldout_report.page(title, results, opening, figures[:1], parts, findings, _PLANNED)
 
 
-def _ranked(evidence: Evidence) -> list[_Scored]:
-    settings = evidence.settings
+def _ranked(scores: Evidence) -> list[_Ranked]:
+    settings = scores.settings
     candidates = Space.recorded(settings["space"]).candidates(settings["config"]["num_layers"])
     named = {str(candidate.schedule): candidate for candidate in candidates}
     return [
-        _Scored(named[name], items, gain) for name, items, gain in evidence.on_search_items(named)
+        _Ranked(named[name], items, gain) for name, items, gain in scores.on_search_items(named)
     ]
 
 
-def _evaluated_steps(scored: list[_Scored]) -> int:
+def _evaluated_steps(ranked: list[_Ranked]) -> int:
     """The layer evaluations of the whole sweep.
 
     Each candidate runs from its fork, and the plain model runs on all the items.
     """
-    plain = Schedule.parse(None, scored[0].candidate.schedule.num_layers).steps
-    total = scored[0].items * len(plain)
-    for result in scored:
+    plain = Schedule.parse(None, ranked[0].candidate.schedule.num_layers).steps
+    total = ranked[0].items * len(plain)
+    for result in ranked:
         steps = result.candidate.schedule.steps
         total += result.items * (len(steps) - fork_step(plain, steps))
     return total
 
 
-def _gains(evidence: Evidence, winner: _Scored, tried: int) -> str:
-    return (
-        f"{winner.name} was the best of {tried:,} candidates on {winner.items:,} search items, "
-        f"with a gain in log-probability of {signed(winner.gain)}, which the choosing flatters. On "
-        f"the {len(evidence.heldout):,} held-out items its gain is "
-        f"{described(evidence.gain(winner.name))}."
-    )
-
-
-def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -> list[Block]:
-    all_items = len(evidence.settings["search_ids"])
-    gains = np.array([result.gain for result in scored])
+def _figures(ranked: list[_Ranked], winner: _Ranked | None, all_items: int) -> list[Figure]:
+    """A heatmap for each family of candidates, and then all their gains against their cost."""
+    gains = np.array([result.gain for result in ranked])
     finite = gains[np.isfinite(gains)] if np.isfinite(gains).any() else np.ones(1)
     reach = max(float(finite.max()), float(np.percentile(np.abs(finite), 50)), 1e-6)
-    blocks: list[Block] = []
-    families = sorted({result.candidate.family for result in scored})
+    figures = []
+    families = sorted({result.candidate.family for result in ranked})
     for index, family in enumerate(families, 1):
-        members = [result for result in scored if result.candidate.family == family]
+        members = [result for result in ranked if result.candidate.family == family]
         cells = {result.candidate.span: result for result in members}
-        canvas = plots.heatmap(
+        draw = partial(
+            plots.heatmap,
             {span: max(result.gain, -3 * reach) for span, result in cells.items()},
             [span for span, result in cells.items() if result.items < all_items],
             [span for span, result in cells.items() if result is winner],
@@ -120,22 +109,28 @@ def _search(evidence: Evidence, scored: list[_Scored], winner: _Scored | None) -
             f"{family}: the gain over the plain model on the search items. A dotted cell was "
             "dropped early, so its gain is from fewer of them."
         )
-        blocks.append(Figure("heatmap" if index == 1 else f"heatmap-{index}", caption, canvas))
-    dropped = [result for result in scored if result.items < all_items]
-    kept = [result for result in scored if result.items == all_items]
+        figures.append(Figure("heatmap" if index == 1 else f"heatmap-{index}", caption, draw))
+    dropped = [result for result in ranked if result.items < all_items]
+    kept = [result for result in ranked if result.items == all_items]
     groups = {
         "dropped early": [(result.extra, result.gain) for result in dropped],
         "on all search items": [(result.extra, result.gain) for result in kept],
         "the winner": [(winner.extra, winner.gain)] if winner else [],
     }
-    canvas = plots.cloud(groups, Axis("Extra steps"), Axis("Gain, nats an item"), 3 * reach)
+    draw = partial(plots.cloud, groups, Axis("Extra steps"), Axis("Gain, nats an item"), 3 * reach)
     caption = f"Gain against cost. A gain below {signed(-3 * reach)} is drawn there."
     if overflowed := np.count_nonzero(~np.isfinite(gains)):
         caption += f" So are the {overflowed:,} candidates that overflowed."
+    return [*figures, Figure("gain-against-cost", caption, draw)]
+
+
+def _leaders(results: Results, ranked: list[_Ranked]) -> Table:
     lines = [
-        [result.name, str(result.extra), str(result.items), signed(result.gain)]
-        for result in scored[:_SHOWN]
+        [results.naming.label(one.name), str(one.extra), str(one.items), signed(one.gain)]
+        for one in ranked[:_SHOWN]
     ]
-    note = "The leaders on the search items. Only the first was compared on the held-out items."
-    table = Table(["schedule", "extra steps", "items", "gain"], [lines], note)
-    return [*blocks, Figure("gain-against-cost", caption, canvas), table]
+    note = (
+        f"The best of {len(ranked):,} candidates on the search items, where being chosen flatters "
+        "a gain. Only the first was compared on the held-out items."
+    )
+    return Table(["schedule", "extra steps", "items", "gain"], [lines], note)

@@ -52,7 +52,7 @@ def trained_scales(
 
     def train() -> Training:
         runner, items = scorer.run.runner, scorer.choices(ids)
-        trainer = Trainer(runner.model, [schedule], Learning((SCALES,)), f"Tuning {name}")
+        trainer = Trainer(runner.model, [schedule], Learning((SCALES,)), "Learning the scales")
         trainer = replace(trainer, batch_size=runner.batch_size, per_item=True)
         optimizer = optax.chain(
             optax.stateless(lambda gradient, _: {SCALES: gradient[SCALES] * (rates != 0)}),

@@ -9,11 +9,11 @@ from typing import Any
 
 from eval.execution.run import Out
 from eval.report import Report
-from eval.search.confirmation import Learned
 from eval.search.plain_text import passages
 from eval.search.scorer import opened
 from eval.search.sides import CONTROL, CONTROLS, FLOPS, LOOP, Hold, Sides
 from eval.search.trial import Trial, require_no_contrast
+from eval.search.tune_report import Learned
 from jaxloop.devices import hosts
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.schedule import SCALES, FittedOn, Schedule, at_passes, distinct_schedules
@@ -102,13 +102,14 @@ def tune(
         }
         untested = [sides.result(*later[name]) for name in later if not scorer.has_tested(name)]
         curve = _curve(tuned, learning)
+        labels = {name: f"{side}, training {seed + 1}" for name, (side, seed) in later.items()}
+        scorer.label([tuned, unlooped], curve, labels)
         scorer.confirm([unlooped, tuned, *untested, *([] if is_graded else [looped])], curve)
         seen = trial.experiment.task.identities(item for items in sides.fresh for item in items)
         fitted_on = FittedOn(scorer.run.settings["model"], seen)
         tuned = replace(tuned, fitted_on=fitted_on.joined(looped.fitted_on))
         unlooped = replace(unlooped, fitted_on=fitted_on)
-        labels = {name: f"{side}, training {seed + 1}" for name, (side, seed) in later.items()}
-        return scorer.finish([tuned, unlooped], curve, labels)
+        return scorer.finish([tuned, unlooped])
 
 
 def _settings(

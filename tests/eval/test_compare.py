@@ -81,7 +81,7 @@ def test_the_table_and_the_curves(cli, tmp_path):
         "2-large-toy-cost-flops.pdf",
     ]
     page = (tmp_path / "out/report.html").read_text()
-    assert page.index("<h2>Curves") < page.index("<h2>The table")
+    assert page.index("<img") < page.index("<h2>The table")
     assert "**+50.0 [" in (tmp_path / "out/table.md").read_text()
 
 

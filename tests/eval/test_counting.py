@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from eval import runner
-from eval.counting import findings
+from eval.counting import tour_conclusion
 from eval.experiment import Experiment
 from eval.tasks.counting import Counting
 from jaxloop import InputError
@@ -110,19 +110,26 @@ def test_a_doubled_or_damaged_record_is_refused(count, out):
         assert message in count("--out", out).err
 
 
-def test_the_tour_runs_all_three_methods_and_ends_with_the_next_step(cli, folder, monkeypatch):
+def test_the_tour_repeats_three_spans_and_ends_with_the_next_step(cli, folder, monkeypatch):
     monkeypatch.setattr("jaxloop.commands.flags.SMALL_MODEL", str(folder))
-    result = cli("count", "--samples", "1", "--lengths", "4", "--mesh", "data=1", "--out", "tour")
-    assert [line.split()[0] for line in result.out.splitlines()[4:8]] == [
-        "baseline",
-        "layer:2:4x2",
-        "cot",
-        "constant",
-    ]
-    assert "Strings counted right: 0 of 1 for baseline, 0 of 1 for layer:2:4x2" in result.out
-    assert "cannot show whether looping helps" in result.out
-    assert result.out.endswith("-m eval.counting --model Qwen/Qwen2.5-72B-Instruct\n")
-    assert json.loads(Path("tour/run.json").read_text())["settings"]["cot_tokens"] == 128
+    lines = cli("count", "--mesh", "data=1", "--out", "tour").out.splitlines()
+    methods = ["baseline", "layer:0:1x2", "layer:3:4x2", "layer:7:8x2", "constant"]
+    assert [line.split()[0] for line in lines[4:9]] == methods
+    assert lines[-3].endswith("-m eval.counting --model Qwen/Qwen2.5-7B-Instruct")
+    assert max(map(len, lines[:-3])) <= 100
+
+
+def test_with_any_flag_of_the_task_the_small_model_counts(cli, folder, monkeypatch):
+    monkeypatch.setattr("jaxloop.commands.flags.SMALL_MODEL", str(folder))
+    cli("count", "--samples", "1", "--lengths", "4", "--mesh", "data=1", "--out", "small")
+    settings = json.loads(Path("small/run.json").read_text())["settings"]
+    assert (settings["task"], settings["cot_tokens"]) == ("counting", 128)
+    assert settings["methods"] == ["baseline", "layer:2:4x2", "cot"]
+
+
+def test_only_the_commands_for_counting_show_its_flags(cli):
+    shown = {name: "--separator" in cli(name, "--help").out for name in ("count", "tune", "search")}
+    assert shown == {"count": True, "tune": False, "search": False}
 
 
 def test_from_python_with_numpys_integers(folder, out):
@@ -211,6 +218,10 @@ def test_a_job_that_cannot_fit_is_refused_before_the_weights_are_read(cli, folde
     assert "tokens would fit" in result.err
 
 
-def test_the_tour_says_in_words_what_the_constant_guess_is():
-    row = SimpleNamespace(method="constant", length=4, n=12, accuracy=0.25)
-    assert findings([row]) == "Strings counted right: 3 of 12 for always answering half the length."
+@pytest.mark.parametrize(
+    ("accuracies", "is_shown"),
+    [((0.5, 0, 0.5, 0.1), True), ((0.5, 0, 0.1, 0), False), ((0.5, 0, 0.5, 0.4), False)],
+)
+def test_the_tour_says_only_what_its_run_shows(accuracies, is_shown):
+    headline, *_ = tour_conclusion([SimpleNamespace(accuracy=share) for share in accuracies])
+    assert headline.startswith("Only the middle layers") == is_shown

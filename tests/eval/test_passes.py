@@ -69,7 +69,7 @@ def test_two_tasks_at_two_passes_load_once_and_resume(cli, saved, tmp_path, monk
     rows = write_rows(tmp_path / "Sums.jsonl", [("1 + 1", 2), ("2 + 2", 4)])
     tasks = ["--data", rows, "--task", "parity", "--lengths", 3, "--samples", 2, "--raw"]
     command = ["eval", "--model", saved(), *tasks, *FLAGS, "--loop", "block:2:5x9", "--out", "out"]
-    assert "1 model on 2 tasks" in cli(*command, "--passes", "1,2").out
+    assert "qwen-untied0 on 2 tasks" in cli(*command, "--passes", "1,2").out
     stored = lines(tmp_path / "out/sums/records.jsonl")
     assert [r["method"] for r in stored[::2]] == ["baseline", "block:2:5x1", "block:2:5x2"]
     theirs, tokenizer = reference.load(saved(), reference.PATHS["block:2:5x2"]), byte_tokenizer()
@@ -77,7 +77,7 @@ def test_two_tasks_at_two_passes_load_once_and_resume(cli, saved, tmp_path, monk
     assert stored[-1]["reply"] == tokenizer.decode(reply, skip_special_tokens=True)
     assert summary(tmp_path / "out/parity")[0]["task"] == "parity"
     page = (tmp_path / "out/parity/report.html").read_text()
-    assert page.index("<h2>The curve") < page.index("<h2>Results")
+    assert page.index("<img") < page.index("<h2>Results")
     assert len((tmp_path / "out/table.csv").read_text().splitlines()) == 1 + 2 * 3
     assert cli(*command, "--passes", "2").code == 0
     assert next(loads) == 1
@@ -150,12 +150,34 @@ def test_a_files_curve_is_known_by_the_file_unless_it_has_other_schedules_too():
     assert list(naming.lines(["model:x1", "model:x2", "model:x3"])) == ["model:xr"]
 
 
+def canvas_of(kind, *data):
+    return plots.drawn(lambda plot: kind(*data, plot), plots.new_palette())
+
+
+def test_a_label_has_no_hash():
+    names = [
+        "model:x2@learned=849e043e",
+        "model:x2@learned=02ac63ca",
+        "model:x3@update=ema-1a2b3c4d",
+    ]
+    naming = Naming(schedules={name: {} for name in names})
+    assert [naming.label(name) for name in (*names, f"cot+{names[2]}")] == [
+        "model:x2@learned (1)",
+        "model:x2@learned (2)",
+        "model:x3@update=ema",
+        "cot+model:x3@update=ema",
+    ]
+
+
 @pytest.mark.parametrize("length", [10, 25, 34])
 def test_a_legend_stays_inside_its_figure(length):
     points = [(1, Estimate(0.5, 0.4, 0.6)), (2, Estimate(0.6, 0.5, 0.7))]
     series = {f"block:{n}:18x3@learned=849e043e849e043e"[:length]: points for n in range(4)}
     axes = plots.Axis("Length"), plots.Axis("Accuracy", "share")
-    for canvas in (plots.curves(series, *axes), plots.trend(series, {}, *axes)):
+    for canvas in (
+        canvas_of(plots.curves, series, *axes),
+        canvas_of(plots.trend, series, {}, *axes),
+    ):
         canvas.draw_without_rendering()
         (legend,) = canvas.legends
         assert legend.get_window_extent().width <= canvas.bbox.width
@@ -178,14 +200,18 @@ def test_a_small_run_says_how_many_items_to_run(tmp_path):
 def test_axes_fit_their_data():
     def drawn(xs, scale):
         points = {"loop": [(x, stats.Estimate(0.1, 0.1, 0.1)) for x in xs]}
-        canvas = plots.trend(points, {}, plots.Axis("x", scale), plots.Axis("y", "share"))
+        canvas = canvas_of(
+            plots.trend, points, {}, plots.Axis("x", scale), plots.Axis("y", "share")
+        )
         canvas.draw_without_rendering()
         return canvas.axes[0]
 
     assert list(drawn([29, 30], "linear").get_xticks()) == [29, 30]
     assert [drawn(xs, "log").get_xscale() for xs in ([20, 25], [20, 900])] == ["linear", "log"]
     assert "10%" in [label.get_text() for label in drawn([1], "linear").get_yticklabels()]
-    (axes,) = plots.against_truth({"loop": [(n, n) for n in (1, 2, 3, 4, 5, 90_000)]}).axes
+    (axes,) = canvas_of(
+        plots.against_truth, {"loop": [(n, n) for n in (1, 2, 3, 4, 5, 90_000)]}
+    ).axes
     assert (axes.get_xscale(), axes.get_yscale()) == ("symlog", "symlog")
 
 

@@ -3,13 +3,15 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 from eval.analysis.results import Results
 from eval.analysis.stats import Estimate
-from eval.report import accounts, plots, verdict, write_report
+from eval.report import plots, verdict, write_report
 from eval.store.entries import Loss
 from tests.eval.folders import planted, records, summary
 from tests.processes import python
@@ -56,6 +58,13 @@ def test_the_verdict_follows_the_statistics(tmp_path, baseline, loop, outcome, h
     assert len(opening) <= 5
     assert max(map(len, opening)) < 200
     assert ("--max-new-tokens" in found.as_json()["reason"]) == (None in baseline + loop)
+
+
+def test_a_loop_that_gives_no_answers_is_not_called_the_best(tmp_path):
+    replies = {"baseline": OFF[0], "model:x2": [None] * 60, "model:x3": OFF[0][:30] + OFF[5][30:]}
+    groups = (records(method, answers, TRUTH) for method, answers in replies.items())
+    (results,) = Results.read(planted(tmp_path, *groups))
+    assert "50% with model:x3, the best of 2 loops" in verdict.opening(results)[1]
 
 
 def test_a_loop_that_only_guesses_the_commonest_answer_is_called_that(tmp_path):
@@ -115,10 +124,35 @@ def test_errors_are_compared_on_the_items_that_both_answered(tmp_path):
     results = results_of(
         tmp_path, [None] * 20 + OFF[5][20:], OFF[0][:20] + OFF[5][20:50] + [None] * 10
     )
-    text = accounts.account(results, "model:x2")
-    assert "Mean error is 5.00 against 5.00 on the 30 that both answered validly" in text
-    assert "read from 17% of its replies and 33% of the baseline's" in text
-    assert "cut off 10 of its 60 replies" in text
+    by_measure = {test.subject.measure: test for test in results.against("model:x2", "baseline")}
+    error, valid = by_measure["error"], by_measure["valid share"]
+    assert (error.ours, error.theirs, error.test.n) == (5, 5, 30)
+    assert (valid.ours, valid.theirs) == pytest.approx((50 / 60, 40 / 60))
+
+
+@pytest.mark.parametrize(("largest", "has_error"), [(100, True), (70_000, False)])
+def test_a_mean_error_is_shown_only_if_the_answers_are_of_one_size(tmp_path, largest, has_error):
+    truth = [*range(1, 60), largest]
+    off = {"baseline": 9, "model:x2": 5}
+    groups = (records(name, [n + by for n in truth], truth, None) for name, by in off.items())
+    report = write_report(planted(tmp_path, *groups).path)
+    assert ("MAE" in report.page.read_text(), "MAE" in report.tables[0].header) == (has_error,) * 2
+    assert report.verdict[0].startswith("Closer" if has_error else "Not measured: neither side")
+    assert [row.mae for row in report.rows[:2]] == [9, 5]
+
+
+def test_a_method_has_one_colour_and_its_line_breaks_where_it_has_no_data(tmp_path, monkeypatch):
+    canvases = []
+    monkeypatch.setattr(
+        plots, "as_png_and_pdf", lambda canvas, _: canvases.append(canvas) or (b"",) * 2
+    )
+    groups = [records("model:x2", [None] * 60, TRUTH, length) for length in (4, 8, 9)]
+    groups += [records("path:0,0", [None] * 60 if n == 8 else OFF[5], TRUTH, n) for n in (4, 8, 9)]
+    write_report(planted(tmp_path, *groups).path)
+    lines = [line for canvas in canvases for line in canvas.axes[0].lines]
+    accuracy, error, *others = (line for line in lines if line.get_label() == "path:0,0")
+    assert len({line.get_color() for line in (accuracy, error, *others)}) == 1
+    assert np.isnan(error.get_ydata()).tolist() == [False, True, False]
 
 
 def test_a_question_asked_many_times_counts_once(tmp_path):
@@ -151,7 +185,8 @@ def test_a_folder_that_is_no_run_or_a_newer_one_is_refused(cli, tmp_path):
 
 
 def test_a_label_is_never_read_as_mathematics():
-    canvas = plots.intervals({"$\\bad{$": Estimate(1)}, plots.Axis("$\\bad{$"))
+    draw = partial(plots.intervals, {"$\\bad{$": Estimate(1)}, plots.Axis("$\\bad{$"))
+    canvas = plots.drawn(draw, plots.new_palette())
     png, pdf = plots.as_png_and_pdf(canvas, HOSTILE)
     assert (png[:4], pdf[:4]) == (b"\x89PNG", b"%PDF")
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from eval.analysis.conclusion import conclude
 from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
 from eval.report import write_report
 from eval.report.traces import account
-from eval.search import confirmation
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
 from eval.search.halving import rounds
@@ -91,7 +91,7 @@ def confirms(luck, candidates, exact):
     winner = search(scorer, candidates, exact=exact)
     scorer.confirm([winner])
     analysis = Analysis(tally(luck.records, {"match": "exact"}), [], [], {}, "", {})
-    return confirmation.is_confirmed(confirmation.confirm(analysis, str(winner))[1])
+    return conclude(analysis, str(winner))[1].is_confirmed
 
 
 def test_with_nothing_to_find_a_winner_is_seldom_confirmed_unless_items_leak(

@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eval.analysis.conclusion import conclude
 from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
-from eval.search import search_report
 from eval.search.budget import GRADIENT, Limits, slopes_cost
-from eval.search.confirmation import is_confirmed
 from eval.search.evidence import ScoreTable
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
@@ -132,6 +131,11 @@ def trial(saved, tmp_path_factory):
     return Trial.prepare(data, saved(), raw=True)
 
 
+def shown_gains(conclusion):
+    found = conclusion.as_json()
+    return [found[key] for key in ("confirmed", "control_confirmed", "beyond_control")]
+
+
 def simulated(trial, limits, seed, halves):
     with pytest.MonkeyPatch.context() as patch:
         luck = Luck(trial, seed, patch)
@@ -140,14 +144,14 @@ def simulated(trial, limits, seed, halves):
         best, control = select(measure, Stack(8), limits, *halves)
         scorer.confirm([best, control])
     analysis = Analysis(tally(luck.records, {"match": "exact"}), [], [], {}, "", {})
-    return measure, best, control, search_report.Tests.of(analysis, str(best), str(control))[1]
+    return measure, best, control, conclude(analysis, str(best), str(control), is_rival=True)[1]
 
 
 def test_with_nothing_to_find_it_seldom_confirms_unless_items_leak(trial):
     def rate(halves, runs):
         limits = Limits.of(8, 1, None, 3000)
-        tests = (simulated(trial, limits, seed, halves)[-1] for seed in range(runs))
-        return np.mean([any(map(is_confirmed, of_run)) for of_run in tests])
+        conclusions = (simulated(trial, limits, seed, halves)[-1] for seed in range(runs))
+        return np.mean([any(shown_gains(conclusion)) for conclusion in conclusions])
 
     assert rate([trial.search[:15], trial.search[15:]], 120) <= 0.025
     assert rate([[id for (id,) in trial.heldout]] * 2, 30) > 0.3
@@ -181,8 +185,8 @@ def test_which_schedule_the_verdict_says_to_use(loop, control, use, confirmed):
     right = {"baseline": 10, "block:0:1x2": loop, "path:0": control}
     rows = [r for m, n in right.items() for r in records(m, [1] * n + [0] * (40 - n), [1] * 40)]
     analysis = Analysis(tally(rows, {"match": "exact"}), [], [], {}, "", {})
-    _, tests = search_report.Tests.of(analysis, "block:0:1x2", "path:0")
-    assert (tests.use, list(map(is_confirmed, tests))) == (use, confirmed)
+    _, conclusion = conclude(analysis, "block:0:1x2", "path:0", is_rival=True)
+    assert (conclusion.use, shown_gains(conclusion)) == (use, confirmed)
 
 
 def test_moves_make_a_schedule():

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from eval.analysis.results import Results
 from eval.commands.printing import print_report
-from eval.report import Report
+from eval.report import Report, tables
 from tests.eval.folders import planted, records
 
 TARGETS = [4, 5, 7, 2]
@@ -48,7 +50,16 @@ def test_elsewhere_the_constant_is_the_commonest_answer(tmp_path):
 
 def test_the_table_is_whole_in_a_narrow_terminal(rows, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
-    print_report(Report("", "", [], rows))
+    print_report(Report("", "", [], rows, tables=tables.brief(rows)))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "cot 9 4 25% 1% to 81% 75% 1.33 +0.67 +0.33 1/4 1.5 1.0 k 2.50" in lines
-    assert "path:0,[b] 9 4 0% 0% to 60% 0% - - - 4/4 1.5 1.0 k 2.50" in lines
+    assert "cot 9 4 25% 1% to 81% 75% 1.33 1.0 k 2.50" in lines
+    assert "path:0,[b] 9 4 0% 0% to 60% 0% - 1.0 k 2.50" in lines
+
+
+@pytest.mark.parametrize("characters", [8, 30, 45, 60])
+def test_the_table_fits_a_hundred_columns(rows, capsys, characters):
+    rows = [replace(row, method="m" * characters, acc_norm=0.5, prose_loss=3.0) for row in rows]
+    print_report(Report("", "", [], rows, tables=tables.brief(rows)))
+    out = capsys.readouterr().out
+    assert max(map(len, out.splitlines())) <= 100
+    assert ("accuracy" in out, "m" * characters in out) == (True, True)

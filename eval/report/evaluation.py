@@ -1,7 +1,7 @@
 """The page of `jaxloop count` and `jaxloop eval`."""
 
 from eval.analysis.results import Results
-from eval.report import accounts, sections, verdict
+from eval.report import sections, tables, verdict
 from eval.report.page import Page, Section
 
 
@@ -10,23 +10,24 @@ def page(results: Results) -> Page:
     lengths = list(results.outcomes)
     shortest_and_longest = [row for row in rows if row.length in (lengths[0], lengths[-1])]
     replies = sections.samples(results, shortest_and_longest, 5 if len(lengths) == 1 else 2)
-    # The last method is the constant guess.
-    paragraphs = [accounts.account(results, method) for method in methods[:-1]]
-    paired = [*paragraphs, *accounts.caveat(results), *sections.comparisons(results)]
     curves = sections.curves(results, methods)
-    leads_with_curve = bool(curves.lines) or curves.has_votes
-    cost = sections.cost(results, methods, with_curves=not leads_with_curve)
+    leads_with_curves = bool(curves.lines) or curves.has_votes
+    figures = [*sections.accuracy(results, rows), *sections.errors(results, rows)]
+    if leads_with_curves:
+        figures = [*curves.figures(), *figures]
+    cost = sections.cost(results, methods, with_curves=not leads_with_curves)
     return Page(
         sections.title(results, "Looping"),
         verdict.opening(results, verdict.first_step(results)),
+        figures[:2],
         [
-            Section("The curve", curves.figures() if leads_with_curve else []),
-            Section("Results", sections.summary(results.labelled(rows))),
-            Section("Figures", sections.figures(results, rows), folded=True),
-            Section("Paired comparisons", paired, folded=True),
+            Section("Results", sections.summary(results, rows)),
+            Section("More figures", figures[2:], folded=True),
+            Section("Paired comparisons", sections.comparisons(results), folded=True),
             sections.changes(results, results.verdicts),
             Section("Cost against quality", cost, folded=True),
             Section("The first replies", replies, folded=True),
         ],
+        tables.brief(results.shown(rows)),
         results.verdicts,
     )
