@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import jaxloop
-from benchmarks.loading import write_many_tensors
 from jaxloop import InputError
 from jaxloop.checkpoint import stacking, tensor_file
 from jaxloop.checkpoint.identity import identify
 from jaxloop.checkpoint.safetensors_store import SafetensorsStore
 from jaxloop.checkpoint.source import Source
 from jaxloop.checkpoint.store import DerivedStore
+from jaxloop.utils.files import write_json
 from tests.checkpoint.test_adapters import adapted
 from tests.checkpoints import edit_tensors
 
@@ -30,8 +31,48 @@ def opened(monkeypatch):
     return names
 
 
+def write_many_tensors(folder, layers=2, experts=4, width=32):
+    """One file with the tensors that Qwen3-30B-A3B-GPTQ-Int4 has, in tiny numbers and sizes."""
+    random, group = np.random.default_rng(0), width
+
+    def floats(*shape):
+        return random.random(shape).astype(np.float16)
+
+    def words(*shape):
+        return random.integers(2**31, size=shape, dtype=np.int32)
+
+    tensors = {name: floats(64, width) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    tensors["model.norm.weight"] = floats(width)
+    norms = "input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"
+    matrices = [f"self_attn.{name}_proj" for name in "qkvo"]
+    for name in ("gate", "up", "down"):
+        matrices += [f"mlp.experts.{expert}.{name}_proj" for expert in range(experts)]
+    for layer in (f"model.layers.{index}" for index in range(layers)):
+        tensors |= {f"{layer}.{norm}.weight": floats(width) for norm in norms}
+        tensors[f"{layer}.mlp.gate.weight"] = floats(experts, width)
+        for matrix in matrices:
+            tensors[f"{layer}.{matrix}.qweight"] = words(width // 8, width)
+            tensors[f"{layer}.{matrix}.qzeros"] = words(width // group, width // 8)
+            tensors[f"{layer}.{matrix}.scales"] = floats(width // group, width)
+            tensors[f"{layer}.{matrix}.g_idx"] = np.arange(width, dtype=np.int32) // group
+    save_file(tensors, folder / "model.safetensors")
+    widths = "hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim"
+    config = dict.fromkeys(widths, width) | {
+        "model_type": "qwen3_moe",
+        "vocab_size": 64,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "num_experts": experts,
+        "num_experts_per_tok": experts,
+        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": group},
+    }
+    write_json(folder / "config.json", config)
+    return folder
+
+
 def test_a_header_is_parsed_once_to_load_and_once_to_identify(tmp_path, opened):
-    jaxloop.load(write_many_tensors(tmp_path, layers=2, experts=4), mesh="data=1")
+    jaxloop.load(write_many_tensors(tmp_path), mesh="data=1")
     identify(Source.find(tmp_path))
     assert opened == ["model.safetensors"] * 2
 

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -11,7 +10,6 @@ import torch
 from safetensors.numpy import load_file
 
 import jaxloop
-from benchmarks.isolation import Processes
 from convert import to_orbax as converter
 from convert.to_orbax import to_orbax
 from jaxloop import InputError
@@ -193,19 +191,32 @@ def shallow_and_deep(tmp_path_factory):
     return [save_random(folder / str(n), num_hidden_layers=n, **width) for n in (6, 36)]
 
 
+PEAK = """
+import sys, jax, jaxloop
+from benchmarks.work import resident_bytes
+from convert.to_orbax import to_orbax
+source, *dest = sys.argv[1:]
+model = to_orbax(source, *dest) if dest else jaxloop.load(source, quantize="int8")
+arrays = jax.block_until_ready(jax.tree.leaves(model))
+print(resident_bytes() - sum(array.nbytes for array in arrays))
+"""
+
+
+def peak(*folders):
+    """A new process's peak bytes in converting one folder to another, or beside loaded weights."""
+    return int(python("-c", PEAK, *folders))
+
+
 @pytest.mark.slow
 def test_the_converters_memory_does_not_follow_the_depth(shallow_and_deep, tmp_path):
-    (shallow,), (deep,) = (
-        Processes(None).run("convert", "loading:converting", source, tmp_path / source.name)
-        for source in shallow_and_deep
-    )
-    assert deep.peak_bytes - shallow.peak_bytes < 0.4 * 30 * 8e6
+    shallow, deep = (peak(source, tmp_path / source.name) for source in shallow_and_deep)
+    assert deep - shallow < 0.4 * 30 * 8e6
 
 
 @pytest.mark.exhaustive
-def test_nor_does_the_hosts_memory_in_loading(shallow_and_deep):
-    command = ["-m", "benchmarks.loading", "--convert", "--quantize", "int8"]
-    outputs = (python(*command, source) for source in shallow_and_deep)
-    shallow, deep = ([int(size) for size in re.findall(r"(\d+) MB", out)] for out in outputs)
-    assert len(deep) == 3
-    assert all(b - a < 0.4 * 30 * 8 for a, b in zip(shallow, deep, strict=True)), (shallow, deep)
+def test_nor_does_the_hosts_memory_in_loading(shallow_and_deep, tmp_path):
+    converted = [tmp_path / source.name for source in shallow_and_deep]
+    for source, dest in zip(shallow_and_deep, converted, strict=True):
+        to_orbax(source, dest)
+    for shallow, deep in (shallow_and_deep, converted):
+        assert peak(deep) - peak(shallow) < 0.4 * 30 * 8e6
