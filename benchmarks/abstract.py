@@ -20,7 +20,7 @@ from jaxloop.engine.device import signature
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.rehearsal import Rehearsal, without_weights
-from jaxloop.engine.requests import Request
+from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.stages import Weights
 from jaxloop.engine.workload import Workload
 from jaxloop.model.kv_cache import KVCache
@@ -103,7 +103,7 @@ def compile_job(
     limits = Footprint(placement).unlimited(workload, batch_size)
     engine = Engine(without_weights(placement), schedule, limits, compiler)
     for ids in prompts:
-        engine.add(Request(ids, budget))
+        engine.add(ReplyRequest(ids, budget))
     while engine.has_work:
         engine.step()
     return list(compiler.programs.values())

@@ -19,7 +19,7 @@ from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.prefix_tree import new_tokens
 from jaxloop.engine.rehearsal import without_weights
-from jaxloop.engine.requests import Request
+from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.workload import Workload
 from jaxloop.placement import Placement
 
@@ -56,7 +56,7 @@ def run_method(
             raise InputError(f"One sequence under {schedule} does not fit beside the weights.")
         engine = Engine(model, schedule, limits, compiler)
         for prompt, tokens in zip(rows, replies.astype(int).tolist(), strict=True):
-            engine.add(Request(prompt, tokens))
+            engine.add(ReplyRequest(prompt, tokens))
         while engine.has_work:
             engine.step()
 

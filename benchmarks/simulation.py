@@ -12,8 +12,8 @@ from jaxloop import InputError, Schedule
 from jaxloop.commands import flags
 from jaxloop.commands.app import run_alone
 from jaxloop.engine.chunks import Prefill
-from jaxloop.engine.limits import Limits
-from jaxloop.engine.requests import Request
+from jaxloop.engine.limits import EngineLimits
+from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.scheduler import Decode, Scheduler
 from jaxloop.schedule.stack import DEFAULT_LOOP
 
@@ -36,13 +36,13 @@ def chain_lengths(chains: int) -> np.ndarray:
 
 
 def simulate(
-    lengths: np.ndarray, limits: Limits, on_decode: Callable[[Decode], None] = lambda _: None
+    lengths: np.ndarray, limits: EngineLimits, on_decode: Callable[[Decode], None] = lambda _: None
 ) -> Simulated:
     """Count the scheduler's work on replies of these lengths, which include the stop token."""
     scheduler = Scheduler(limits)
     done = Simulated()
     for prompt in np.random.default_rng(0).integers(9999, size=(len(lengths), _PROMPT), dtype="i4"):
-        scheduler.add(Request(prompt, _BUDGET, {_STOP}))
+        scheduler.add(ReplyRequest(prompt, _BUDGET, {_STOP}))
     while scheduler.has_work:
         work = scheduler.plan()
         if isinstance(work, Prefill):
@@ -73,7 +73,7 @@ def in_fixed_batches(lengths: np.ndarray, size: int) -> int:
 
 def gpu_limits(
     shape: str, quantize: str | None, gigabytes: float, loop: str, chains: int
-) -> Limits:
+) -> EngineLimits:
     from jaxloop.devices import backend
     from jaxloop.devices.published import usable_bytes
     from jaxloop.engine.footprint import Footprint

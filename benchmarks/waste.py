@@ -23,7 +23,7 @@ from jaxloop.devices import backend
 from jaxloop.engine.device import Device
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.rehearsal import without_weights
-from jaxloop.engine.requests import Request, Sampler, Text
+from jaxloop.engine.requests import ReplyRequest, Sampler, Text
 from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.scheduler import Decode
 from jaxloop.engine.workload import Workload
@@ -176,7 +176,7 @@ def training(mesh: Mesh) -> Rows:
 
 
 def sampling(mesh: Mesh) -> Rows:
-    request = Request(np.ones(1), 2, sampler=Sampler(1.0, 50, 0.9))
+    request = ReplyRequest(np.ones(1), 2, sampler=Sampler(1.0, 50, 0.9))
     vocab = SHAPES["7B"].vocab_size
     sampling = SamplingBatch.of([[(request, 0)] * 32], 32, vocab)
     logits = jax.ShapeDtypeStruct((1, 32, vocab), jnp.float32)

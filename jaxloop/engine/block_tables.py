@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.engine.pages import ABSENT
 from jaxloop.engine.scheduler import Decode
 from jaxloop.model.paged_attention import BlockTable, PageReads
@@ -18,7 +18,7 @@ Reads = list[list[tuple[int, ...]]]
 Tables = list[tuple[list[int], int]]  # for each sequence, its block table and its number of rows
 
 
-def block_tables(work: Decode, limits: Limits, *, has_kernel: bool) -> list[BlockTable]:
+def block_tables(work: Decode, limits: EngineLimits, *, has_kernel: bool) -> list[BlockTable]:
     """A block table for each pool that decoding uses."""
     width = geometric(limits.pages_for(limits.longest), limits.pages_for(8192), 4)
     by_pool = []
@@ -67,7 +67,7 @@ def _reads(
     return private, shared
 
 
-def _private(reads: Reads, capacity: int, readers: int, limits: Limits) -> PageReads:
+def _private(reads: Reads, capacity: int, readers: int, limits: EngineLimits) -> PageReads:
     """The reads of the pages that one request holds, with its guesses, as arrays.
 
     A gather copies the pages, so an accelerator reads the whole pool in place unless it is sparse.
@@ -86,7 +86,7 @@ def _private(reads: Reads, capacity: int, readers: int, limits: Limits) -> PageR
     return _as_arrays(in_place, capacity, readers)._replace(pages=None)
 
 
-def _shared(reads: Reads, limits: Limits) -> PageReads | None:
+def _shared(reads: Reads, limits: EngineLimits) -> PageReads | None:
     """The reads of the pages that have several readers, as arrays.
 
     Where attention skips padding, spare room costs nothing, and saves compiling for more.

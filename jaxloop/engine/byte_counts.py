@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jaxloop.devices import backend
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.model.expert_forms import expert_capacity, expert_tiles
 from jaxloop.model.kv_cache import CACHE_AXES, cache_shape
 from jaxloop.model.paged_attention import pages_at_once
@@ -66,7 +66,7 @@ class ByteCounts:
         q_size, k_size = backend.hardware().attention_blocks(tokens, keys)
         return self._layer(tokens, 6 * self._heads * q_size * k_size) + self._copied_layer()
 
-    def decoding(self, limits: Limits) -> int:
+    def decoding(self, limits: EngineLimits) -> int:
         hardware = limits.hardware
         pages = pages_at_once(limits.rows) if hardware.skips_padding else limits.pools[0].pages
         attention = 8 * self._heads * pages * limits.page * (1 + limits.draft)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.engine.pages import ABSENT
 from jaxloop.engine.prefix_tree import Chunk, Packer
 from jaxloop.engine.sequences import Replica, Sequence
@@ -88,7 +88,7 @@ class ReplicaChunk:
     A piece starts where a page does, so that all its pages are written from this chunk alone.
     """
 
-    def __init__(self, index: int, replica: Replica, limits: Limits) -> None:
+    def __init__(self, index: int, replica: Replica, limits: EngineLimits) -> None:
         self.index = index  # of the replica
         self.replica = replica
         self.packer = Packer(limits.chunk)
@@ -236,7 +236,7 @@ class ReplicaChunk:
     @staticmethod
     def joined(
         rows: list["ReplicaChunk"],
-        limits: Limits,
+        limits: EngineLimits,
         capacities: list[int],
         branches: Collection[bytes],
     ) -> Prefill:

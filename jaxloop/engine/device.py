@@ -18,7 +18,7 @@ from jaxloop.engine import decoding, logprobs, prefill, sequences
 from jaxloop.engine.block_tables import block_tables
 from jaxloop.engine.chunks import Piece, Prefill
 from jaxloop.engine.decoding import Cursor, Decoded
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.engine.logprobs import NO_READ, Logprobs, Read
 from jaxloop.engine.requests import OVERFLOW, TokenScore
 from jaxloop.engine.sampling import SamplingBatch
@@ -95,7 +95,7 @@ class Device:
     except on a mesh of CPU devices.
     """
 
-    def __init__(self, model: Model, limits: Limits, stopwatch: Stopwatch) -> None:
+    def __init__(self, model: Model, limits: EngineLimits, stopwatch: Stopwatch) -> None:
         self._weights = Weights.around_layers(model)
         self._config, self._mesh = model.config, model.mesh
         is_sharded = model.mesh is not None and model.mesh.size > 1

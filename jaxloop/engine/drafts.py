@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.engine.requests import OVERFLOW
 from jaxloop.engine.sequences import Sequence
 
@@ -92,7 +92,7 @@ class Drafts(NamedTuple):
 class Drafter:
     """Chooses the guesses of each step from counts, so that all hosts choose alike."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: EngineLimits) -> None:
         self._limits = limits
         self._texts: dict[int, _Text] = {}  # by the request's id
         self._record, self._replies = _Record(), Table()

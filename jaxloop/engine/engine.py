@@ -8,8 +8,8 @@ from functools import cached_property
 from jaxloop.engine.chunks import Prefill
 from jaxloop.engine.device import Device
 from jaxloop.engine.drafts import accepted
-from jaxloop.engine.limits import Limits
-from jaxloop.engine.requests import Output, Request, Text
+from jaxloop.engine.limits import EngineLimits
+from jaxloop.engine.requests import Output, ReplyRequest, Text
 from jaxloop.engine.scheduler import Decode, Scheduler
 from jaxloop.engine.scorer import ChunkScorer
 from jaxloop.engine.stages import Route
@@ -39,7 +39,7 @@ class Engine:
         self,
         model: Model,
         schedule: Schedule | Sequence[Schedule],
-        limits: Limits,
+        limits: EngineLimits,
         stopwatch: Stopwatch | None = None,
         temperatures: Sequence[float] = (1.0,),
     ) -> None:
@@ -79,7 +79,7 @@ class Engine:
                 count += len(replica.states.holders)
         return count
 
-    def add(self, request: Request | Text) -> int:
+    def add(self, request: ReplyRequest | Text) -> int:
         """Queue a request, and return its id. Ids count from 0."""
         if isinstance(request, Text):
             length = len(request.tokens)
@@ -138,7 +138,7 @@ class Engine:
         prompt_ends = [
             piece
             for piece in work.pieces
-            if piece.is_last and isinstance(piece.sequence.request, Request)
+            if piece.is_last and isinstance(piece.sequence.request, ReplyRequest)
         ]
         first_tokens = self._device.first_tokens(prompt_ends, carry)
         for piece, new in zip(prompt_ends, first_tokens, strict=True):

@@ -14,7 +14,7 @@ from jaxloop.devices import backend, hosts
 from jaxloop.devices.memory import free_memory, memory_remedy
 from jaxloop.devices.sharding import data_size
 from jaxloop.engine.byte_counts import ByteCounts
-from jaxloop.engine.limits import LOOKAHEAD, MOST_DRAFTED, Limits, Pool, bucket_rows
+from jaxloop.engine.limits import LOOKAHEAD, MOST_DRAFTED, EngineLimits, Pool, bucket_rows
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError, require_integer
 from jaxloop.placement import Placement
@@ -44,7 +44,7 @@ class Footprint:
         batch_size: int | None = None,
         *,
         loaded: bool = True,
-    ) -> Limits:
+    ) -> EngineLimits:
         """The limits for a workload, within the free memory.
 
         Unless the model is `loaded`, room is left for its weights. It raises `InputError` if not
@@ -59,7 +59,7 @@ class Footprint:
             return limits
         return replace(limits, batch=-(-batch_size // limits.replicas))
 
-    def within(self, workload: Workload, batch_size: int | None, free: int) -> Limits | None:
+    def within(self, workload: Workload, batch_size: int | None, free: int) -> EngineLimits | None:
         """The limits for `free` bytes on each device, or None if one sequence does not fit."""
         least = self._least_bytes(workload)
         if least > free:
@@ -98,7 +98,7 @@ class Footprint:
         room = (pool.pages // limits.pages_for(min(soon, pool.window or soon)) for pool in pools)
         return limits.replicas * min([limits.rows, *room])
 
-    def unlimited(self, workload: Workload, batch_size: int | None) -> Limits:
+    def unlimited(self, workload: Workload, batch_size: int | None) -> EngineLimits:
         """The limits if there is memory for every reply to spend its budget."""
         replicas = data_size(self.placement.mesh)
         sequences = -(-workload.sequences // replicas)
@@ -117,7 +117,7 @@ class Footprint:
         pages = self._most_pages(workload, self._sized(workload, chunk, rows, 0))
         return self._sized(workload, chunk, rows, pages)
 
-    def need(self, workload: Workload, limits: Limits) -> Need:
+    def need(self, workload: Workload, limits: EngineLimits) -> Need:
         """The peak over a job that comes to use all its pages."""
         chunk, page = limits.chunk, limits.page
         most_pages = limits.pools[0].pages
@@ -160,7 +160,7 @@ class Footprint:
         sizes = backend.hardware().chunk_sizes
         return [size for size in sizes if size >= least] or [geometric(least, sizes[-1], 2)]
 
-    def _most_pages(self, workload: Workload, limits: Limits) -> int:
+    def _most_pages(self, workload: Workload, limits: EngineLimits) -> int:
         """The number of pages with which no request waits or is preempted."""
         sequence_pages = limits.pages_for(workload.longest)
         if workload.decodes:
@@ -171,11 +171,11 @@ class Footprint:
             return limits.coarse(pages)
         return geometric(pages, 1, 2) if limits.is_brief else pages
 
-    def _sized(self, workload: Workload, chunk: int, rows: int, pages: int) -> Limits:
+    def _sized(self, workload: Workload, chunk: int, rows: int, pages: int) -> EngineLimits:
         """The limits with these sizes. `pages` are those of the pool that keeps every token."""
         placement, hardware = self.placement, backend.hardware()
         rows = rows if workload.decodes else 0
-        limits = Limits(
+        limits = EngineLimits(
             replicas=data_size(placement.mesh),
             page=hardware.page_size,
             chunk=chunk,
@@ -201,7 +201,7 @@ class Footprint:
         pools = _pools_for(workload, limits, pages, placement)
         return self._drafting(workload, replace(limits, pools=pools, first_pages=first_pages))
 
-    def _drafting(self, workload: Workload, limits: Limits) -> Limits:
+    def _drafting(self, workload: Workload, limits: EngineLimits) -> EngineLimits:
         """The limits with those of drafts. A recurrent state cannot take a wrong guess back.
 
         By default there are none for short replies, which could not repay a compilation, or with
@@ -279,7 +279,7 @@ def largest_fitting(most: int, need: Callable[[int], int], free: float) -> int:
 
 
 def _pools_for(
-    workload: Workload, limits: Limits, pages: int, placement: Placement
+    workload: Workload, limits: EngineLimits, pages: int, placement: Placement
 ) -> tuple[Pool, ...]:
     """Up to three pools: for the slots that keep every token, for windows, and for prompts only.
 

@@ -32,7 +32,7 @@ class Pool(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limits:
+class EngineLimits:
     """The sizes that an engine works within, for one replica. `Footprint.limits` chooses them."""
 
     replicas: int

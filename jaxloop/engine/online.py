@@ -12,9 +12,9 @@ from jaxloop.devices import backend
 from jaxloop.devices.sharding import data_size
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
-from jaxloop.engine.limits import LOOKAHEAD, Limits
+from jaxloop.engine.limits import LOOKAHEAD, EngineLimits
 from jaxloop.engine.rehearsal import Rehearsal
-from jaxloop.engine.requests import Request, Sampler
+from jaxloop.engine.requests import ReplyRequest, Sampler
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError
 from jaxloop.model.decoder import Model
@@ -39,7 +39,7 @@ def online_limits(
     rows: int | None,
     context: int | None = None,
     draft: int | None = None,
-) -> tuple[Limits, int]:
+) -> tuple[EngineLimits, int]:
     """The limits of one engine for all these schedules, and the most tokens of a sequence.
 
     By default that context is the model's, halved until one sequence fits.
@@ -61,7 +61,7 @@ def online_limits(
     return limits, tried
 
 
-def precompile(model: Model, schedules: Sequence[Schedule], limits: Limits) -> None:
+def precompile(model: Model, schedules: Sequence[Schedule], limits: EngineLimits) -> None:
     """Compile the programs of ordinary requests, at every size of chunk and of batch."""
     engine = Engine(model, schedules, limits, Rehearsal())
     random = np.random.default_rng(0)
@@ -75,14 +75,14 @@ def precompile(model: Model, schedules: Sequence[Schedule], limits: Limits) -> N
             for prompt in random.integers(
                 model.config.vocab_size, size=(count, length), dtype=np.int32
             ):
-                engine.add(Request(prompt, tokens, schedule=schedule, **options))
+                engine.add(ReplyRequest(prompt, tokens, schedule=schedule, **options))
             for _ in engine.run():
                 pass
 
 
 def _limits(
     model: Model, schedules: Sequence[Schedule], rows: int | None, context: int, draft: int | None
-) -> Limits:
+) -> EngineLimits:
     """One sequence may fill the context. Most are short, so the KV cache starts small and grows."""
     placement = Placement.of(model)
     sequences = rows or backend.hardware().most_rows * data_size(model.mesh)

@@ -29,7 +29,7 @@ class Sampler(NamedTuple):
         return cls(temperature, None if top_k is None else int(top_k), top_p)
 
 
-class Request(NamedTuple):
+class ReplyRequest(NamedTuple):
     """A prompt to reply to."""
 
     prompt: np.ndarray  # int32

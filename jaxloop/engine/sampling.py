@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloop.engine.requests import Request
+from jaxloop.engine.requests import ReplyRequest
 from jaxloop.errors import InputError, require_integer, require_list
 from jaxloop.utils.sizes import padded
 
@@ -36,13 +36,13 @@ class SamplingBatch:
 
     @classmethod
     def of(
-        cls, rows: Sequence[Sequence[tuple[Request, int]]], size: int, vocab: int
+        cls, rows: Sequence[Sequence[tuple[ReplyRequest, int]]], size: int, vocab: int
     ) -> SamplingBatch:
         """The settings of `size` rows a replica, from each row's request and its reply's length."""
         requests = [[request for request, _ in replica] for replica in rows]
         lengths = [[length for _, length in replica] for replica in rows]
 
-        def column(value: Callable[[Request], Any], fill: Any, dtype: Any) -> np.ndarray:
+        def column(value: Callable[[ReplyRequest], Any], fill: Any, dtype: Any) -> np.ndarray:
             return padded([list(map(value, replica)) for replica in requests], size, fill, dtype)
 
         temperatures = column(lambda request: request.sampler.temperature, 0, np.float32)

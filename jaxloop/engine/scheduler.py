@@ -15,10 +15,10 @@ import numpy as np
 
 from jaxloop.engine.chunks import Prefill, ReplicaChunk
 from jaxloop.engine.drafts import Drafter
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.engine.pages import page_keys
 from jaxloop.engine.prefix_tree import TOKEN, as_tokens, common_length
-from jaxloop.engine.requests import OVERFLOW, Completion, Output, Request, Text
+from jaxloop.engine.requests import OVERFLOW, Completion, Output, ReplyRequest, Text
 from jaxloop.engine.sequences import Replica, Sequence, Waiting
 
 _UNTIL_STEPS = 8  # the most decoding steps between two visits to the host, if there is an `until`
@@ -52,7 +52,7 @@ class Scheduler:
     Under LongRoPE, a request is prefilled again as it grows past `long_after` tokens.
     """
 
-    def __init__(self, limits: Limits, long_after: int | None = None) -> None:
+    def __init__(self, limits: EngineLimits, long_after: int | None = None) -> None:
         self._limits = limits
         self._long_after = long_after
         self._ids = count()
@@ -75,7 +75,7 @@ class Scheduler:
             return True
         return any(replica.reading or replica.decoding for replica in self.replicas)
 
-    def add(self, request: Request | Text) -> int:
+    def add(self, request: ReplyRequest | Text) -> int:
         """Queue a request, and return its id."""
         if isinstance(request, Text):
             tokens, first_read = request.tokens, request.first_read
@@ -335,7 +335,7 @@ class Scheduler:
         self._batch_sizes.add(least)
         return least
 
-    def _tokens(self, request: Request, reply: list[int]) -> np.ndarray:
+    def _tokens(self, request: ReplyRequest, reply: list[int]) -> np.ndarray:
         """A request's tokens so far. A prompt that is being scored never sees ahead."""
         length = len(request.prompt)
         both_ways = length if self._limits.is_prefix_lm and not request.scores_prompt else 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxloop.engine.chunks import Prefill
 from jaxloop.engine.device import Device
-from jaxloop.engine.limits import Limits
+from jaxloop.engine.limits import EngineLimits
 from jaxloop.engine.logprobs import Logprobs, Read, reads_of
 from jaxloop.engine.requests import MAX_TOP_LOGPROBS, Likelihood, Output, Text, TokenScore
 from jaxloop.engine.scheduler import Scheduler
@@ -27,7 +27,7 @@ class Passes(NamedTuple):
 class ChunkScorer:
     """Keeps each request's scores until its last chunk. `last` is a chunk's final state."""
 
-    def __init__(self, device: Device, limits: Limits, temperatures: Sequence[float]) -> None:
+    def __init__(self, device: Device, limits: EngineLimits, temperatures: Sequence[float]) -> None:
         self._device, self._limits = device, limits
         self._temperatures = np.asarray(temperatures, np.float32)
         # By a request's id, the scores from each of its chunks: [temperatures, tokens, 1 + top].
@@ -92,7 +92,7 @@ class ChunkScorer:
 
 def score_forked(
     device: Device,
-    limits: Limits,
+    limits: EngineLimits,
     texts: Sequence[Text],
     schedules: Sequence[Schedule],
     temperatures: Sequence[float],

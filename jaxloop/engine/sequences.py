@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxloop.engine.limits import LOOKAHEAD, Limits
+from jaxloop.engine.limits import LOOKAHEAD, EngineLimits
 from jaxloop.engine.pages import ABSENT, PagePool, page_keys
-from jaxloop.engine.requests import Request, Text
+from jaxloop.engine.requests import ReplyRequest, Text
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Sequence:
     """A request in progress: its tokens, the pages that it holds, and its reply so far."""
 
     id: int
-    request: Request | Text
+    request: ReplyRequest | Text
     tokens: np.ndarray  # the `TOKEN`s to be prefilled
     first_read: int  # outputs are wanted from this token on, so the cache cannot stand in for it
     page: int  # the tokens in a page
@@ -44,18 +44,18 @@ class Sequence:
         return None
 
     @property
-    def asked(self) -> Request:
+    def asked(self) -> ReplyRequest:
         """The request, for a sequence that is known to generate a reply."""
-        assert isinstance(self.request, Request)
+        assert isinstance(self.request, ReplyRequest)
         return self.request
 
     @property
     def schedule(self) -> int:
-        return self.request.schedule if isinstance(self.request, Request) else 0
+        return self.request.schedule if isinstance(self.request, ReplyRequest) else 0
 
     @property
     def client(self) -> int | None:
-        return self.request.client if isinstance(self.request, Request) else None
+        return self.request.client if isinstance(self.request, ReplyRequest) else None
 
     @property
     def position(self) -> int:
@@ -65,7 +65,9 @@ class Sequence:
     @property
     def tokens_left(self) -> int:
         """How many tokens of its budget remain. A text to be scored has none."""
-        return self.request.budget - len(self.reply) if isinstance(self.request, Request) else 0
+        return (
+            self.request.budget - len(self.reply) if isinstance(self.request, ReplyRequest) else 0
+        )
 
     @property
     def will_decode(self) -> bool:
@@ -79,7 +81,7 @@ class Replica:
     `capacities` has the present size of each pool, which all the replicas share.
     """
 
-    def __init__(self, limits: Limits, capacities: list[int]) -> None:
+    def __init__(self, limits: EngineLimits, capacities: list[int]) -> None:
         self._limits, self._capacities = limits, capacities
         self.pools = [PagePool(pool, limits.page) for pool in limits.pools]
         self.states = PagePool(limits.states, limits.page) if limits.state_slots else None

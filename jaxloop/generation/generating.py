@@ -15,7 +15,7 @@ from jaxloop.devices.hosts import require_same_call
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.prefix_tree import depth_first, new_tokens
-from jaxloop.engine.requests import Completion, Output, Request, Sampler
+from jaxloop.engine.requests import Completion, Output, ReplyRequest, Sampler
 from jaxloop.engine.sampling import prompt_keys
 from jaxloop.engine.stopwatch import Stopwatch
 from jaxloop.engine.workload import Workload
@@ -196,7 +196,7 @@ def _requests(
     until: Callable[[list[int]], bool] | None,
     sampler: Sampler,
     seed: int | Sequence[int],
-) -> list[Request]:
+) -> list[ReplyRequest]:
     """A checked request for each prompt."""
     rows = as_token_lists(prompts, "prompts", model.config)
     stops = tuple(as_stop_ids(stop_ids))
@@ -211,14 +211,14 @@ def _requests(
         budget = require_integer("max_new_tokens", given, 0)
         if budget:
             model.config.check_context(len(row), budget)
-        requests.append(Request(row, budget, stops, until, sampler, key))
+        requests.append(ReplyRequest(row, budget, stops, until, sampler, key))
     return requests
 
 
 def _started(
     model: Model,
     schedule: Schedule,
-    requests: list[Request],
+    requests: list[ReplyRequest],
     batch_size: int | None,
     stopwatch: Stopwatch | None,
     draft: int | None,
@@ -257,7 +257,7 @@ def _started(
     return chain([empty], steps)
 
 
-def _workload(schedule: Schedule, requests: list[Request]) -> Workload:
+def _workload(schedule: Schedule, requests: list[ReplyRequest]) -> Workload:
     """The sizes of these requests.
 
     The budget is what takes the longest prompt to the greatest length that any sequence reaches.

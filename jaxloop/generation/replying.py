@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.engine.engine import Engine
-from jaxloop.engine.requests import Completion, Request, Sampler
+from jaxloop.engine.requests import Completion, ReplyRequest, Sampler
 from jaxloop.engine.sampling import prompt_keys
 from jaxloop.generation.overflow import refuse_if_plain
 from jaxloop.generation.text import ReplyText
@@ -37,7 +37,7 @@ class Replier:
         prompt = np.array(ids, np.int32)
         stop_ids = self._chat.stop_ids(self._model.config.stop_ids)
         (key,) = prompt_keys([prompt], seed).tolist()
-        request = Request(prompt, budget, stop_ids, None, sampler, key, schedule=self._index)
+        request = ReplyRequest(prompt, budget, stop_ids, None, sampler, key, schedule=self._index)
         id = self._engine.add(request)
         text = ReplyText(self._chat)
         self.remark = "interrupted"  # unless the reply gets to its end

@@ -10,7 +10,7 @@ from itertools import count, takewhile
 import numpy as np
 
 from jaxloop.checkpoint.tokenizer import Chat
-from jaxloop.engine.requests import Output, Request
+from jaxloop.engine.requests import Output, ReplyRequest
 from jaxloop.engine.sampling import prompt_keys
 from jaxloop.server.bodies import Body, Refusal
 from jaxloop.server.choices import ChoiceStream, Delta, joined
@@ -58,7 +58,7 @@ class Exchange:
         self._jobs = []
         for index, key in enumerate(prompt_keys(rows, seed).tolist()):
             prompt = prompts[index // body.n]
-            request = Request(
+            request = ReplyRequest(
                 prompt=rows[index],
                 budget=max(1, prompt.budget),
                 stop_ids=stop_ids,

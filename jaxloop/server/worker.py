@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.online import online_limits, precompile
-from jaxloop.engine.requests import Output, Request
+from jaxloop.engine.requests import Output, ReplyRequest
 from jaxloop.model.decoder import Model
 from jaxloop.schedule import Schedule
 from jaxloop.server.bodies import Refusal
@@ -28,7 +28,7 @@ _SHORT_PROMPT = 4096  # the tokens of a single choice that those limits never tu
 class Job:
     """One choice of a client's request."""
 
-    request: Request
+    request: ReplyRequest
     deliver: Callable[[Output | Refusal], None]  # called on the worker's thread
     id: int | None = None  # in the engine
 
@@ -58,7 +58,7 @@ class Worker:
         """After compiling, and a short reply under each schedule, so that any failure is here."""
         self._precompile()
         for schedule in range(len(self.schedules)):
-            self.engine.add(Request(np.zeros(1, np.int32), budget=2, schedule=schedule))
+            self.engine.add(ReplyRequest(np.zeros(1, np.int32), budget=2, schedule=schedule))
         list(self.engine.run())
         Thread(target=self._serve, name="engine", daemon=True).start()
 

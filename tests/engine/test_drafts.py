@@ -6,7 +6,7 @@ import pytest
 from jaxloop import InputError, Schedule, Stopwatch, generate, stream
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.online import online_limits
-from jaxloop.engine.requests import Request
+from jaxloop.engine.requests import ReplyRequest
 from tests import reference
 from tests.checkpoints import byte_tokenizer, random_prompts
 from tests.reference import PATHS, assert_greedy
@@ -77,7 +77,7 @@ def test_log_probabilities_are_those_of_the_kept_tokens(saved, model):
     schedule, clock = Schedule.parse(LOOP, 8), Stopwatch()
     limits, _ = online_limits(model, [schedule], 1, 256)
     engine = Engine(model, schedule, limits, clock)
-    engine.add(Request(np.int32(PROMPTS[0]), 120, scores_reply=True))
+    engine.add(ReplyRequest(np.int32(PROMPTS[0]), 120, scores_reply=True))
     outputs = [output for step in engine.run() for output in step]
     total = sum(score.log_probability for output in outputs for score in output.scores)
     theirs, reply = reference.load(saved(), PATHS[LOOP]), outputs[-1].result.ids

@@ -7,7 +7,7 @@ import jaxloop
 from jaxloop import InputError, Schedule
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
-from jaxloop.engine.requests import Request, Sampler, Text
+from jaxloop.engine.requests import ReplyRequest, Sampler, Text
 from jaxloop.engine.sampling import prompt_keys
 from jaxloop.engine.workload import Workload
 from jaxloop.kernels import cpu
@@ -27,13 +27,16 @@ def test_requests_with_their_own_settings_come_and_go_in_mid_run(saved, model):
     engine, prompts, results = Engine(model, schedule, limits), list(map(np.int32, PROMPTS)), {}
     expected = reference.greedy(theirs, PROMPTS[1], 30)
 
-    greedy, dropped = engine.add(Request(prompts[0], 21)), engine.add(Request(prompts[2], 30))
+    greedy, dropped = (
+        engine.add(ReplyRequest(prompts[0], 21)),
+        engine.add(ReplyRequest(prompts[2], 30)),
+    )
     engine.step()
     engine.step()
     engine.abort(dropped)
-    stopped = engine.add(Request(prompts[1], 30, stop_ids=expected[5:6]))
+    stopped = engine.add(ReplyRequest(prompts[1], 30, stop_ids=expected[5:6]))
     (key,) = prompt_keys(prompts[2:], 0)
-    sampled = engine.add(Request(prompts[2], 7, sampler=Sampler(0.9, 20, 0.8), key=key))
+    sampled = engine.add(ReplyRequest(prompts[2], 7, sampler=Sampler(0.9, 20, 0.8), key=key))
     scored = engine.add(Text.of(prompts[0], np.int32([7, 8]), as_reply=False))
     for outputs in engine.run():
         results |= {id: result for id, _, result, *_ in outputs if result}
@@ -46,7 +49,7 @@ def test_requests_with_their_own_settings_come_and_go_in_mid_run(saved, model):
     total = float(reference.log_probability(theirs, PROMPTS[0], [7, 8]))
     assert results[scored].log_probabilities == pytest.approx([total], rel=1e-4)
     with pytest.raises(InputError, match="more than this engine was planned for"):
-        engine.add(Request(prompts[2], 31))
+        engine.add(ReplyRequest(prompts[2], 31))
 
 
 def test_a_budget_for_each_prompt(saved, model):

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from jaxloop.devices.hardware import CPU, GPU
 from jaxloop.engine.chunks import Prefill
 from jaxloop.engine.drafts import accepted
-from jaxloop.engine.limits import Limits, Pool
+from jaxloop.engine.limits import EngineLimits, Pool
 from jaxloop.engine.prefix_tree import depth_first
-from jaxloop.engine.requests import Request, Text
+from jaxloop.engine.requests import ReplyRequest, Text
 from jaxloop.engine.scheduler import Scheduler
 
 STOP = 0
@@ -172,7 +172,7 @@ def limits_of(longest, *, spare=100, page=8, chunk=32, window=None, on_prompt=Fa
         pools.append(Pool((1,), -(-(window + max(chunk, 32)) // page) + 2 + spare // 2, window))
     if on_prompt:
         pools.append(Pool((2,), one + spare // 2, prompt_only=True))
-    return Limits(sizes.pop("replicas", 1), page, chunk, longest, tuple(pools), **sizes)
+    return EngineLimits(sizes.pop("replicas", 1), page, chunk, longest, tuple(pools), **sizes)
 
 
 SIZES = st.fixed_dictionaries(
@@ -204,7 +204,9 @@ SIZES = st.fixed_dictionaries(
 def test_requests_that_come_and_go_each_end_once_with_their_own_reply_and_leak_no_page(
     prompts, sizes, stop_rate, long_after, random, model, draft, is_served
 ):
-    requests = [Request(prompt, random.choice([1, 2, 9, 40, 170]), {STOP}) for prompt in prompts]
+    requests = [
+        ReplyRequest(prompt, random.choice([1, 2, 9, 40, 170]), {STOP}) for prompt in prompts
+    ]
     if is_served:
         requests = [
             request._replace(schedule=random.randrange(2), client=random.randrange(3))
@@ -268,7 +270,7 @@ def run(device, requests):
 
 def test_drafts_are_accepted_where_a_reply_repeats_and_given_up_where_it_does_not():
     limits = limits_of(400, draft=7, free_rows=8, layer_in_tokens=9999, rows=1, steps=1)
-    requests = [Request(np.int32([1]), 400)]
+    requests = [ReplyRequest(np.int32([1]), 400)]
     assert run(Simulated(limits, model=repeating), requests).accepted > 150
     unique = run(Simulated(limits, model=lambda ids, _: 1 + hash(tuple(ids)) % 99), requests)
     assert set(unique.batches[100:]) == {1}
@@ -278,7 +280,7 @@ def test_a_server_never_guesses_from_another_request():
     def accepted_tokens(isolates):
         limits = limits_of(50, draft=7, free_rows=8, layer_in_tokens=9999, rows=1, steps=1)
         device = Simulated(replace(limits, isolates_requests=isolates), model=lambda h, _: len(h))
-        return run(device, [Request(np.int32([1]), 40)] * 2).accepted
+        return run(device, [ReplyRequest(np.int32([1]), 40)] * 2).accepted
 
     assert (accepted_tokens(True), accepted_tokens(False) > 20) == (0, True)
 
@@ -286,19 +288,19 @@ def test_a_server_never_guesses_from_another_request():
 def test_a_prefix_is_read_once_and_outlasts_its_requests():
     device, shots = Simulated(limits_of(100, rows=1)), [5] * 64
     for question in range(1, 4):
-        run(device, [Request(np.int32([*shots, question, question]), 5)])
+        run(device, [ReplyRequest(np.int32([*shots, question, question]), 5)])
     assert device.prefilled == 64 + 3 * 2
 
 
 def test_a_recurrent_state_is_kept_where_requests_that_come_one_by_one_branch():
     device, shots = Simulated(limits_of(100, rows=1, chunk=128, state_slots=1)), [5] * 64
     for question in range(1, 5):
-        run(device, [Request(np.int32(shots + [question] * 20), 5)])
+        run(device, [ReplyRequest(np.int32(shots + [question] * 20), 5)])
     assert device.prefilled == 2 * 64 + 4 * 20  # the second request shows where they branch
 
 
 def test_the_batch_shrinks_as_requests_end():
-    requests = [Request(np.int32([n]), 1500 if n < 2 else 3) for n in range(16)]
+    requests = [ReplyRequest(np.int32([n]), 1500 if n < 2 else 3) for n in range(16)]
     for hardware in (GPU, CPU):
         limits = limits_of(1500, spare=999, chunk=128, rows=16, steps=4, hardware=hardware)
         batches = run(Simulated(limits), requests).batches
@@ -321,10 +323,12 @@ def test_the_scheduler_imports_no_jax():
 def test_a_short_request_is_served_beside_a_client_with_many_long_ones(schedule, budget):
     random, device = np.random.default_rng(0), Simulated(limits_of(200, rows=6, steps=4))
     for length in random.integers(20, 60, 99):
-        device.scheduler.add(Request(random.integers(1, 9, length, np.int32), budget, client=0))
+        device.scheduler.add(
+            ReplyRequest(random.integers(1, 9, length, np.int32), budget, client=0)
+        )
     for _ in range(20):
         device.step()
-    id = device.scheduler.add(Request(np.int32([1, 2]), 9, schedule=schedule, client=1))
+    id = device.scheduler.add(ReplyRequest(np.int32([1, 2]), 9, schedule=schedule, client=1))
     own = [[output for output in device.step() if output.id == id] for _ in range(16)]
     assert any(own[:3])
     assert sum(len(output.tokens) for outputs in own for output in outputs) == 9

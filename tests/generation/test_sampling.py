@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from jaxloop import generate
-from jaxloop.engine.requests import Request, Sampler
+from jaxloop.engine.requests import ReplyRequest, Sampler
 from jaxloop.engine.sampling import SamplingBatch, prompt_keys
 from tests.checkpoints import random_prompts
 
@@ -24,7 +24,7 @@ def test_the_distribution_is_transformers(temperature, top_k, top_p):
     theirs = TopPLogitsWarper(top_p or 1.0)(None, theirs)
     beside = [Sampler(2.0, 3), Sampler()]  # rows with other settings
     samplers = [*[Sampler(temperature, top_k, top_p)] * 4, *beside]
-    rows = [(Request([1], 1, sampler=sampler), 0) for sampler in samplers]
+    rows = [(ReplyRequest([1], 1, sampler=sampler), 0) for sampler in samplers]
     sampling = SamplingBatch.of([rows], 6, 100)
     filtered = sampling.filtered(jnp.asarray(logits)[None, [0, 1, 2, 3, 0, 0]])
     ours = torch.tensor(np.array(filtered))[0, :4]
@@ -36,7 +36,7 @@ def test_draws_follow_the_distribution_and_are_independent_between_tokens():
     logits = np.tile(np.log(probabilities), (4000, 1))
     keys = prompt_keys([np.array([1])] * 4000, seed=0)
     sampling = SamplingBatch.of(
-        [[(Request([1], 2, sampler=Sampler(1.0), key=k), 0) for k in keys]], 4000, 4
+        [[(ReplyRequest([1], 2, sampler=Sampler(1.0), key=k), 0) for k in keys]], 4000, 4
     )
     first, second = (sampling.choose(logits[None], step)[0] for step in (0, 1))
     joint = np.bincount(first * 4 + second, minlength=16).reshape(4, 4) / 4000

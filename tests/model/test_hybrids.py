@@ -20,7 +20,7 @@ from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.limits import Pool
 from jaxloop.engine.prefix_tree import Packer, as_tokens
-from jaxloop.engine.requests import Request
+from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.workload import Workload
 from jaxloop.generation.scoring import score_each
 from jaxloop.model import segments
@@ -93,7 +93,7 @@ def test_preempted_rows_carry_on_exactly(saved, loaded):
     tight = replace(limits, pools=(Pool(limits.pools[0].slots, 32),))
     engine, replies = Engine(model, schedule, tight, recorder), {}
     for prompt in prompts:
-        engine.add(Request(np.array(prompt, np.int32), 300))
+        engine.add(ReplyRequest(np.array(prompt, np.int32), 300))
     for outputs in engine.run():
         replies |= {id: result.ids for id, _, result, *_ in outputs if result}
     assert any(chunk.is_reply.any() for chunk in recorder.chunks)

@@ -16,7 +16,7 @@ from convert.to_safetensors import to_safetensors
 from jaxloop import InputError, Schedule
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
-from jaxloop.engine.requests import Request
+from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.workload import Workload
 from jaxloop.placement import Placement
 from tests import checkpoints, reference, reference_huginn
@@ -188,7 +188,7 @@ def test_hrms_prompt_is_read_whole_and_survives_preemption(folders):
     tight = replace(limits, pools=(limits.pools[0]._replace(pages=76),))
     engine, replies = Engine(ours, schedule, tight, recorder), {}
     for index, prompt in enumerate(prompts):
-        engine.add(Request(np.int32(prompt), 260, scores_prompt=index == 4))
+        engine.add(ReplyRequest(np.int32(prompt), 260, scores_prompt=index == 4))
     for outputs in engine.run():
         replies |= {id: result.ids for id, _, result, *_ in outputs if result}
     assert any(chunk.is_reply.any() for chunk in recorder.chunks)
