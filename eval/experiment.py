@@ -25,10 +25,10 @@ from eval.methods import (
 from eval.models import AnyModel, ModelSource
 from eval.naming import Naming
 from eval.tasks import Item, Task, by_letter
-from eval.tasks.asking import Asker
+from eval.tasks.asking import Prompter
 from eval.tasks.data import Data
 from eval.tasks.harness import HarnessTask
-from eval.tasks.prompts import Prompting, Prompts, templates_for
+from eval.tasks.prompts import PromptOptions, TemplatePrompter, templates_for
 from jaxloop import Config
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, quote, require_integer, require_list
@@ -48,7 +48,7 @@ class Experiment:
     task: Task
     source: ModelSource
     config: Config
-    asker: Asker
+    asker: Prompter
     grader: Grader
     voting: Voting
     among: frozenset[str | int] | None = None  # the ids of the items to answer, if not all
@@ -115,7 +115,7 @@ class Experiment:
         templates = {Style.ANSWER: prompt, Style.REASON: cot_prompt, Style.COUNTER: counter_prompt}
         task = task.with_templates([*templates.values()])
         _check_items(task)
-        prompting = Prompting(
+        prompting = PromptOptions(
             templates=templates,
             system=system,
             reply_prefix=reply_prefix or "",
@@ -141,15 +141,15 @@ class Experiment:
         for method in resolved:
             method.schedule.require_its_model(source.fingerprints)
 
-        asker: Asker
+        asker: Prompter
         if isinstance(task, HarnessTask):
             task.refuse_other_prompts(resolved, [*templates.values(), reply_prefix], raw)
-            from eval.harness.prompts import HarnessPrompts  # which imports the harness and JAX
+            from eval.harness.prompts import HarnessPrompter  # which imports the harness and JAX
 
-            asker = HarnessPrompts(task, source, prompting)
+            asker = HarnessPrompter(task, source, prompting)
         else:
             chat = Chat(source.tokenizer, raw=raw, context=config.context_length)
-            asker = Prompts(task, chat, config, prompting)
+            asker = TemplatePrompter(task, chat, config, prompting)
             asker.warn_of_handicaps(resolved)
         grader = Grader(task, prompting.reply_prefix)
         experiment = cls(task, source, config, asker, grader, prompting.voting).of(resolved)

@@ -12,7 +12,7 @@ from eval.experiment import Experiment
 from eval.methods import Cell, is_vote
 from eval.store.entries import Record
 from eval.tasks import Item
-from eval.tasks.asking import Request
+from eval.tasks.asking import EncodedItem
 from eval.tasks.decoding import Reply
 from jaxloop import Model, Stopwatch
 from jaxloop.generation import Scored, refuse_if_plain, score_each
@@ -155,7 +155,7 @@ class Batch:
             **answer,
         )
 
-    def _tokens(self, item: Item) -> Request:
+    def _tokens(self, item: Item) -> EncodedItem:
         return self.experiment.asker.request(self.cell.method.style, item)
 
     @cached_property

@@ -43,7 +43,7 @@ class Dataset(NamedTuple):
     samples: list[Sample]
     match: Match
     is_unordered: bool  # whether the choices have no order of their own
-    reading: str | None  # how the answers name their choices
+    answer_format: str | None  # how the answers name their choices
     choice_columns: list[str]
     labels: list[str]  # the names of its classes, if the answers are their numbers
     flags: str  # the command-line flags that would name the columns that were read
@@ -53,10 +53,10 @@ def name_of(data: Rows) -> str:
     return str(local_path(data)) if isinstance(data, str | os.PathLike) else "a list of rows"
 
 
-def read(data: Rows, given: Options, reading: str | None = None) -> Dataset:
+def read(data: Rows, given: Options, answer_format: str | None = None) -> Dataset:
     """Read all the rows, or refuse them with the first row and the flags that would work.
 
-    `reading` is that of another file of the same task.
+    `answer_format` is that of another file of the same task.
     """
     name = name_of(data)
 
@@ -73,7 +73,7 @@ def read(data: Rows, given: Options, reading: str | None = None) -> Dataset:
     def read_with(flags: Flags) -> Dataset:
         options = given._replace(**flags)
         rows = rows_under(options.columns)
-        return _dataset(name, rows, options.with_layout(rows), reading)
+        return _dataset(name, rows, options.with_layout(rows), answer_format)
 
     try:
         return read_with({})
@@ -86,7 +86,9 @@ def read(data: Rows, given: Options, reading: str | None = None) -> Dataset:
         raise InputError("\n".join([*lines, *remedy_lines(refusal, read_with)])) from None
 
 
-def _dataset(name: str, rows: list[FileRow], options: Options, reading: str | None) -> Dataset:
+def _dataset(
+    name: str, rows: list[FileRow], options: Options, answer_format: str | None
+) -> Dataset:
     first = rows[0]
     answer = checks.answer_column(rows, options)
     prompts = options.prompt_columns(first)
@@ -102,7 +104,7 @@ def _dataset(name: str, rows: list[FileRow], options: Options, reading: str | No
     elif not source and not is_scored:
         source = choices.usual_column(rows, written, [answer, *prompts])
     if source:
-        offered, reading = choices.from_columns(rows, written, source, options, reading)
+        offered, answer_format = choices.from_columns(rows, written, source, options, answer_format)
     choice_columns = named_in(first.fields, source) if source else []
 
     # The questions, which must leave no column unaccounted for.
@@ -158,7 +160,7 @@ def _dataset(name: str, rows: list[FileRow], options: Options, reading: str | No
         samples,
         match,
         is_unordered=is_scored or bool(options.distractors),
-        reading=reading,
+        answer_format=answer_format,
         choice_columns=list(map(plain_name, choice_columns)) if listed_in else [],
         labels=list(classes[0].texts) if classes else [],
         flags=f"the layout of {options.layout}" if options.template else as_arguments(flags),

@@ -30,7 +30,7 @@ def answer_column(rows: Sequence[FileRow], options: Options) -> str:
     if not names:
         problem = f"'answer' is not among {quote(columns.column_names(rows), 300)}"
         paths = other_columns(rows, options.candidates(rows[0].fields, "prompt"))
-        plain = [path for path in paths if not columns.is_aside(path)]
+        plain = [path for path in paths if not columns.is_bookkeeping(path)]
 
         def unlikeliness(path: str) -> tuple[bool, bool, bool, int]:
             cells = texts_in(rows, path)
@@ -52,7 +52,7 @@ def unused_columns(rows: Sequence[FileRow], options: Options, others: Sequence[s
     if options.layout:
         return []
     turned_off = [] if options.may_have_choices else choices.possible_columns(rows)
-    plain = (path for path in others if not columns.is_aside(path))
+    plain = (path for path in others if not columns.is_bookkeeping(path))
     return [path for path in plain if not any(is_within(path, name) for name in turned_off)]
 
 

@@ -123,7 +123,7 @@ def _are_named(
         spellings = []
         with suppress(InputError):
             choices = _listed(row, column, answer)
-            spellings = [choices.labels, *(spelled(choices) for spelled in _READINGS.values())]
+            spellings = [choices.labels, *(spelled(choices) for spelled in _FORMATS.values())]
         names_several = re.fullmatch(r"[A-E](,? ?[A-E])+", answer)
         missed += not names_several and all(_position(answer, among) is None for among in spellings)
         if missed > (1 - share) * len(rows):
@@ -150,9 +150,9 @@ def from_columns(
     written: Sequence[Written],
     source: str,
     options: Options,
-    reading: str | None,
+    answer_format: str | None,
 ) -> tuple[list[Choices], str | None]:
-    """Each row's choices from the columns in `source`, and the reading that names the right one."""
+    """Each row's choices from the columns in `source`, and the format of the answers."""
     names = named_in(rows[0].fields, source)
     for name in names:
         if not any(_has_column(row, name) for row in rows):
@@ -171,8 +171,8 @@ def from_columns(
     read = _with_distractors if options.distractors else _listed
     found = [read(row, source, answer) for row, answer in zip(rows, answers, strict=True)]
     if options.distractors:
-        return found, reading
-    return with_right(found, options.first_index, reading)
+        return found, answer_format
+    return with_right(found, options.first_index, answer_format)
 
 
 def _listed(row: FileRow, column: str, answer: str) -> Choices:
@@ -284,8 +284,8 @@ def _position(answer: str, among: Sequence[str]) -> int | None:
 
 
 _INDICES = ("a 0-based index", "a 1-based index")
-# A reading is a way in which answers name their choices. It gives the names of a row's choices.
-_READINGS: dict[str, Callable[[Choices], Sequence[str]]] = {
+# The formats in which answers name their choices. Each gives the names of a row's choices.
+_FORMATS: dict[str, Callable[[Choices], Sequence[str]]] = {
     "a letter": lambda row: ascii_uppercase[: len(row.texts)],
     _INDICES[0]: lambda row: [str(index) for index in range(len(row.texts))],
     _INDICES[1]: lambda row: [str(index + 1) for index in range(len(row.texts))],
@@ -296,34 +296,34 @@ _READINGS: dict[str, Callable[[Choices], Sequence[str]]] = {
 def with_right(
     rows: Sequence[Choices], first_index: int | None, known: str | None = None
 ) -> tuple[list[Choices], str]:
-    """The rows with their right choices, and the one reading that fits all the answers.
+    """The rows with their right choices, and the one format that fits all the answers.
 
-    An answer that is one of its row's labels names that choice under any reading, unless it is also
-    a choice's text, and more answers are texts. A `known` reading, from another file, wins if it
+    An answer that is one of its row's labels names that choice in any format, unless it is also
+    a choice's text, and more answers are texts. A `known` format, from another file, wins if it
     fits.
     """
-    allowed = list(_READINGS) if first_index is None else [_INDICES[first_index]]
+    allowed = list(_FORMATS) if first_index is None else [_INDICES[first_index]]
     labelled = [_position(row.answer, row.labels) for row in rows]
     if None in labelled and any(row.labels for row in rows):
         by_text = [_position(row.answer, row.texts) for row in rows]
         if by_text.count(None) < labelled.count(None):
             pairs = zip(by_text, labelled, strict=True)
             labelled = [label if text is None else text for text, label in pairs]
-    readings = {
+    by_format = {
         name: [
-            _position(row.answer, _READINGS[name](row)) if position is None else position
+            _position(row.answer, _FORMATS[name](row)) if position is None else position
             for row, position in zip(rows, labelled, strict=True)
         ]
         for name in allowed
     }
-    fitting = {name: positions for name, positions in readings.items() if None not in positions}
+    fitting = {name: positions for name, positions in by_format.items() if None not in positions}
     if not fitting:
-        name = min(readings, key=lambda name: readings[name].count(None))
-        row = rows[readings[name].index(None)]
+        name = min(by_format, key=lambda name: by_format[name].count(None))
+        row = rows[by_format[name].index(None)]
         raise Unrecognised(
             f"{row.place}: the answer {quote(row.answer)} names none of its {len(row.texts)} "
             f"choices as {name}. All answers must be letters, or all indices, or all texts.",
-            _WITHOUT if 2 * readings[name].count(None) > len(rows) else {},
+            _WITHOUT if 2 * by_format[name].count(None) > len(rows) else {},
         )
     name = known if known in fitting else next(iter(fitting))
     rivals = [] if name == known else list(fitting)

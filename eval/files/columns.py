@@ -30,7 +30,7 @@ USUAL = {
     ),
 }
 # A column with one of these words in its name is about an item, and is no part of its question.
-_ASIDES = frozenset(
+_BOOKKEEPING = frozenset(
     "solution explanation rationale reasoning note label subject category topic type level "
     "difficulty url id idx split author license canary tag meta metadata".split()
 )
@@ -198,9 +198,9 @@ def other_columns(rows: Sequence[FileRow], used: Sequence[str]) -> list[str]:
     return [path for path in paths if not any(is_within(path, column) for column in used)]
 
 
-def is_aside(path: str) -> bool:
+def is_bookkeeping(path: str) -> bool:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path)
-    return any(word.lower().removesuffix("s") in _ASIDES for word in words)
+    return any(word.lower().removesuffix("s") in _BOOKKEEPING for word in words)
 
 
 def texts_in(rows: Sequence[FileRow], path: str) -> list[str]:

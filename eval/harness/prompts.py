@@ -1,4 +1,4 @@
-"""The items of a task of lm-evaluation-harness, asked as `jaxloop lm-eval` asks them."""
+"""The prompts of a task of lm-evaluation-harness, as `jaxloop lm-eval` gives them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ from eval.harness.back_end import LoopedLM
 from eval.methods import Cell, Method, Style
 from eval.models import ModelSource
 from eval.tasks import Item
-from eval.tasks.asking import Asker, Pair, Request
+from eval.tasks.asking import EncodedItem, Pair, Prompter
 from eval.tasks.decoding import Decoding
 from eval.tasks.harness import HarnessTask
-from eval.tasks.prompts import Prompting
+from eval.tasks.prompts import PromptOptions
 from jaxloop.errors import InputError
 
 
@@ -27,37 +27,37 @@ class _Continuation(NamedTuple):
     args: tuple[str, str]  # a context and its continuation
 
 
-class HarnessPrompts(Asker):
-    def __init__(self, task: HarnessTask, source: ModelSource, asked: Prompting) -> None:
+class HarnessPrompter(Prompter):
+    def __init__(self, task: HarnessTask, source: ModelSource, options: PromptOptions) -> None:
         self._back_end = _Tokenising(source, max_length=task.max_length)
         super().__init__(self._back_end.chat)
         self._task = task
-        self._asked = asked
+        self._options = options
         self._context = source.config.context_length
         self._stop_ids = source.config.stop_ids
         self._documents = task.plain_documents
         if task.apply_chat_template and not self._back_end.tokenizer.chat_template:
             raise InputError(f"{source.name} has no chat template to apply.")
-        if task.apply_chat_template or asked.system:
+        if task.apply_chat_template or options.system:
             template = self._back_end.apply_chat_template if task.apply_chat_template else None
-            self._documents = task.documents(template, asked.system)
+            self._documents = task.documents(template, options.system)
 
     @property
     def settings(self) -> dict[str, Any]:
         limit = self._back_end.max_length
         shorter = {"max_length": limit} if limit < self._context else {}
-        return {"max_new_tokens": self._asked.max_new_tokens} | self._asked.settings | shorter
+        return {"max_new_tokens": self._options.max_new_tokens} | self._options.settings | shorter
 
     def text(self, style: Style, item: Item) -> str:
         return str(self._documents[item.id].requests[0].args[0])
 
-    def _tokenised(self, style: Style, item: Item) -> Request:
+    def _tokenised(self, style: Style, item: Item) -> EncodedItem:
         document = self._documents[item.id]
         if not document.generates:
             prompts, answers = zip(*self._pairs(document.requests), strict=True)
-            return Request.of(prompts, answers)
+            return EncodedItem.of(prompts, answers)
         ids = self._back_end.prompt_ids(self.text(style, item))
-        return Request.of([self._fitted(ids, self._decoding(item).budget)])
+        return EncodedItem.of([self._fitted(ids, self._decoding(item).budget)])
 
     def budget(self, style: Style, prompt_tokens: int) -> int:
         one_per_subtask = {self.subtask(item): item for item in self._task.items(None)}.values()
@@ -86,7 +86,7 @@ class HarnessPrompts(Asker):
     ) -> tuple[list[int], list[int], int]:
         document = self._documents[item.id]
         config = document.task.config
-        stops = list(self._asked.stops)
+        stops = list(self._options.stops)
         until = document.requests[0].args[1].get("until") or ()
         if config.num_fewshot and config.fewshot_delimiter in until:
             stops.append(config.fewshot_delimiter)
@@ -99,8 +99,8 @@ class HarnessPrompts(Asker):
         return answer, end, min(self._decoding(item).budget, self._context - len(prompt))
 
     def _decoding(self, item: Item) -> Decoding:
-        options = self._documents[item.id].requests[0].args[1]
-        return self._back_end.decoding(options, self._asked.max_new_tokens, self._asked.stops)
+        of_task = self._documents[item.id].requests[0].args[1]
+        return self._back_end.decoding(of_task, self._options.max_new_tokens, self._options.stops)
 
     def _pairs(self, requests: Sequence[Any]) -> list[Pair]:
         pairs = self._back_end.loglikelihood(requests, disable_tqdm=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Pair = tuple[list[int], list[int]]  # the token ids of a prompt, and of an answer to it
 
 
-class Request(NamedTuple):
+class EncodedItem(NamedTuple):
     """An item's tokens: a prompt to reply to, or the answers to score and their prompts."""
 
     prompts: list[np.ndarray]  # one prompt shared by all the answers, or one for each answer
@@ -32,8 +32,8 @@ class Request(NamedTuple):
         prompts: Sequence[list[int]],
         answers: Sequence[list[int]] = (),
         terminated: bool = False,
-    ) -> Request:
-        """A request that stores its prompt only once if all the prompts are equal."""
+    ) -> EncodedItem:
+        """These tokens, with the prompt stored only once if all the prompts are equal."""
         distinct = prompts[:1] if all(ids == prompts[0] for ids in prompts) else prompts
         return cls([np.array(ids, np.int32) for ids in distinct], answers, terminated)
 
@@ -49,30 +49,30 @@ class Request(NamedTuple):
         return [(prompts[i % len(prompts)], answer) for i, answer in enumerate(self.answers)]
 
 
-class Asker(ABC):
-    """Words and tokenises the items of one task. Each prompt is tokenised once."""
+class Prompter(ABC):
+    """Makes the prompts of one task's items. Each is tokenised once."""
 
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
-        self._requests: dict[tuple[Style, str | int], Request] = {}
+        self._encoded: dict[tuple[Style, str | int], EncodedItem] = {}
 
     @property
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """The asker's options that affect a run's records, as JSON values."""
+        """The options that affect a run's records, as JSON values."""
 
     @abstractmethod
     def text(self, style: Style, item: Item) -> str:
         """The exact text for the tokenizer."""
 
-    def request(self, style: Style, item: Item) -> Request:
+    def request(self, style: Style, item: Item) -> EncodedItem:
         """An item's tokens. An item that does not fit the model's context is refused."""
-        if (style, item.id) not in self._requests:
-            self._requests[style, item.id] = self._tokenised(style, item)
-        return self._requests[style, item.id]
+        if (style, item.id) not in self._encoded:
+            self._encoded[style, item.id] = self._tokenised(style, item)
+        return self._encoded[style, item.id]
 
     @abstractmethod
-    def _tokenised(self, style: Style, item: Item) -> Request: ...
+    def _tokenised(self, style: Style, item: Item) -> EncodedItem: ...
 
     @abstractmethod
     def budget(self, style: Style, prompt_tokens: int) -> int:

@@ -220,7 +220,7 @@ class Data(ReadAsFile):
         self._all = candidates = self._add(dataset, "")
 
         def add_other(data: Rows, id_prefix: str) -> list[Item]:
-            other = files.read(data, options._replace(match=self.match), dataset.reading)
+            other = files.read(data, options._replace(match=self.match), dataset.answer_format)
             return self._add(other, id_prefix)
 
         if self._shots_from is None:

@@ -17,7 +17,7 @@ from eval.grading.rule import accepted
 from eval.grading.scripts import UNSPACED
 from eval.methods import COT_TOKENS, Cell, Method, Style, Voting, is_vote
 from eval.tasks import Example, Item, Task, by_letter
-from eval.tasks.asking import Asker, Pair, Request
+from eval.tasks.asking import EncodedItem, Pair, Prompter
 from eval.tasks.templates import PLACEHOLDER, opening_of
 from jaxloop import Config
 from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, USER, Message, turn
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Prompting:
+class PromptOptions:
     """The user's options for prompts and replies. None leaves a template or budget to the task."""
 
     templates: Mapping[Style, str | None]
@@ -67,18 +67,18 @@ def templates_for(task: Task, raw: bool, given: Mapping[Style, str | None]) -> d
     return templates
 
 
-class Prompts(Asker):
-    """Asks a task's items with jaxloop's own prompts.
+class TemplatePrompter(Prompter):
+    """Makes prompts from the task's templates, or the user's.
 
     Text is joined as the model saw it in training, where a space belongs to the word after it.
     """
 
-    def __init__(self, task: Task, chat: Chat, config: Config, asked: Prompting) -> None:
+    def __init__(self, task: Task, chat: Chat, config: Config, options: PromptOptions) -> None:
         super().__init__(chat)
         self._task = task
         self._config = config
-        self._asked = asked
-        self._templates = templates_for(task, chat.raw, asked.templates)
+        self._options = options
+        self._templates = templates_for(task, chat.raw, options.templates)
         self._examples = task.worked_examples()
         self._lists = {style: _lists_choices(task, style) for style in Style}
         self._shots = {
@@ -94,14 +94,14 @@ class Prompts(Asker):
             shown = [(shot, self._task.choices_of(shot.item)) for shot in self._examples]
             digest = hashlib.sha256(json.dumps(shown).encode()).hexdigest()
             settings |= {"shots": len(self._examples), "shots_digest": digest[:16]}
-        settings["max_new_tokens"] = self._asked.max_new_tokens or self._usual_answer_tokens
-        settings["cot_tokens"] = self._asked.cot_tokens or COT_TOKENS
-        return settings | self._asked.settings
+        settings["max_new_tokens"] = self._options.max_new_tokens or self._usual_answer_tokens
+        settings["cot_tokens"] = self._options.cot_tokens or COT_TOKENS
+        return settings | self._options.settings
 
     def text(self, style: Style, item: Item) -> str:
         *turns, last = self._turns(style, item)
         item_systems = [message["content"] for message in turns if message["role"] == SYSTEM]
-        system = "\n\n".join(filter(None, [self._asked.system, *item_systems]))
+        system = "\n\n".join(filter(None, [self._options.system, *item_systems]))
         system_turns = [turn(SYSTEM, system)] if system else []
         conversation = [
             *system_turns,
@@ -112,7 +112,7 @@ class Prompts(Asker):
         prompt = self.chat.prompt(conversation, thinking=style != Style.ANSWER)
         if style != Style.ANSWER:
             return prompt
-        prefix = self._asked.reply_prefix.rstrip(" ")
+        prefix = self._options.reply_prefix.rstrip(" ")
         if (prefix or self._is_scored(style)) and self._always_thinks:
             end = THOUGHTS[replies.opened_by(self.chat.prompt("?"))]
             prompt = self.chat.joined(prompt, f"\n{end}\n\n")
@@ -121,7 +121,7 @@ class Prompts(Asker):
         gap = "" if prefix[0].isspace() else self.chat.gap_after(prompt)
         return self.chat.joined(prompt, gap + prefix)
 
-    def _tokenised(self, style: Style, item: Item) -> Request:
+    def _tokenised(self, style: Style, item: Item) -> EncodedItem:
         prompt = self.text(style, item)
         ids = self.chat.encode(prompt)
         answers: list[list[int]] = []
@@ -140,16 +140,16 @@ class Prompts(Asker):
                     self._encoded_answer(item, prompt, text, terminated=True) for text in texts
                 ]
         self._config.check_context(len(ids), max([1, *map(len, answers)]))
-        return Request.of([ids], answers, terminated)
+        return EncodedItem.of([ids], answers, terminated)
 
     def budget(self, style: Style, prompt_tokens: int) -> int:
         if style != Style.ANSWER:
-            return token_budget(self._config, prompt_tokens, self._asked.cot_tokens, COT_TOKENS)
-        given = self._asked.max_new_tokens
+            return token_budget(self._config, prompt_tokens, self._options.cot_tokens, COT_TOKENS)
+        given = self._options.max_new_tokens
         return token_budget(self._config, prompt_tokens, given, self._usual_answer_tokens)
 
     def chains(self, method: Method, item: Item) -> int:
-        return self._asked.voting.chains if is_vote(method.name) else 1
+        return self._options.voting.chains if is_vote(method.name) else 1
 
     def decoding(self, cell: Cell, items: Sequence[Item]) -> Decoding:
         from eval.tasks.decoding import Decoding  # late, because these import JAX
@@ -157,7 +157,7 @@ class Prompts(Asker):
 
         style = cell.method.style
         chat = self.chat
-        stops = [*self._asked.stops, *self._next_example(style)]
+        stops = [*self._options.stops, *self._next_example(style)]
         opened = max(replies.opened_by(self.text(style, item)) for item in items) if stops else ""
 
         def stop_position(ids: list[int]) -> int | None:
@@ -165,7 +165,7 @@ class Prompts(Asker):
 
         return Decoding(
             cell.budget,
-            Sampler(self._asked.voting.temperature if is_vote(cell.method.name) else 0.0),
+            Sampler(self._options.voting.temperature if is_vote(cell.method.name) else 0.0),
             chat.stop_ids(self._config.stop_ids, stops),
             has_stopped=(lambda ids: stop_position(ids) is not None) if stops else None,
             text=lambda ids: chat.decode(ids)[: stop_position(ids)],
@@ -184,11 +184,11 @@ class Prompts(Asker):
     def _reply_and_end(
         self, item: Item, prompt: list[int], answer: list[int]
     ) -> tuple[list[int], list[int], int]:
-        asked = self._asked.max_new_tokens or self._usual_answer_tokens
-        budget = min(asked, self._config.context_length - len(prompt))
+        limit = self._options.max_new_tokens or self._usual_answer_tokens
+        budget = min(limit, self._config.context_length - len(prompt))
         if self.chat.templated:
             return answer[: len(answer) - len(self._end_of_turn)], self._end_of_turn, budget
-        if stops := [*self._asked.stops, *self._next_example(Style.ANSWER)]:
+        if stops := [*self._options.stops, *self._next_example(Style.ANSWER)]:
             return answer, self.chat.encode_after(self._written_target(item), stops[0]), budget
         return answer, self.chat.end_of_text(self._config.stop_ids), budget
 
@@ -212,12 +212,12 @@ class Prompts(Asker):
                 logger.warning("The shots have no worked solutions to show chain of thought.")
         if Style.ANSWER not in styles or self._is_scored(Style.ANSWER):
             return
-        if self._always_thinks and not self._asked.reply_prefix:
+        if self._always_thinks and not self._options.reply_prefix:
             logger.warning(
                 "This model cannot answer without thinking: its chat template always opens a "
                 "thought. So baseline and loop think too, unless --reply-prefix starts their reply."
             )
-        limit = self._asked.max_new_tokens or self._longest_answer
+        limit = self._options.max_new_tokens or self._longest_answer
         if limit < self._longest_answer:
             logger.warning("An answer has %d tokens. Raise --max-new-tokens.", self._longest_answer)
 
@@ -238,7 +238,7 @@ class Prompts(Asker):
 
         It is the task's own, unless that leaves no room for a thought or for the longest answer.
         """
-        if self._always_thinks and not self._asked.reply_prefix:
+        if self._always_thinks and not self._options.reply_prefix:
             return COT_TOKENS
         usual = self._task.answer_tokens
         return usual if self._longest_answer <= usual else 2 * self._longest_answer
@@ -275,7 +275,7 @@ class Prompts(Asker):
 
         A `terminated` answer also has the end of the turn or, in plain text, a newline.
         """
-        if self._asked.reply_prefix:
+        if self._options.reply_prefix:
             answer = self._after_prefix(answer)
         elif self.chat.templated:
             answer = self.chat.gap_after(prompt) + answer.strip()
@@ -296,7 +296,7 @@ class Prompts(Asker):
         A space comes between, unless the prefix ends in a character that takes none, such as an
         opening bracket or a line break.
         """
-        prefix = self._asked.reply_prefix
+        prefix = self._options.reply_prefix
         is_tight = re.search(rf"[\n\t(\[{{$*{UNSPACED}]\Z", prefix)
         return ("" if is_tight else " ") + answer.strip()
 
@@ -339,8 +339,8 @@ class Prompts(Asker):
             answer = solution or answer
         else:
             answer = self._choice_answers(item).get(answer, answer)
-            if self._asked.reply_prefix:
-                answer = self._asked.reply_prefix.rstrip(" ") + self._after_prefix(answer)
+            if self._options.reply_prefix:
+                answer = self._options.reply_prefix.rstrip(" ") + self._after_prefix(answer)
         if not self.chat.templated:
             answer = self._spaced(item, message, answer)
             message = self._trimmed(message)
