@@ -72,7 +72,7 @@ def command(
     size = size._replace(**{name: value for name, value in asked.items() if value is not None})
 
     with hosts.joined() as together:
-        from eval.paper.stand_in import stand_in_tokenizer
+        from eval.paper.dry_run import stand_in_tokenizer
         from eval.paper.study import Study
         from jaxloop.devices.hosts import is_first
 

@@ -30,9 +30,6 @@ def compare(runs: Folder | Sequence[Folder], out: Folder) -> Report:
 
     Returns:
         The report, whose `rows` are those of table.csv.
-
-    Example:
-        >>> compare(["runs/small", "runs/large"], "compared").rows[0].model  # doctest: +SKIP
     """
     given = [runs] if isinstance(runs, str | os.PathLike) else require_list("runs", runs)
     folder = local_path(out)

@@ -21,7 +21,7 @@ _MODEL_KEYS = ("fingerprint", "dtype", "quantize", "config", "tokenizer")
 
 
 @dataclass(frozen=True)
-class Run:
+class ComparedRun:
     path: Path
     settings: Settings
     naming: Naming
@@ -29,7 +29,7 @@ class Run:
     doubts: list[str]  # each ends a note that begins with the run's path
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Run:
+    def read(cls, folder: RunFolder) -> ComparedRun:
         stored = folder.run()
         settings = stored["settings"]
         records = list(folder.records())
@@ -73,7 +73,7 @@ class Group:
     baselines: dict[str, Items | None] = field(default_factory=dict)
     naming: Naming = field(default_factory=Naming)
 
-    def agrees_with(self, run: Run) -> bool:
+    def agrees_with(self, run: ComparedRun) -> bool:
         """Whether every method that both have was right on the same items."""
 
         def grades(items: Items) -> dict[int, bool]:
@@ -82,7 +82,7 @@ class Group:
         shared = (self.methods.keys() & run.methods.keys()) - {CONSTANT}
         return all(grades(self.methods[name]) == grades(run.methods[name]) for name in shared)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: ComparedRun) -> None:
         self.naming = run.naming.after(self.naming)
         for name, items in run.methods.items():
             if name not in self.methods or self.baselines[name] is None:
@@ -121,7 +121,7 @@ def grouped(folders: Sequence[RunFolder]) -> tuple[list[Group], list[str]]:
     notes: list[str] = []
     models, tasks = _Names(notes), _Names(notes)
     groups: dict[tuple[str, str], Group] = {}
-    for run in map(Run.read, folders):
+    for run in map(ComparedRun.read, folders):
         if not run.methods:
             notes.append(f"{run.path} has no answers, and is left out.")
             continue

@@ -12,8 +12,8 @@ from eval.experiment import Experiment
 from eval.grades import regrade_without_task
 from eval.methods import BASELINE, Cell
 from eval.models import AnyModel, ModelSource
+from eval.paper.dry_run import LeastTime
 from eval.paper.grid import PARTS, Grid, Size
-from eval.paper.least_time import LeastTime
 from eval.prose import prose_ids
 from eval.report import Report
 from eval.runner import finish
@@ -27,7 +27,7 @@ from jaxloop.schedule import Schedule
 from jaxloop.utils.options import require_choice
 
 
-class Cost(NamedTuple):
+class PartCost(NamedTuple):
     """What a part costs if every reply spends its whole token budget."""
 
     replies: int
@@ -95,7 +95,7 @@ class Study:
             {part: size.lengths_of(part) for part in PARTS if part in wanted},
         )
 
-    def costs(self, device: str | None = None, **running: Any) -> dict[str, Cost]:
+    def costs(self, device: str | None = None, **running: Any) -> dict[str, PartCost]:
         """The cost of each part. A cell that several parts need counts for the first.
 
         With a `device`, such as `h100`, it has the least time that the replies could take there.
@@ -123,7 +123,7 @@ class Study:
             unscored = {cell.method.schedule for cell in cells} - scored
             reading = sum(flops(schedule, prose_tokens, 1) for schedule in unscored)
             scored.update(unscored)
-            costs[part] = Cost(
+            costs[part] = PartCost(
                 sum(cell.items for cell in cells),
                 sum(cell.items * cell.budget for cell in cells),
                 answering + reading,
@@ -146,9 +146,6 @@ class Study:
 
         Returns:
             One report of every part in the folder, beside the paper's figures.
-
-        Example:
-            >>> Study.prepare(model, parts=["main"]).run("paper")  # doctest: +SKIP
         """
         asked = self._counting_for(list(self.parts))
         runner = Runner(asked, batch_size, placing, draft)

@@ -66,9 +66,6 @@ def write_report(run_folder: str | os.PathLike[str], *, reread: bool = False) ->
 
     Returns:
         The report.
-
-    Example:
-        >>> print(*write_report("runs/my-run").verdict, sep="\\n")  # doctest: +SKIP
     """
     folder = RunFolder(local_path(run_folder))
     kind = folder.run()["settings"].get("kind")

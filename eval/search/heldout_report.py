@@ -34,7 +34,8 @@ def page(
     planned: str,
 ) -> Page:
     """A finished run's page. `planned` says which tests were fixed in advance."""
-    rows = results.rows
+    methods = sorted(results.methods, key=lambda method: results.naming.passes(method) or math.inf)
+    rows = sorted(results.rows, key=lambda row: (row.length or 0, methods.index(row.method)))
     figures = [*figures, *sections.accuracy(results, rows), *sections.errors(results, rows)]
     return Page(
         title,
@@ -48,7 +49,7 @@ def page(
             sections.changes(results, results.verdicts),
             Section("The first replies", sections.samples(results, rows, 2), folded=True),
         ],
-        tables.brief(results.shown(results.overall(results.methods))),
+        tables.brief(results.shown(results.overall(methods))),
         results.verdicts,
         findings,
     )

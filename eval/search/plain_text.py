@@ -164,9 +164,6 @@ def text_trial(
         seed: The seed of the split, and of the order of the passages that are trained on.
         test_data: Text whose first 500 passages are held out, in place of a share.
         context: The tokens that are predicted in a passage.
-
-    Example:
-        >>> tune(text_trial("book.txt", model), learn="lora")  # doctest: +SKIP
     """
     require_share(heldout)
     source = ModelSource.of(model)

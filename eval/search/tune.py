@@ -62,11 +62,6 @@ def tune(
 
     Returns:
         The report. Beside its page are tune.json, schedule.json, control.json and any weights.
-
-    Example:
-        >>> from eval.tasks.addition import Addition
-        >>> trial = Trial.prepare(Addition([1], samples=12), model)
-        >>> tune(trial, "layer:0:1x2@scale=0", Recipe(updates=20), "tuned")  # doctest: +SKIP
     """
     learning = Learning.of(learn, rank, train_layers, passes, backprop_passes)
     seeds = require_integer("seeds", seeds, most=100)

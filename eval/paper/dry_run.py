@@ -1,15 +1,18 @@
-"""The least time that the paper's cells could take on a device that need not be attached."""
+"""What `--dry-run` needs where there is only a config.json, and no device."""
 
 import logging
 import math
+import string
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from jax.typing import DTypeLike
 
 from eval.experiment import Experiment
 from eval.methods import Cell
 from jaxloop import Config
+from jaxloop.checkpoint.source import TOKENIZER, Source
 from jaxloop.devices import backend
 from jaxloop.devices.published import published, usable_bytes
 from jaxloop.engine.prefix_tree import new_tokens
@@ -23,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class LeastTime:
-    """For one such device, or a `mesh` of them. The other arguments are those of a run."""
+    """The least time of cells on a published device, or a `mesh` of them. The rest are a run's arguments."""
 
     def __init__(
         self,
@@ -73,3 +76,19 @@ def _unshared(experiment: Experiment, cell: Cell) -> Counter[range]:
     prompts = sorted((request.prompts[0] for request in requests), key=list)
     pairs = zip(prompts, new_tokens(prompts), strict=True)
     return Counter(range(len(prompt) - new, len(prompt)) for prompt, new in pairs)
+
+
+def stand_in_tokenizer(source: Source) -> Any:
+    """None if the checkpoint has a tokenizer. Otherwise one that makes a token of each word."""
+    if (source.of_tokenizer.folder / TOKENIZER).is_file():
+        return None
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    logger.warning("%s has no %s, so each word counts as one token.", source.name, TOKENIZER)
+    # Letters have ids of their own, so that the counting task's prompts differ.
+    vocabulary = {word: index for index, word in enumerate(["word", *string.ascii_lowercase])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="word"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
