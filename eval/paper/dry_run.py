@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class LeastTime:
-    """The least time of cells on a published device, or a `mesh` of them. The rest are a run's arguments."""
+    """The least time of a run with these arguments, on a published device or a `mesh` of them."""
 
     def __init__(
         self,

@@ -12,6 +12,10 @@ FINALISTS_SHARE = 0.2  # of the budget. The loop and the control each get half o
 GRADIENT = 3  # times the cost of a forward pass
 
 _LEAST_PASSES = 100  # for each span
+_FIRST_ITEMS = 4  # of a successive halving
+_SURVIVORS = 8
+
+Rounds = list[tuple[int, int]]  # each round's number of candidates, and of items seen by its end
 
 
 class Limits(NamedTuple):
@@ -33,6 +37,17 @@ class Limits(NamedTuple):
                 f"layers need {least:,}. Raise --budget, or lower --spans."
             )
         return cls(spans, extra, int(budget))
+
+
+def rounds(candidates: int, items: int) -> Rounds:
+    """The plan of a successive halving: each round keeps a third, on twice the items."""
+    plan = []
+    seen = _FIRST_ITEMS
+    while candidates > _SURVIVORS and seen < items:
+        plan.append((candidates, seen))
+        candidates = max(_SURVIVORS, -(-candidates // 3))
+        seen *= 2
+    return [*plan, (candidates, items)]
 
 
 def scoring_cost(schedules: Sequence[Schedule]) -> int:

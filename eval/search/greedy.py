@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eval.search.budget import GRADIENT, scoring_cost, slopes_cost
+from eval.search.budget import GRADIENT, rounds, scoring_cost, slopes_cost
 from eval.search.evidence import Id
-from eval.search.halving import halve, rounds
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
 from jaxloop.training.recipe import Recipe
@@ -96,10 +95,6 @@ class Greedy:
         """As many items as the allowance pays for, starting with those unused the longest."""
         return list(islice(self._stream, min(len(self._ids), int(allowance // cost))))
 
-    def _gains(self, base: Variant, variants: Sequence[Variant], ids: Sequence[Id]) -> list[float]:
-        before, *after = self._measure.scores([base, *variants], ids).mean(axis=1).tolist()
-        return [score - before for score in after]
-
     def _fixed_moves(self, allowance: float) -> list[Move]:
         """The few fixed moves that help most, by successive halving of as many as can be paid for.
 
@@ -127,13 +122,9 @@ class Greedy:
             return []
         logger.info("%s: trying %d of %d moves at full strength", self._arm.name, count, len(moves))
         ids = list(islice(self._stream, items))
-        variants = [plain.plus(move) for move in moves[:count]]
-
-        def gains(alive: Sequence[Variant], seen: int) -> list[float]:
-            return self._gains(plain, alive, ids[:seen])
-
-        ranked = halve(variants, rounds(count, items), gains)
-        return [variant.moves[0] for variant, gain in ranked[:_RETRIED] if gain > 0]
+        tried = {plain.plus(move).schedule: move for move in moves[:count]}
+        ranked = self._measure.halved(list(tried), ids, rounds(count, items))
+        return [tried[schedule] for schedule, gain in ranked[:_RETRIED] if gain > 0]
 
     def _with_learned_move(self, current: Variant, share: float) -> list[Variant]:
         """`current` with the most promising move, if one is allowed, and all its scales trained."""
@@ -174,7 +165,7 @@ class Greedy:
         ids = self._next_items(allowance, steps + count * dearest)
         if not ids:
             return proposals[0].of_size(0, 0.01)
-        score = float(self._measure.scores([current], ids).mean())
+        score = float(self._measure.scores([current.schedule], ids).mean())
         # By its slope alone, a probe would remove a fifth of the loss.
         sizes = [
             min(max(-0.2 * score / (abs(slopes[move]) or 1), 0.01), 0.25) for move in proposals
@@ -182,7 +173,7 @@ class Greedy:
         probes = []
         for move, size in zip(proposals, sizes, strict=True):
             probes += [current.plus(move.of_size(size)), current.plus(move.of_size(-size))]
-        gains = self._gains(current, probes, ids)
+        gains = self._measure.gains(current.schedule, [probe.schedule for probe in probes], ids)
 
         def newton(index: int) -> tuple[float, Move]:
             """A proposal's predicted gain, and its move at the size that Newton's step gives."""
@@ -211,7 +202,7 @@ class Greedy:
         ids = self._next_items(allowance, cost)
         if len(ids) < _FEWEST_TO_COMPARE:
             return options
-        scores = self._measure.scores([self._plain, *options], ids)[1:]
+        scores = self._measure.scores([self._plain.schedule, *schedules], ids)[1:]
         leads = scores - scores[0]
         lower_bounds = leads.mean(axis=1) - 2 * leads.std(axis=1) / np.sqrt(len(ids))
         return [options[index] for index in np.argsort(-lower_bounds, kind="stable")]

@@ -4,12 +4,14 @@ Every result is kept in the run folder. So a search that starts again makes the 
 the same answers without the work, and counts the same cost.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
-from eval.search.budget import GRADIENT, scoring_cost, slopes_cost
+from eval.search.budget import GRADIENT, Rounds, scoring_cost, slopes_cost
 from eval.search.evidence import Id
 from eval.search.moves import Kind, Move, Variant
 from eval.search.scorer import Scorer
@@ -21,6 +23,9 @@ from jaxloop.training.batches import training_batches
 from jaxloop.training.gradients import gradient_of_scales
 from jaxloop.training.recipe import Recipe
 from jaxloop.training.span_slopes import repeat_slopes
+from jaxloop.utils.terminal import progress_bar
+
+logger = logging.getLogger(__name__)
 
 _OVERFLOW = -1e12  # in place of minus infinity, so that differences of scores stay defined
 
@@ -29,21 +34,47 @@ class Measurements:
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
         self._run = scorer.run
-        self._scored: set[tuple[Schedule, Id]] = set()
+        self._scored: defaultdict[Schedule, set[Id]] = defaultdict(set)
         self.spent = 0  # layer evaluations, summed over the items
 
-    def scores(self, variants: Sequence[Variant], ids: Sequence[Id]) -> np.ndarray:
-        """The score of each of these items under each variant, as [variants, items]."""
-        schedules = [variant.schedule for variant in variants]
+    def scores(self, schedules: Sequence[Schedule], ids: Sequence[Id]) -> np.ndarray:
+        """The score of each of these items under each schedule, as [schedules, items]."""
         by_new_ids = defaultdict(list)  # only a score that is asked for the first time costs
         for schedule in dict.fromkeys(schedules):
-            new_ids = tuple(id for id in ids if (schedule, id) not in self._scored)
-            by_new_ids[new_ids].append(schedule)
-            self._scored.update((schedule, id) for id in ids)
+            scored = self._scored[schedule]
+            by_new_ids[tuple(id for id in ids if id not in scored)].append(schedule)
+            scored.update(ids)
         self.spent += sum(len(new) * scoring_cost(group) for new, group in by_new_ids.items())
         self._scorer.fill(schedules, ids)
         stored = [self._scorer.table.scores[str(schedule)] for schedule in schedules]
         return np.maximum([[by_id[id] for id in ids] for by_id in stored], _OVERFLOW)
+
+    def gains(
+        self, base: Schedule, schedules: Sequence[Schedule], ids: Sequence[Id]
+    ) -> list[float]:
+        before, *after = self.scores([base, *schedules], ids).mean(axis=1).tolist()
+        return [score - before for score in after]
+
+    def halved(
+        self, candidates: Sequence[Schedule], ids: Sequence[Id], plan: Rounds
+    ) -> list[tuple[Schedule, float]]:
+        """Successive halving: many candidates see a few items, and the best of them see more.
+
+        It gives the last round's candidates with their gains over the plain model, the best first.
+        """
+        plain = self._scorer.trial.plain
+        bounds = pairwise([0, *(seen for _, seen in plan)])
+        new_ids = [ids[start:stop] for start, stop in bounds]  # of each round
+        total = sum((kept + 1) * len(new) for (kept, _), new in zip(plan, new_ids, strict=True))
+        with progress_bar("Scores", total) as advance:
+            for (kept, seen), new in zip(plan, new_ids, strict=True):
+                alive = candidates[:kept]
+                logger.info("Scoring %d candidates on %d of %d items", kept, seen, len(ids))
+                self._scorer.fill([plain, *alive], new, advance)
+                gains = self.gains(plain, alive, ids[:seen])
+                ranked = sorted(zip(alive, gains, strict=True), key=lambda pair: -pair[1])
+                candidates = [candidate for candidate, _ in ranked]
+        return ranked
 
     def slopes(
         self, variant: Variant, moves: Sequence[Move], ids: Sequence[Id]

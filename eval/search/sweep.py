@@ -1,21 +1,16 @@
 """Choose one schedule on the search items, and compare it with the plain model once."""
 
-import logging
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from eval.execution.run import Out
 from eval.report import Report
+from eval.search.budget import rounds
 from eval.search.candidates import Space
-from eval.search.halving import halve, rounds
+from eval.search.measurements import Measurements
 from eval.search.scorer import Scorer, opened
 from eval.search.trial import Trial, require_no_contrast
 from jaxloop.schedule import Schedule
-from jaxloop.utils.terminal import progress_bar
-
-logger = logging.getLogger(__name__)
 
 
 def sweep(
@@ -51,25 +46,14 @@ def sweep(
     require_no_contrast(*candidates)
     settings: dict[str, Any] = {"space": space.settings, "exact": exact}
     with opened(trial, "sweep", out, batch_size, placing, **settings) as scorer:
-        winner = search(scorer, candidates, exact=exact)
+        winner = best_of(scorer, candidates, exact=exact)
         scorer.confirm([winner])
         return scorer.finish([winner])
 
 
-def search(scorer: Scorer, candidates: list[Schedule], *, exact: bool) -> Schedule:
+def best_of(scorer: Scorer, candidates: list[Schedule], *, exact: bool) -> Schedule:
     """The candidate with the best mean score on the search items. No held-out item is seen."""
-    ids, plain = scorer.trial.search, scorer.trial.plain
+    ids = scorer.trial.search
     plan = [(len(candidates), len(ids))] if exact else rounds(len(candidates), len(ids))
-    # For the items seen by the end of each round, the items seen before that round.
-    seen_before = {items: before for before, items in pairwise([0, *(items for _, items in plan)])}
-    total = sum((kept + 1) * (items - seen_before[items]) for kept, items in plan)
-    with progress_bar("Scores", total) as advance:
-
-        def means(alive: Sequence[Schedule], items: int) -> list[float]:
-            text = "Scoring %d candidates on %d of %d search items"
-            logger.info(text, len(alive), items, len(ids))
-            scorer.fill([plain, *alive], ids[seen_before[items] : items], advance)
-            return [scorer.table.mean(str(schedule), ids[:items]) for schedule in alive]
-
-        winner, _ = halve(candidates, plan, means)[0]
+    (winner, _), *_ = Measurements(scorer).halved(candidates, ids, plan)
     return winner

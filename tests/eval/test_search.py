@@ -13,11 +13,11 @@ from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
 from eval.report import write_report
 from eval.report.traces import account
+from eval.search.budget import rounds
 from eval.search.candidates import Space
 from eval.search.evidence import Evidence, ScoreTable
-from eval.search.halving import rounds
 from eval.search.scorer import Scorer
-from eval.search.sweep import search
+from eval.search.sweep import best_of
 from eval.search.trial import Trial
 from eval.store.entries import Scores, Trace, Training
 from eval.tasks.data import Data
@@ -88,7 +88,7 @@ def test_a_sweep_finds_a_planted_schedule_and_resumes(cli, saved, taught, tmp_pa
 
 def confirms(luck, candidates, exact):
     scorer = Scorer(luck.trial, luck, ScoreTable([]))
-    winner = search(scorer, candidates, exact=exact)
+    winner = best_of(scorer, candidates, exact=exact)
     scorer.confirm([winner])
     analysis = Analysis(tally(luck.records, {"match": "exact"}), [], [], {}, "", {})
     return conclude(analysis, str(winner))[1].is_confirmed
