@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxloop.devices.sharding import replicated
-from jaxloop.engine.logprobs import Logprobs
+from jaxloop.engine.logprobs import Logprobs, with_top_ids
 from jaxloop.engine.requests import MAX_TOP_LOGPROBS, OVERFLOW
 from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.stages import Weights
@@ -43,7 +43,9 @@ def _chosen(
 ) -> tuple[jax.Array, Logprobs | None]:
     """The next tokens, with `OVERFLOW` where a logit is not finite, and any scores of them."""
     tokens = jnp.where(jnp.isfinite(logits).all(axis=-1), sampling.choose(logits, step), OVERFLOW)
-    return tokens, Logprobs.of(logits, tokens, MAX_TOP_LOGPROBS) if sampling.is_scored else None
+    if not sampling.is_scored:
+        return tokens, None
+    return tokens, Logprobs.of(logits, with_top_ids(logits, tokens, MAX_TOP_LOGPROBS))
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """The compiled program that scores tokens, and its result."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -39,13 +40,9 @@ class Logprobs(NamedTuple):
     values: Any  # float32, or NaN where a logit is not finite
 
     @classmethod
-    def of(cls, logits: jax.Array, tokens: jax.Array, top: int) -> "Logprobs":
-        if top == 1:
-            top_ids = logits.argmax(axis=-1, keepdims=True)
-        else:
-            _, top_ids = jax.lax.top_k(logits, min(top, logits.shape[-1]))
-        ids = jnp.concatenate([tokens[..., None], top_ids], axis=-1)
-        values = jnp.take_along_axis(jax.nn.log_softmax(logits), ids, axis=-1)
+    def of(cls, logits: jax.Array, ids: jax.Array, temperature: ArrayLike = 1) -> "Logprobs":
+        """Those of `ids`, from `with_top_ids`."""
+        values = jnp.take_along_axis(jax.nn.log_softmax(logits / temperature), ids, axis=-1)
         return cls(ids, jnp.where(jnp.isfinite(logits).all(-1, keepdims=True), values, jnp.nan))
 
     def at(self, *index: int | slice) -> "Logprobs":
@@ -59,15 +56,21 @@ class Logprobs(NamedTuple):
         ]
 
 
+def with_top_ids(logits: jax.Array, tokens: jax.Array, top: int) -> jax.Array:
+    """Each token, and after it the `top` with the highest logits in its place."""
+    if top == 1:
+        top_ids = logits.argmax(axis=-1, keepdims=True)
+    else:
+        _, top_ids = jax.lax.top_k(logits, min(top, logits.shape[-1]))
+    return jnp.concatenate([tokens[..., None], top_ids], axis=-1)
+
+
 @jax.jit(static_argnames="top")
 def score(
     weights: Weights, final: Final, reads: jax.Array, temperatures: ArrayLike, *, top: int
 ) -> Logprobs:
     """The log-probabilities of the reads' targets, [temperatures, replicas, reads, 1 + top]."""
     logits = logits_of(weights.modules(), final, reads[..., POSITION])
-
-    def at_temperature(temperature: jax.Array) -> Logprobs:
-        return Logprobs.of(logits / temperature, reads[..., TARGET], top)
-
-    scores: Logprobs = jax.lax.map(at_temperature, temperatures)
+    ids = with_top_ids(logits, reads[..., TARGET], top)
+    scores: Logprobs = jax.lax.map(partial(Logprobs.of, logits, ids), temperatures)
     return scores
