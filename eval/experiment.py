@@ -25,9 +25,9 @@ from eval.methods import (
 from eval.models import AnyModel, ModelSource
 from eval.naming import Naming
 from eval.tasks import Item, Task, by_letter
-from eval.tasks.asking import Prompter
 from eval.tasks.data import Data
 from eval.tasks.harness import HarnessTask
+from eval.tasks.prompter import Prompter
 from eval.tasks.prompts import PromptOptions, TemplatePrompter, templates_for
 from jaxloop import Config
 from jaxloop.checkpoint.tokenizer import Chat
@@ -48,7 +48,7 @@ class Experiment:
     task: Task
     source: ModelSource
     config: Config
-    asker: Prompter
+    prompter: Prompter
     grader: Grader
     voting: Voting
     among: frozenset[str | int] | None = None  # the ids of the items to answer, if not all
@@ -141,18 +141,18 @@ class Experiment:
         for method in resolved:
             method.schedule.require_its_model(source.fingerprints)
 
-        asker: Prompter
+        prompter: Prompter
         if isinstance(task, HarnessTask):
             task.refuse_other_prompts(resolved, [*templates.values(), reply_prefix], raw)
             from eval.harness.prompts import HarnessPrompter  # which imports the harness and JAX
 
-            asker = HarnessPrompter(task, source, prompting)
+            prompter = HarnessPrompter(task, source, prompting)
         else:
             chat = Chat(source.tokenizer, raw=raw, context=config.context_length)
-            asker = TemplatePrompter(task, chat, config, prompting)
-            asker.warn_of_handicaps(resolved)
+            prompter = TemplatePrompter(task, chat, config, prompting)
+            prompter.warn_of_handicaps(resolved)
         grader = Grader(task, prompting.reply_prefix)
-        experiment = cls(task, source, config, asker, grader, prompting.voting).of(resolved)
+        experiment = cls(task, source, config, prompter, grader, prompting.voting).of(resolved)
         experiment = replace(experiment, naming=Naming.of(resolved, schedules))
         if isinstance(task, Data):
             experiment._show_first_item()
@@ -168,7 +168,7 @@ class Experiment:
 
     @property
     def chat(self) -> Chat:
-        return self.asker.chat
+        return self.prompter.chat
 
     @property
     def seed(self) -> int:
@@ -186,7 +186,7 @@ class Experiment:
 
     def prompt(self, style: Style, item: Item) -> str:
         """The exact text for the tokenizer."""
-        return self.asker.text(style, item)
+        return self.prompter.text(style, item)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -200,7 +200,7 @@ class Experiment:
             **described(cell.method for cell in self.cells),
             "tokenizer": self.chat.fingerprint,
             "digests": self.chat.digests,
-            **self.asker.settings,
+            **self.prompter.settings,
             "budgets": budgets,
             "voting": self.voting._asdict(),
         }
@@ -218,22 +218,22 @@ class Experiment:
 
     def _sequences(self, method: Method, item: Item) -> int:
         """How many sequences an item takes: one for each scored choice, or else for each reply."""
-        answers = self.asker.request(method.style, item).answers
-        return len(answers) or self.asker.chains(method, item)
+        answers = self.prompter.encoded(method.style, item).answers
+        return len(answers) or self.prompter.chains(method, item)
 
     def _measured_cell(self, method: Method, items: Sequence[Item]) -> Cell:
         """A cell with the token counts of these items. Refuses an item that does not fit."""
         requests = []
         for item in items:
             try:
-                requests.append(self.asker.request(method.style, item))
+                requests.append(self.prompter.encoded(method.style, item))
             except InputError as problem:
                 raise InputError(f"Item {item.id}, {quote(item.input, 40)}: {problem}") from None
         longest = max(len(ids) for request in requests for ids in request.prompts)
         answer_lengths = (max(1, len(ids)) for request in requests for ids in request.answers)
         longest_answer = max(answer_lengths, default=0)
         generates = not all(request.answers for request in requests)
-        budget = self.asker.budget(method.style, longest) if generates else 0
+        budget = self.prompter.budget(method.style, longest) if generates else 0
         return Cell(
             method=method,
             length=items[0].length,

@@ -12,8 +12,8 @@ from eval.experiment import Experiment
 from eval.methods import Cell, is_vote
 from eval.store.entries import Record
 from eval.tasks import Item
-from eval.tasks.asking import EncodedItem
 from eval.tasks.decoding import Reply
+from eval.tasks.prompter import EncodedItem
 from jaxloop import Model, Stopwatch
 from jaxloop.generation import Scored, refuse_if_plain, score_each
 from jaxloop.model.cost import Cost
@@ -37,7 +37,7 @@ class Batch:
 
     def records(self, items: Iterable[Item]) -> Iterator[list[Record]]:
         """Yield the items' graded records in groups, as they are finished."""
-        for _, group in groupby(items, self.experiment.asker.subtask):
+        for _, group in groupby(items, self.experiment.prompter.subtask):
             subtask = list(group)
             answer = self._score if self._tokens(subtask[0]).answers else self._generate
             for records in answer(subtask):
@@ -79,10 +79,10 @@ class Batch:
         )
 
     def _generate(self, items: list[Item]) -> Iterator[list[Record]]:
-        asker, seed = self.experiment.asker, self.experiment.seed
-        chains = range(asker.chains(self.cell.method, items[0]))
+        prompter, seed = self.experiment.prompter, self.experiment.seed
+        chains = range(prompter.chains(self.cell.method, items[0]))
         prompts = [self._tokens(item).prompt for item in items]
-        replies = asker.decoding(self.cell, items).replies(
+        replies = prompter.decoding(self.cell, items).replies(
             self.model,
             [prompt for prompt in prompts for _ in chains],
             schedule=self.cell.method.schedule,
@@ -156,7 +156,7 @@ class Batch:
         )
 
     def _tokens(self, item: Item) -> EncodedItem:
-        return self.experiment.asker.request(self.cell.method.style, item)
+        return self.experiment.prompter.encoded(self.cell.method.style, item)
 
     @cached_property
     def _cost(self) -> Cost:

@@ -45,6 +45,6 @@ def _change(record: Record, item: Item, experiment: Experiment, is_version_1: bo
         return change + cause if is_version_1 else change
     if is_version_1 and isinstance(prompt, Escaped):
         return "spells a control token. An earlier release took that for the token."
-    if record.scores and record.terminated != experiment.asker.request(style, item).terminated:
+    if record.scores and record.terminated != experiment.prompter.encoded(style, item).terminated:
         return "has a choice that begins another. An earlier release scored the two unfairly."
     return None

@@ -1,4 +1,4 @@
-"""Fills a run folder. `Run.compute_missing` is the one loop that computes what a folder lacks.
+"""Fills a run folder. `OpenRun.compute_missing` is the one loop that computes what a folder lacks.
 
 On several hosts every process makes the same calls, and process 0 alone touches the folder.
 """
@@ -121,7 +121,7 @@ class Runner:
     @contextmanager
     def opened(
         self, experiment: Experiment, out: Out, kind: str = "eval", **more: Any
-    ) -> Iterator[Run]:
+    ) -> Iterator[OpenRun]:
         """Claim a folder for this experiment, and refuse one that holds a different run.
 
         `kind` and `more` are stored in the run's settings, beside the experiment's own.
@@ -138,7 +138,7 @@ class Runner:
                 if hosts.is_first():
                     claim.enter_context(claimed(folder.path))
                     folder.resume(settings)
-            yield Run(self, folder, settings)
+            yield OpenRun(self, folder, settings)
 
     def details(self) -> dict[str, Any]:
         """The facts in `run.json` that, unlike settings, may change when a run is carried on."""
@@ -168,7 +168,7 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class Run:
+class OpenRun:
     """A claimed folder, and the runner that fills it."""
 
     runner: Runner

@@ -7,9 +7,9 @@ from eval.harness.back_end import LoopedLM
 from eval.methods import Cell, Method, Style
 from eval.models import ModelSource
 from eval.tasks import Item
-from eval.tasks.asking import EncodedItem, Pair, Prompter
 from eval.tasks.decoding import Decoding
 from eval.tasks.harness import HarnessTask
+from eval.tasks.prompter import EncodedItem, Pair, Prompter
 from eval.tasks.prompts import PromptOptions
 from jaxloop.errors import InputError
 

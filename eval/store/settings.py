@@ -43,7 +43,7 @@ def task_name(settings: Settings) -> str:
     return Path(settings["data"]).name if "data" in settings else str(settings["task"])
 
 
-def what_is_asked(settings: Settings, methods: Iterable[str]) -> Settings:
+def task_settings(settings: Settings, methods: Iterable[str]) -> Settings:
     """The settings that decide how these methods ask and grade a given item, on any model."""
     asked = {"match": settings["match"]}
     asked |= {name: settings.get(name, unused) for name, unused in _UNLESS_GIVEN.items()}

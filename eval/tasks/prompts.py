@@ -17,7 +17,7 @@ from eval.grading.rule import accepted
 from eval.grading.scripts import UNSPACED
 from eval.methods import COT_TOKENS, Cell, Method, Style, Voting, is_vote
 from eval.tasks import Example, Item, Task, by_letter
-from eval.tasks.asking import EncodedItem, Pair, Prompter
+from eval.tasks.prompter import EncodedItem, Pair, Prompter
 from eval.tasks.templates import PLACEHOLDER, opening_of
 from jaxloop import Config
 from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, USER, Message, turn
@@ -179,7 +179,7 @@ class TemplatePrompter(Prompter):
         prompt = self.text(Style.ANSWER, item)
         target = self._written_target(item)
         answer = self._encoded_answer(item, prompt, target, terminated=self.chat.templated)
-        return self.request(Style.ANSWER, item).prompt, answer
+        return self.encoded(Style.ANSWER, item).prompt, answer
 
     def _reply_and_end(
         self, item: Item, prompt: list[int], answer: list[int]

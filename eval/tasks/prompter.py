@@ -1,4 +1,4 @@
-"""How a task's items are put to a model: by jaxloop's prompts, or by lm-evaluation-harness's."""
+"""What turns a task's items into tokens: jaxloop's templates, or lm-evaluation-harness's."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Prompter(ABC):
     def text(self, style: Style, item: Item) -> str:
         """The exact text for the tokenizer."""
 
-    def request(self, style: Style, item: Item) -> EncodedItem:
+    def encoded(self, style: Style, item: Item) -> EncodedItem:
         """An item's tokens. An item that does not fit the model's context is refused."""
         if (style, item.id) not in self._encoded:
             self._encoded[style, item.id] = self._tokenised(style, item)
@@ -99,7 +99,7 @@ class Prompter(ABC):
 
         An answer that is scored, and so never written, stays as it is.
         """
-        if self.request(Style.ANSWER, item).answers:
+        if self.encoded(Style.ANSWER, item).answers:
             return pair
         prompt, answer = pair
         reply, end, budget = self._reply_and_end(item, prompt, answer)
@@ -120,7 +120,7 @@ class Prompter(ABC):
 
         `choices` is how many choices the item has.
         """
-        pairs = self.request(Style.ANSWER, item).pairs or [self.answer_pair(item)]
+        pairs = self.encoded(Style.ANSWER, item).pairs or [self.answer_pair(item)]
         if len(pairs) == 1:
             return pairs
         by_letter = {letter(position): pair for position, pair in enumerate(pairs[:choices])}
