@@ -11,7 +11,6 @@ from eval.methods import CONSTANT, Method, is_variant, schedule_of
 from jaxloop.schedule import Schedule
 
 LOOP, CONTROL = "loop", "control"
-_PASSES = re.compile(r"(?<=x)\d+(?=[@+]|$)")
 _HASH = re.compile(r"(?:(?<=@learned)=|-)[0-9a-f]{8}(?=@|$)")  # of weights, a rule or a hook
 
 
@@ -19,7 +18,7 @@ _HASH = re.compile(r"(?:(?<=@learned)=|-)[0-9a-f]{8}(?=@|$)")  # of weights, a r
 class Naming:
     """How a report labels and groups a run's methods.
 
-    It is stored in run.json, and changes no record. An earlier release stored less of it, or none.
+    It is stored in run.json, and changes no record.
     """
 
     files: Mapping[str, str] = field(default_factory=dict)  # a schedule -> its folder and name
@@ -124,7 +123,7 @@ class Naming:
         return f"{text} ({alike.index(schedule) + 1})" if len(alike) > 1 else text
 
     def _facts(self, schedule: str) -> Mapping[str, Any]:
-        return self.schedules.get(schedule) or _unstored(schedule, self.plain_passes)
+        return self.schedules.get(schedule, {"role": None, "passes": None})
 
     def _families(self, schedule: str) -> list[str]:
         stored = [family for family, members in self.families.items() if schedule in members]
@@ -150,18 +149,3 @@ def _role(schedule: Schedule) -> str:
     return (
         LOOP if (schedule.repeated_layers or schedule.stack.own_loop) and not is_plain else CONTROL
     )
-
-
-def _unstored(schedule: str, plain_passes: int) -> dict[str, Any]:
-    """The facts of a schedule in an earlier release's folder, which has only its text."""
-    notation = re.sub("@(update|learned)=.*", "", schedule)
-    if notation.startswith("path:"):
-        pieces = re.findall(r"(\d+)(?::(\d+))?", notation)
-        path = [n for start, stop in pieces for n in range(int(start), int(stop or int(start) + 1))]
-        return {"role": LOOP if len(set(path)) < len(path) else CONTROL, "passes": None}
-    counts = set(map(int, _PASSES.findall(notation))) or {plain_passes}
-    return {
-        "role": CONTROL if counts == {plain_passes} else LOOP,
-        "passes": counts.pop() if len(counts) == 1 else None,
-        "families": [_PASSES.sub("r", schedule)],
-    }

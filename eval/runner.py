@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eval.analysis.summary import SummaryRow
-from eval.execution.run import Out, Run, Runner
+from eval.execution.run import OpenRun, Out, Runner
 from eval.experiment import Experiment
 from eval.report import Report, write_report
 from eval.report.page import Table
@@ -46,7 +46,7 @@ def run(
         return finish(opened)
 
 
-def finish(opened: Run) -> Report:
+def finish(opened: OpenRun) -> Report:
     """Write the folder's report."""
     return from_first(partial(write_report, opened.folder.path), SummaryRow)
 

@@ -82,7 +82,7 @@ def unseen(records: Iterable[Record], settings: Settings) -> tuple[list[Record],
     return kept, left_out
 
 
-def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
+def outcomes_of(records: Iterable[Record], settings: Settings) -> Outcomes:
     """The outcome of each record, and of the constant guess on each item."""
     rule = rule_of(settings["match"])
     key = rule.key
@@ -109,7 +109,7 @@ def tally(records: Iterable[Record], settings: Settings) -> Outcomes:
             question=question,
             answer=answer,
             truth=truth,
-            correct=answer == truth if record.correct is None else record.correct,
+            correct=bool(record.correct),
             chains=0 if record.scores else len(finishes),
             cut_off=finishes.count("length"),
             new_tokens=record.new_tokens,

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from eval.analysis.comparisons import Comparison, compare, planned
-from eval.analysis.outcomes import Items, Outcomes, has_one_scale, pooled, tally, unseen
+from eval.analysis.outcomes import Items, Outcomes, has_one_scale, outcomes_of, pooled, unseen
 from eval.analysis.summary import SummaryRow, summarise, summary_row
 from eval.analysis.verdicts import MANY_CUT_OFF, Verdict, beside_controls, cut_off_share, judge
 from eval.grading import BY_HARNESS
@@ -133,7 +133,7 @@ class Results(Analysis):
         outcomes, left_out = [], []
         for folder, run in zip(folders, runs, strict=True):
             records, counts = unseen(folder.records(), run["settings"])
-            outcomes.append(tally(records, run["settings"]))
+            outcomes.append(outcomes_of(records, run["settings"]))
             left_out.append(counts)
         comparisons = compare(*outcomes, namings=namings)
         return [

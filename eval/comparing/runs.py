@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eval.analysis.outcomes import Items, pooled, tally, unseen
+from eval.analysis.outcomes import Items, outcomes_of, pooled, unseen
 from eval.grading import BY_HARNESS
 from eval.methods import BASELINE, CONSTANT
 from eval.naming import Naming
 from eval.store.folder import RECALL, RunFolder
-from eval.store.settings import Settings, model_name, task_name, what_is_asked
+from eval.store.settings import Settings, model_name, task_name, task_settings
 from jaxloop.errors import InputError
 
 MAX_RUNS = 10_000
@@ -45,21 +45,21 @@ class ComparedRun:
             doubts.append(f"has {undecided:,} answers whose comparison timed out or crashed")
         if left_out:
             doubts.append("leaves out the items that a loop was fitted or chosen on")
-        methods = pooled(tally(kept, settings))
+        methods = pooled(outcomes_of(kept, settings))
         return cls(folder.path, settings, Naming.read(stored), methods, doubts)
 
     @property
     def model(self) -> dict[str, Any]:
         """The facts that identify the run's model. A run from an earlier release lacks some."""
         facts = {key: self.settings[key] for key in _MODEL_KEYS if key in self.settings}
-        digests = self.settings.get("digests", {})
+        digests = self.settings["digests"]
         return facts | {f"{part} files": digest for part, digest in digests.items()}
 
     @property
     def task(self) -> dict[str, Any]:
         """The facts that identify the run's task. Two runs must agree on those that both have."""
         items = sorted(outcome.question for outcome in self.methods[CONSTANT].values())
-        asked = what_is_asked(self.settings, self.methods.keys() - {CONSTANT})
+        asked = task_settings(self.settings, self.methods.keys() - {CONSTANT})
         return {"items": hash(tuple(items))} | asked
 
 

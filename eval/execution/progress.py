@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_A_LINE = 60
 
 
-class Progress:
+class RunProgress:
     """Reports an experiment's progress, with an estimate of the time that is left.
 
     The estimate assumes that a token costs as much for each step of its schedule as the tokens so
@@ -26,13 +26,18 @@ class Progress:
         items: The number of items that each cell lacks.
         show: Shows a share of the work and a text in a terminal. Without it, a line is logged
             every minute.
+        label: Gives the name by which a reader knows a method.
     """
 
     def __init__(
-        self, items: Mapping[Cell, int], show: Callable[[float, str], None] | None
+        self,
+        items: Mapping[Cell, int],
+        show: Callable[[float, str], None] | None,
+        label: Callable[[str], str] = str,
     ) -> None:
         self._sequences = {cell: count * cell.sequences for cell, count in items.items()}
         self._show = show
+        self._label = label
         self._logged = monotonic()  # when the last line was logged
         self._read = Counter[Cell]()  # prompts that have been read
         self._ended = Counter[Cell]()  # sequences that have ended
@@ -106,7 +111,7 @@ class Progress:
     def _report(self, cell: Cell) -> None:
         if self._show is None and monotonic() < self._logged + _SECONDS_A_LINE:
             return
-        text = f"{cell.method.name}: {self._ended[cell]:,}"
+        text = f"{self._label(cell.method.name)}: {self._ended[cell]:,}"
         text += " choices scored" if cell.scored else f" of {self._sequences[cell]:,} replies"
         if self._tokens[cell]:
             text += f", {self._tokens[cell]:,} new tokens"

@@ -22,7 +22,7 @@ import jax
 
 from eval.execution.batch import Batch
 from eval.execution.compiling import compiling_meanwhile
-from eval.execution.progress import Progress
+from eval.execution.progress import RunProgress
 from eval.execution.resuming import require_same_items
 from eval.experiment import Experiment
 from eval.methods import Cell, described
@@ -269,11 +269,13 @@ class OpenRun:
     ) -> Iterator[list[Any]]:
         """Answer the `lacking` items cell by cell, reporting progress towards `total` records."""
         items_by_cell = _by_cell(experiment, lacking)
-        progress = Progress({cell: len(items) for cell, items in items_by_cell.items()}, show)
+        label = Naming(**hosts.from_first(lambda: self.folder.run()["naming"])).label
+        counts = {cell: len(items) for cell, items in items_by_cell.items()}
+        progress = RunProgress(counts, show, label)
         done = total - len(lacking)
         for cell, items in items_by_cell.items():
             groups = self.answered(experiment, cell, items, batch_size, progress.watch(cell))
-            name = experiment.naming.label(cell.method.name)
+            name = label(cell.method.name)
             name += "" if cell.length is None else f", length {cell.length}"
             yield from _reporting(groups, name, len(items), done, total)
             done += len(items)

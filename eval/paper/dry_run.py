@@ -72,7 +72,7 @@ class LeastTime:
 def _unshared(experiment: Experiment, cell: Cell) -> Counter[range]:
     """The positions in each prompt that are left to read, if shared prefixes are read once."""
     items = experiment.items(cell.length)
-    requests = (experiment.asker.request(cell.method.style, item) for item in items)
+    requests = (experiment.prompter.encoded(cell.method.style, item) for item in items)
     prompts = sorted((request.prompts[0] for request in requests), key=list)
     pairs = zip(prompts, new_tokens(prompts), strict=True)
     return Counter(range(len(prompt) - new, len(prompt)) for prompt, new in pairs)

@@ -13,11 +13,11 @@ from eval.files.fields import as_text, find, has, required, unpacked
 from eval.files.questions import Question
 from eval.files.rows import Fields, FileRow, Header, read_rows
 from eval.models import AnyModel, ModelSource
-from eval.search.evidence import Id
 from eval.search.plain_text import MOST_HELD_OUT, ungraded
+from eval.search.scores import Id
 from eval.search.trial import Trial, require_share, split
 from eval.tasks import identity
-from eval.tasks.asking import Pair
+from eval.tasks.prompter import Pair
 from eval.tasks.templates import PLACEHOLDER
 from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, USER, Message, turn
 from jaxloop.checkpoint.tokenizer import Chat

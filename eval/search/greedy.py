@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from eval.search.budget import GRADIENT, rounds, scoring_cost, slopes_cost
-from eval.search.evidence import Id
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
+from eval.search.scores import Id
 from jaxloop.training.recipe import Recipe
 from jaxloop.training.trainer import TrainingOverflow
 

@@ -10,11 +10,11 @@ from eval.methods import BASELINE
 from eval.report import sections, tables, verdict
 from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.tables import UNDEFINED, between, number
-from eval.search.evidence import PLAIN, Evidence, Gain
+from eval.search.scores import PLAIN, Gain, SplitScores
 from eval.store.entries import TEMPERED
 
 
-def is_complete(results: Results, scores: Evidence, names: Sequence[str]) -> bool:
+def is_complete(results: Results, scores: SplitScores, names: Sequence[str]) -> bool:
     """Whether these schedules and the plain model have scored and answered all held-out items."""
     answered = (results.together.get(method, {}).keys() for method in (BASELINE, *names))
     return scores.covers(names) and all(ids >= set(scores.heldout) for ids in answered)
@@ -56,7 +56,7 @@ def page(
 
 
 def findings(
-    results: Results, scores: Evidence, conclusion: Conclusion, loop: str, over: str = PLAIN
+    results: Results, scores: SplitScores, conclusion: Conclusion, loop: str, over: str = PLAIN
 ) -> dict[str, Any]:
     """What search.json, sweep.json and tune.json all have. Its gain is `loop`'s over `over`."""
     gain = scores.gain(loop, over)
@@ -75,7 +75,7 @@ def findings(
 
 
 def probabilities(
-    results: Results, scores: Evidence, loop: str, control: str | None = None
+    results: Results, scores: SplitScores, loop: str, control: str | None = None
 ) -> Section:
     """The right answer's log-probability, and whether a temperature alone explains a gain in it."""
     label = results.naming.label

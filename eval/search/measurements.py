@@ -12,9 +12,9 @@ from itertools import pairwise
 import numpy as np
 
 from eval.search.budget import GRADIENT, Rounds, scoring_cost, slopes_cost
-from eval.search.evidence import Id
 from eval.search.moves import Kind, Move, Variant
 from eval.search.scorer import Scorer
+from eval.search.scores import Id
 from eval.search.training import trained_scales
 from eval.store.entries import Finalist, Slopes
 from jaxloop.errors import InputError

@@ -14,11 +14,11 @@ import numpy as np
 from eval.experiment import Experiment
 from eval.methods import BASELINE
 from eval.models import AnyModel, ModelSource
-from eval.search.evidence import Id
+from eval.search.scores import Id
 from eval.search.trial import Trial, require_share
 from eval.tasks import Item, Task
-from eval.tasks.asking import Pair
 from eval.tasks.generated import Dice
+from eval.tasks.prompter import Pair
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.errors import InputError, require_integer
 from jaxloop.utils.files import local_path

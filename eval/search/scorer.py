@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from eval.execution.run import Out, Run, Runner
+from eval.execution.run import OpenRun, Out, Runner
 from eval.methods import BASELINE, Method
 from eval.models import Placing
 from eval.naming import Naming
 from eval.report import Report
 from eval.runner import finish
-from eval.search.evidence import Id, ScoreTable
+from eval.search.scores import Id, ScoreTable
 from eval.search.trial import Trial
 from eval.store.entries import TEMPERED, Key, Record, Scores, Spacing, Training
 from eval.store.folder import SCHEDULE_FILES
@@ -58,7 +58,7 @@ class Scorer:
     """Computes the scores that a run folder lacks."""
 
     trial: Trial
-    run: Run
+    run: OpenRun
     table: ScoreTable
     adds_spaces: bool = False
 

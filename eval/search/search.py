@@ -8,11 +8,11 @@ from typing import Any
 from eval.execution.run import Out
 from eval.report import Report
 from eval.search.budget import FINALISTS_SHARE, Limits
-from eval.search.evidence import Id
 from eval.search.greedy import CONTROL, LOOP, Greedy
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
 from eval.search.scorer import Scorer, opened
+from eval.search.scores import Id
 from eval.search.trial import Trial
 from eval.store.entries import Finalist, Selection
 from jaxloop import Stopwatch

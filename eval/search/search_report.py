@@ -13,8 +13,8 @@ from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import in_points, number, percent
 from eval.search import heldout_report
-from eval.search.evidence import PLAIN, Evidence
 from eval.search.moves import Kind
+from eval.search.scores import PLAIN, SplitScores
 from eval.store.entries import Finalist, Selection, Slopes
 
 _PLANNED = (
@@ -25,7 +25,7 @@ _PLANNED = (
 
 
 def page(results: Results) -> Page:
-    title, scores = sections.title(results, "A search of"), Evidence.read(results)
+    title, scores = sections.title(results, "A search of"), SplitScores.read(results)
     finalists = {entry.schedule: entry for entry in results.folder.read(Finalist)}
     chosen = next(results.folder.read(Selection), None)
     arms = {chosen.best: "loop", chosen.control: "control"} if chosen else {}

@@ -8,15 +8,15 @@ from functools import cached_property
 from itertools import accumulate, count
 from typing import NamedTuple
 
-from eval.search.evidence import PLAIN, Id
 from eval.search.fresh_items import fresh_items
 from eval.search.scorer import Scorer
+from eval.search.scores import PLAIN, Id
 from eval.search.training import Stored, in_order, lost_weights
 from eval.store.entries import Checkpoint, Training
 from eval.store.folder import SCHEDULE_FILES
 from eval.tasks import Item
-from eval.tasks.asking import Pair
 from eval.tasks.generated import Dice, Generated
+from eval.tasks.prompter import Pair
 from jaxloop.schedule import LORA, MAP, RANK, SCALES, Schedule
 from jaxloop.schedule.learned import LAYERS
 from jaxloop.training.curriculum import Lesson, Update, as_text, turns_of, updates_of
@@ -237,10 +237,12 @@ class Sides:
         if not self.fresh:
             return self._of_id(self._training_ids[lesson])
         if lesson not in self._fresh_pairs:
-            asker, pairs = self.scorer.trial.experiment.asker, []
+            prompter, pairs = self.scorer.trial.experiment.prompter, []
             for item in self.fresh[lesson]:
-                with_space = asker.spaced_pair(item) if self.scorer.adds_spaces else None
-                pairs.append([asker.ended(item, with_space or asker.search_pairs(item, 0)[0])])
+                with_space = prompter.spaced_pair(item) if self.scorer.adds_spaces else None
+                pairs.append(
+                    [prompter.ended(item, with_space or prompter.search_pairs(item, 0)[0])]
+                )
             self._fresh_pairs[lesson] = pairs
         return self._fresh_pairs[lesson]
 

@@ -12,8 +12,8 @@ from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
 from eval.search import heldout_report
 from eval.search.candidates import Candidate, Space
-from eval.search.evidence import Evidence
 from eval.search.heldout_report import is_complete, signed
+from eval.search.scores import SplitScores
 from jaxloop.schedule import Schedule, fork_step
 
 _SHOWN = 10
@@ -39,7 +39,7 @@ class _Ranked(NamedTuple):
 
 
 def page(results: Results) -> Page:
-    title, scores = sections.title(results, "A sweep of"), Evidence.read(results)
+    title, scores = sections.title(results, "A sweep of"), SplitScores.read(results)
     ranked = _ranked(scores)
     winner = next((one for one in ranked if is_complete(results, scores, [one.name])), None)
     figures = _figures(ranked, winner, len(results.settings["search_ids"])) if ranked else []
@@ -65,7 +65,7 @@ def page(results: Results) -> Page:
     return heldout_report.page(title, results, opening, figures[:1], parts, findings, _PLANNED)
 
 
-def _ranked(scores: Evidence) -> list[_Ranked]:
+def _ranked(scores: SplitScores) -> list[_Ranked]:
     settings = scores.settings
     candidates = Space.recorded(settings["space"]).candidates(settings["config"]["num_layers"])
     named = {str(candidate.schedule): candidate for candidate in candidates}

@@ -13,8 +13,8 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from eval.search.evidence import Id
 from eval.search.scorer import Scorer
+from eval.search.scores import Id
 from eval.store.entries import Checkpoint, Training
 from eval.tasks.generated import Dice
 from jaxloop.checkpoint.manifest import WEIGHTS

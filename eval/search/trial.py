@@ -16,10 +16,10 @@ from eval.experiment import Experiment
 from eval.grading import BY_PROBABILITY
 from eval.methods import BASELINE, Style
 from eval.models import AnyModel, ModelSource, OnDisk, Placing
-from eval.search.evidence import Id
+from eval.search.scores import Id
 from eval.tasks import Item, Task, identity
-from eval.tasks.asking import Pair
 from eval.tasks.generated import Dice
+from eval.tasks.prompter import Pair
 from jaxloop.errors import InputError, quote, require_integer
 from jaxloop.schedule import Schedule
 from jaxloop.utils.options import require_choice
@@ -101,12 +101,12 @@ class Trial:
         for item in items:
             if on_solutions:
                 item = item._replace(target=task.solution_of(item) or item.target)
-            texts[item.id], *others = whole.asker.search_pairs(item, len(task.choices_of(item)))
+            texts[item.id], *others = whole.prompter.search_pairs(item, len(task.choices_of(item)))
             prompt, answer = texts[item.id]
             whole.config.check_context(len(prompt), len(answer) - 1)  # the last is never fed in
             if others:
                 wrong[item.id] = others
-            with_space = whole.asker.spaced_pair(item)
+            with_space = whole.prompter.spaced_pair(item)
             if with_space and with_space != texts[item.id]:
                 spaced[item.id] = with_space
         tests = {item.id for item in items if task.is_for_testing(item)}
@@ -141,8 +141,10 @@ class Trial:
         """The search items' `texts`, with each reply's end as weights are trained on it."""
         if not self.experiment.cells:  # plain text, which has no replies
             return {}
-        asker = self.experiment.asker
-        return {item.id: asker.ended(item, self.texts[item.id]) for item in self.items(self.search)}
+        prompter = self.experiment.prompter
+        return {
+            item.id: prompter.ended(item, self.texts[item.id]) for item in self.items(self.search)
+        }
 
     def digest_of_ends(self) -> str | None:
         """A hash of `ended`, unless that is what is scored."""

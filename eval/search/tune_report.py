@@ -17,9 +17,9 @@ from eval.report.page import Block, Figure, Page, Section, Table
 from eval.report.plots import Axis
 from eval.report.tables import accuracy_of, between, in_points, number
 from eval.search import heldout_report
-from eval.search.evidence import PLAIN, Evidence
+from eval.search.scores import PLAIN, SplitScores
 from eval.store.entries import Training
-from jaxloop.schedule import SCALES, Stack, recorded_schedule
+from jaxloop.schedule import SCALES
 from jaxloop.utils.units import with_prefix
 
 _PLANNED = (
@@ -47,13 +47,13 @@ class Learned(NamedTuple):
 
 
 def page(results: Results) -> Page:
-    scores, learned = Evidence.read(results), Learned(**results.settings.get("learning", {}))
+    scores, learned = SplitScores.read(results), Learned(**results.settings.get("learning", {}))
     title = sections.title(results, _TITLES.get(learned.kind, "A trained loop for"))
     entries = sorted(results.folder.read(Training), key=lambda entry: entry.seed)
     first = {_side(entry): entry for entry in entries if entry.seed == 0}
     training = Section("The training", _training(results, first) if first else [], folded=True)
     loops, controls = (
-        [_name(entry, results) for entry in entries if _side(entry) == side]
+        [str(entry.result) for entry in entries if _side(entry) == side]
         for side in ("looped", "control")
     )
     is_by_loss = "passage_tokens" in results.settings
@@ -73,7 +73,7 @@ def page(results: Results) -> Page:
 def _by_accuracy(
     title: str,
     results: Results,
-    scores: Evidence,
+    scores: SplitScores,
     learned: Learned,
     pairs: Pairs,
     first: dict[str, Training],
@@ -118,7 +118,7 @@ def _by_accuracy(
 def _by_loss(
     title: str,
     results: Results,
-    scores: Evidence,
+    scores: SplitScores,
     learned: Learned,
     pairs: Pairs,
     first: dict[str, Training],
@@ -188,12 +188,6 @@ def _side(entry: Training) -> str:
     return "control" if entry.schedule == PLAIN else "looped"
 
 
-def _name(entry: Training, results: Results) -> str:
-    """The name of the trained schedule. A folder from the first release has only its scales."""
-    stack = Stack.recorded(results.settings["config"])
-    return entry.result or str(recorded_schedule(entry.schedule, stack).with_scales(entry.scales))
-
-
 def _spent(first: dict[str, Training]) -> list[str]:
     """A line on what each side's training cost. The first release did not count that."""
     loop, control = first["looped"], first["control"]
@@ -230,7 +224,7 @@ def _curves(results: Results, control: str) -> list[Figure]:
 
 def _training(results: Results, first: dict[str, Training]) -> list[Block]:
     """The losses, the speed and any scales of each side's first training."""
-    by_label = {results.naming.label(_name(entry, results)): entry for entry in first.values()}
+    by_label = {results.naming.label(str(entry.result)): entry for entry in first.values()}
     unit = "a token" if any(entry.loss_unit == "token" for entry in first.values()) else "an item"
     axes = Axis("Update"), Axis(f"Loss, nats {unit}", "log")
     losses = {label: list(enumerate(entry.losses, 1)) for label, entry in by_label.items()}

@@ -3,7 +3,9 @@
 import csv
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
+from eval.analysis.outcomes import outcomes_of
 from eval.store.entries import Record, Timing
 from eval.store.folder import RunFolder
 from jaxloop import Schedule
@@ -18,6 +20,12 @@ def records(method, predictions, targets, length=9, **fields):
         plain |= {"finish": "length" if prediction is None else "stop", "new_tokens": index}
         plain |= {"steps": 8, "flops": 1000, "cache_bytes": 10, "method": method, "length": length}
         yield Record(**plain | fields, target=target, prediction=prediction)
+
+
+def outcomes(records, match="exact"):
+    """Their outcomes, where an answer is right if it equals the target."""
+    graded = [replace(record, correct=record.prediction == record.target) for record in records]
+    return outcomes_of(graded, {"match": match})
 
 
 def planted(path, *groups, match="numeric", command=None, **settings):

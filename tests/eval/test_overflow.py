@@ -7,8 +7,8 @@ import pytest
 
 import jaxloop
 from convert.to_safetensors import to_safetensors
-from eval.search.evidence import Evidence, ScoreTable
 from eval.search.scorer import opened
+from eval.search.scores import ScoreTable, SplitScores
 from eval.search.trial import Trial
 from eval.store.entries import Scores
 from eval.tasks.data import Data
@@ -91,7 +91,7 @@ def test_a_long_answer_keeps_its_real_score_above_an_overflow(saved, model, tmp_
 
 def test_an_overflow_gives_no_gain():
     table = ScoreTable([Scores("none", [0, 1], [-2, -3]), Scores("loop", [0, 1], [-1, None])])
-    gain = Evidence({"heldout_ids": [[0], [1]]}, table).gain("loop")
+    gain = SplitScores({"heldout_ids": [[0], [1]]}, table).gain("loop")
     assert (gain.mean, gain.test.sign) == (-np.inf, 0)
 
 

@@ -145,9 +145,10 @@ def test_a_schedule_file_is_known_by_its_folder_and_name(tmp_path):
 
 
 def test_a_files_curve_is_known_by_the_file_unless_it_has_other_schedules_too():
-    naming = Naming({"model:x1": "a/schedule.json", "model:x2": "a/schedule.json"})
-    assert list(naming.lines(["model:x1", "model:x2"])) == ["a/schedule.json"]
-    assert list(naming.lines(["model:x1", "model:x2", "model:x3"])) == ["model:xr"]
+    naming = Naming.of([], [Schedule.parse(f"model:x{r}", 8) for r in (2, 3, 4)])
+    naming = replace(naming, files=dict.fromkeys(["model:x2", "model:x3"], "a/schedule.json"))
+    assert list(naming.lines(["model:x2", "model:x3"])) == ["a/schedule.json"]
+    assert list(naming.lines(["model:x2", "model:x3", "model:x4"])) == ["model:xr"]
 
 
 def canvas_of(kind, *data):
@@ -234,7 +235,7 @@ def test_a_log_gets_a_line_a_minute_with_the_time_left(monkeypatch, caplog):
     monkeypatch.setattr(progress.logger, "handlers", [caplog.handler])
     monkeypatch.setattr(progress.logger, "propagate", False)
     cell = Cell(Method("cot", Schedule.parse(None, 8)), None, 10, 50, 1000, 1)
-    stopwatch = progress.Progress({cell: 10}, None).watch(cell)
+    stopwatch = progress.RunProgress({cell: 10}, None).watch(cell)
     for work, seconds, step in [
         ("prefill", 10, (10, 0, 0)),
         ("decode", 60, (0, 1000, 0)),  # 9,000 tokens may remain, at 0.06 s each

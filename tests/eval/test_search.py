@@ -9,14 +9,13 @@ import torch
 from tokenizers import Tokenizer
 
 from eval.analysis.conclusion import conclude
-from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
 from eval.report import write_report
 from eval.report.traces import account
 from eval.search.budget import rounds
 from eval.search.candidates import Space
-from eval.search.evidence import Evidence, ScoreTable
 from eval.search.scorer import Scorer
+from eval.search.scores import ScoreTable, SplitScores
 from eval.search.sweep import best_of
 from eval.search.trial import Trial
 from eval.store.entries import Scores, Trace, Training
@@ -24,7 +23,7 @@ from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
 from tests import reference
 from tests.checkpoints import contents
-from tests.eval.folders import interrupted_training, lines, planted, records, write_rows
+from tests.eval.folders import interrupted_training, lines, outcomes, planted, records, write_rows
 from tests.eval.searches import Luck, mean_score, prompts, taught_by
 
 PLANTED = "block:2:5x2"
@@ -90,7 +89,7 @@ def confirms(luck, candidates, exact):
     scorer = Scorer(luck.trial, luck, ScoreTable([]))
     winner = best_of(scorer, candidates, exact=exact)
     scorer.confirm([winner])
-    analysis = Analysis(tally(luck.records, {"match": "exact"}), [], [], {}, "", {})
+    analysis = Analysis(outcomes(luck.records), [], [], {}, "", {})
     return conclude(analysis, str(winner))[1].is_confirmed
 
 
@@ -189,7 +188,7 @@ def test_an_answer_is_spaced_as_the_model_would(folder, tokenizer, tmp_path, tem
 def test_a_repeated_prompt_weighs_in_the_interval_as_it_does_in_the_gain():
     ids, gains = list(range(90)), [1 + n / 100 for n in range(30)] + [-1.0] * 60
     table = ScoreTable([Scores("none", ids, [0.0] * 90), Scores("loop", ids, gains)])
-    gain = Evidence({"heldout_ids": [*([id] for id in ids[:30]), ids[30:]]}, table).gain("loop")
+    gain = SplitScores({"heldout_ids": [*([id] for id in ids[:30]), ids[30:]]}, table).gain("loop")
     assert (gain.mean, gain.test.n, gain.test.sign) == (pytest.approx(np.mean(gains)), 31, 0)
 
 

@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eval.analysis.conclusion import conclude
-from eval.analysis.outcomes import tally
 from eval.analysis.results import Analysis
 from eval.search.budget import GRADIENT, Limits, slopes_cost
-from eval.search.evidence import ScoreTable
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
 from eval.search.scorer import Scorer
+from eval.search.scores import ScoreTable
 from eval.search.search import _halves, select
 from eval.search.trial import Trial
 from eval.tasks.data import Data
@@ -27,7 +26,7 @@ from jaxloop.schedule.stack import Stack
 from jaxloop.training.batches import training_batches
 from tests import reference
 from tests.checkpoints import contents, edit_tensors, random_ids
-from tests.eval.folders import interrupted_training, lines, records, write_rows
+from tests.eval.folders import interrupted_training, lines, outcomes, records, write_rows
 from tests.eval.searches import Luck, mean_score, taught_by
 
 FLAGS = "--raw --max-new-tokens 3 --out run".split()
@@ -143,7 +142,7 @@ def simulated(trial, limits, seed, halves):
         measure = Lucky(scorer, luck)
         best, control = select(measure, Stack(8), limits, *halves)
         scorer.confirm([best, control])
-    analysis = Analysis(tally(luck.records, {"match": "exact"}), [], [], {}, "", {})
+    analysis = Analysis(outcomes(luck.records), [], [], {}, "", {})
     return measure, best, control, conclude(analysis, str(best), str(control), is_rival=True)[1]
 
 
@@ -184,7 +183,7 @@ def test_it_stays_within_its_limits(trial, spans, max_extra, times_the_least, cu
 def test_which_schedule_the_verdict_says_to_use(loop, control, use, confirmed):
     right = {"baseline": 10, "block:0:1x2": loop, "path:0": control}
     rows = [r for m, n in right.items() for r in records(m, [1] * n + [0] * (40 - n), [1] * 40)]
-    analysis = Analysis(tally(rows, {"match": "exact"}), [], [], {}, "", {})
+    analysis = Analysis(outcomes(rows), [], [], {}, "", {})
     _, conclusion = conclude(analysis, "block:0:1x2", "path:0", is_rival=True)
     assert (conclusion.use, shown_gains(conclusion)) == (use, confirmed)
 

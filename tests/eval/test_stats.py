@@ -6,8 +6,7 @@ from scipy import stats as scipy_stats
 
 from eval.analysis import stats
 from eval.analysis.comparisons import compare
-from eval.analysis.outcomes import tally
-from tests.eval.folders import records
+from tests.eval.folders import outcomes, records
 
 DRAWS = {  # how a method's answers fall around the truth, when no method is better than another
     "near": lambda rng, n: rng.integers(-2, 3, n),
@@ -68,7 +67,7 @@ def simulated(rng, draw, gain=0.0):
             answers = np.where(hit, truth, truth + draw(rng, 60))
             answers = [None if rng.random() < 0.1 else float(answer) for answer in answers]
             found += records(method, answers, truth.tolist(), length)
-    (comparisons,) = compare(tally(found, {"match": "numeric"}))
+    (comparisons,) = compare(outcomes(found, "numeric"))
     return [c for c in comparisons if c.subject.reference == "baseline" and c.gain]
 
 

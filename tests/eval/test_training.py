@@ -68,7 +68,8 @@ def test_a_training_resumes_and_what_it_learned_goes_everywhere(
     task = "--task chains --lengths 1,2 --samples 8 --raw --max-new-tokens 7".split()
     recipe = "--learn lora --rank 2 --passes 2,3 --updates 20 --update-items 2 --seeds 2".split()
     command = ["tune", *model, *task, "--loop", "layer:1:2x2", *recipe]
-    out = cli(*command, "--out", "whole").out
+    _, out, err = cli(*command, "--out", "whole")
+    assert ("whole/schedule.json x5, length 1" in err, "@learned" in err) == (True, False)
     assert ("Over 2 trainings a side" in out, "@learned" in out) == (True, False)
     assert ("whole/schedule.json x5" in out, "control, training 2" in out) == (True, True)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from eval.analysis.outcomes import tally
 from eval.analysis.results import Results
 from eval.experiment import Experiment
 from eval.methods import Method
@@ -13,10 +12,11 @@ from eval.naming import Naming
 from eval.report import verdict
 from eval.search import tune_report
 from eval.store.entries import Scores, Training
+from eval.store.upgrade import upgrade_run
 from eval.tasks.addition import Addition
 from jaxloop import Schedule
 from jaxloop.schedule.stack import OwnLoop, Stack
-from tests.eval.folders import planted, records
+from tests.eval.folders import outcomes, planted, records
 
 ITEMS = 60
 
@@ -46,7 +46,10 @@ def opening(path, *groups, match="exact"):
 def test_roles_and_passes_are_stored_and_an_older_folder_has_them_too(text, stack, role, passes):
     naming = Naming.of([Method(text, Schedule.parse(text, stack))])
     assert naming.schedules == {text: {"role": role, "passes": passes}}
-    older = Naming(plain_passes=naming.plain_passes)
+    run = {"settings": {}, "planned": [{"method": text}]}
+    run["naming"] = {"plain_passes": naming.plain_passes}
+    upgrade_run(run)
+    older = Naming.read(run)
     assert (older.role(text), older.passes(text)) == (role, passes)
     renamed = Naming(schedules={"model:x7": naming.schedules[text]})
     assert (renamed.role("model:x7"), renamed.passes("model:x7")) == (role, passes)
@@ -150,6 +153,6 @@ def test_a_raw_prompt_is_not_run_as_a_chain_of_thought(saved, cot_prompt, more):
 
 
 def test_a_constant_guess_gets_half_of_a_few_balanced_classes():
-    outcomes = tally(records("baseline", [0] * 6, [0, 1] * 3), {"match": "exact"})
-    (by_method,) = outcomes.values()
+    by_length = outcomes(records("baseline", [0] * 6, [0, 1] * 3))
+    (by_method,) = by_length.values()
     assert sum(outcome.correct for outcome in by_method["constant"].values()) == 3

@@ -52,7 +52,7 @@ class Tried(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SplitScores:
     """A run's scores, on its search items and on those held out."""
 
     settings: Settings
