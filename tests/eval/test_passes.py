@@ -1,6 +1,7 @@
 """`--passes`, several tasks at once, votes, and what a report and a log say of them."""
 
 import json
+from dataclasses import replace
 from itertools import count
 
 import pytest
