@@ -19,7 +19,7 @@ from jaxloop.devices.sharding import device_mesh
 from jaxloop.engine.device import signature
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
-from jaxloop.engine.rehearsal import Rehearsal, without_weights
+from jaxloop.engine.precompiler import Precompiler, without_weights
 from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.stages import Weights
 from jaxloop.engine.workload import Workload
@@ -109,8 +109,8 @@ def compile_job(
     return list(compiler.programs.values())
 
 
-class Compiler(Rehearsal):
-    """A rehearsal that keeps its programs, and follows the bytes that a device would hold."""
+class Compiler(Precompiler):
+    """A precompiler that keeps its programs, and follows the bytes that a device would hold."""
 
     def __init__(self, options: dict[str, Any] | None = None, held: int = 0) -> None:
         super().__init__()

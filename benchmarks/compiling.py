@@ -17,8 +17,8 @@ from jaxloop.devices import backend
 from jaxloop.devices.published import usable_bytes
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
+from jaxloop.engine.precompiler import without_weights
 from jaxloop.engine.prefix_tree import new_tokens
-from jaxloop.engine.rehearsal import without_weights
 from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.workload import Workload
 from jaxloop.placement import Placement

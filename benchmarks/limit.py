@@ -61,8 +61,7 @@ def _rates(
 
 def least_seconds(settings: Settings, rates: Rates, work: Pass) -> float:
     """The least time of a prefill, or of the token in the middle of a reply."""
-    from jaxloop.model.bound import Bound
-    from jaxloop.model.cost import Cost
+    from jaxloop.model.cost import Bound, Cost
     from jaxloop.model.parameters import abstract_model  # which starts no back end
 
     cost = Cost(abstract_model(settings.config, settings.dtype))

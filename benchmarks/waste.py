@@ -22,7 +22,7 @@ from jaxloop.commands.app import run_alone
 from jaxloop.devices import backend
 from jaxloop.engine.device import Device
 from jaxloop.engine.footprint import Footprint
-from jaxloop.engine.rehearsal import without_weights
+from jaxloop.engine.precompiler import without_weights
 from jaxloop.engine.requests import ReplyRequest, Sampler, Text
 from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.scheduler import Decode

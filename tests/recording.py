@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ from jaxloop.engine.device import signature
 from jaxloop.engine.requests import Text
 from jaxloop.engine.sampling import SamplingBatch
 from jaxloop.engine.stopwatch import Stopwatch
+from jaxloop.generation import score_each
 from jaxloop.training import gradients
 from jaxloop.training.batches import TrainingBatch, Tree
 from jaxloop.utils.sizes import bucket
@@ -111,6 +113,20 @@ def reply_and_logits(model, prompt, schedule, budget):
         (reply,) = generate(model, [prompt], schedule=schedule, max_new_tokens=budget, stop_ids=())
     jax.effects_barrier()
     return reply, np.array(_Spy.seen)
+
+
+def likelihoods(model, prompts, ends, schedules, *options, **named):
+    """By schedule, the result of each pair in order. Each must come exactly once."""
+    found = {schedule: [] for schedule in schedules}
+    for schedule, ended in score_each(model, prompts, ends, schedules, *options, **named):
+        found[schedule] += ended.items()
+    in_order = {schedule: sorted(pairs, key=itemgetter(0)) for schedule, pairs in found.items()}
+    assert all([row for row, _ in pairs] == [*range(len(prompts))] for pairs in in_order.values())
+    return {schedule: [result for _, result in pairs] for schedule, pairs in in_order.items()}
+
+
+def totals(results):
+    return [result.log_probability for result in results]
 
 
 def training_batch(prompts, continuations, replicas=1):

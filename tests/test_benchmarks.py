@@ -22,8 +22,7 @@ from jaxloop import Schedule
 from jaxloop.checkpoint.tokenizer import Chat
 from jaxloop.devices.published import Rates
 from jaxloop.devices.sharding import device_mesh
-from jaxloop.model.bound import Bound
-from jaxloop.model.cost import Cost
+from jaxloop.model.cost import Bound, Cost
 from jaxloop.model.parameters import abstract_model
 from jaxloop.placement import Placement
 from tests import reference

@@ -104,8 +104,7 @@ def command(
     from jaxloop.devices.sharding import data_size, mesh_text, model_size
     from jaxloop.engine.footprint import Footprint
     from jaxloop.engine.workload import Workload
-    from jaxloop.model.bound import Bound
-    from jaxloop.model.cost import Cost
+    from jaxloop.model.cost import Bound, Cost
     from jaxloop.model.parameters import parameter_count
     from jaxloop.placement import Placement
     from jaxloop.training.memory import training_bytes

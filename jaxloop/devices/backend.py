@@ -88,16 +88,6 @@ def choose_layout(layout: str | None, *, has_experts: bool, quantize: str | None
     return require_choice("layout", layout, LAYOUTS)
 
 
-def most_rows() -> int:
-    """The most rows of a default batch on one device. More would gain little speed."""
-    return hardware().most_rows
-
-
-def flops_to_compile() -> float:
-    """About the FLOPs that a device does in the time that a gradient takes to compile."""
-    return hardware().flops_to_compile
-
-
 def compiler_options(quantize: str | None) -> tuple[tuple[str, Any], ...]:
     """XLA's options for a model that is quantised in this way.
 

@@ -13,7 +13,7 @@ from jaxloop.devices.sharding import data_size
 from jaxloop.engine.engine import Engine
 from jaxloop.engine.footprint import Footprint
 from jaxloop.engine.limits import LOOKAHEAD, EngineLimits
-from jaxloop.engine.rehearsal import Rehearsal
+from jaxloop.engine.precompiler import Precompiler
 from jaxloop.engine.requests import ReplyRequest, Sampler
 from jaxloop.engine.workload import Workload
 from jaxloop.errors import InputError
@@ -63,7 +63,7 @@ def online_limits(
 
 def precompile(model: Model, schedules: Sequence[Schedule], limits: EngineLimits) -> None:
     """Compile the programs of ordinary requests, at every size of chunk and of batch."""
-    engine = Engine(model, schedules, limits, Rehearsal())
+    engine = Engine(model, schedules, limits, Precompiler())
     random = np.random.default_rng(0)
     budget = min(_PRECOMPILED_TOKENS, limits.longest)
     for schedule, options in product(range(len(schedules)), _ORDINARY):

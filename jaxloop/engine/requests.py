@@ -101,6 +101,11 @@ class Likelihood(NamedTuple):
     greedy: bool  # whether each of its tokens is the likeliest
     extra_passes: int  # the passes after the first that @halt used, over all the tokens read
 
+    @property
+    def log_probability(self) -> float:
+        """At the first temperature, which is usually the only one."""
+        return float(self.log_probabilities[0])
+
 
 class TokenScore(NamedTuple):
     """A token's log-probability, beside those of the likeliest tokens in its place."""

@@ -2,6 +2,6 @@
 
 from jaxloop.generation.generating import generate_each
 from jaxloop.generation.overflow import refuse_if_plain
-from jaxloop.generation.scoring import Scored, as_texts, checked_pairs, score_each
+from jaxloop.generation.scoring import as_texts, checked_pairs, score_each
 
-__all__ = ["Scored", "as_texts", "checked_pairs", "generate_each", "refuse_if_plain", "score_each"]
+__all__ = ["as_texts", "checked_pairs", "generate_each", "refuse_if_plain", "score_each"]

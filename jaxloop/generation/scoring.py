@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +24,6 @@ from jaxloop.placement import Placement
 from jaxloop.schedule import Schedule
 
 Ids = Sequence[Sequence[int]]
-
-
-class Scored(NamedTuple):
-    """The pairs that one chunk completes, under one schedule."""
-
-    schedule: Schedule
-    rows: list[int]
-    log_probabilities: np.ndarray  # [temperatures, rows]
-    greedy: np.ndarray  # bool [rows]: whether each token of the continuation is the likeliest
-    extra_passes: np.ndarray  # [rows]: the passes after the first that @halt used
 
 
 def score(
@@ -72,8 +62,8 @@ def score(
     ids = encoded_pairs(model, prompts, continuations, tokenizer, chat=chat)
     parsed = schedule_for(model, schedule)
     totals: dict[int, float] = {}
-    for scored in score_each(model, *ids, [parsed], batch_size):
-        totals.update(zip(scored.rows, scored.log_probabilities[0].tolist(), strict=True))
+    for _, ended in score_each(model, *ids, [parsed], batch_size):
+        totals |= {row: likelihood.log_probability for row, likelihood in ended.items()}
     return totals[0] if is_one(prompts) else [totals[row] for row in range(len(totals))]
 
 
@@ -87,9 +77,10 @@ def score_each(
     stopwatch: Stopwatch | None = None,
     *,
     all_prompt: bool = False,
-) -> Iterator[Scored]:
+) -> Iterator[tuple[Schedule, dict[int, Likelihood]]]:
     """Score every pair under every schedule, computing each distinct token once a schedule.
 
+    It yields the pairs that each chunk completes under one schedule, by their indices.
     With several schedules the plain model runs once, and each forks from its state at the step
     where the two part. With `all_prompt`, `@on=prompt` loops the continuations' tokens too.
     """
@@ -112,7 +103,7 @@ def score_each(
         engine = Engine(model, schedules[0], limits, stopwatch, temperatures)
         for row in order:
             engine.add(texts[row])
-        yield from (_scored(schedules[0], order, ended) for ended in engine.run() if ended)
+        yield from ((schedules[0], _by_row(order, ended)) for ended in engine.run() if ended)
         return
     # The plain model's state is kept for each token, so a large tree is taken in parts.
     device = Device(model, limits, stopwatch or Stopwatch())
@@ -121,14 +112,12 @@ def score_each(
     for _, part in groupby(order, part_of.get):
         rows = list(part)
         forked = score_forked(device, limits, [texts[row] for row in rows], schedules, temperatures)
-        yield from (_scored(schedule, rows, ended) for schedule, ended in forked if ended)
+        yield from ((schedule, _by_row(rows, ended)) for schedule, ended in forked if ended)
 
 
-def _scored(schedule: Schedule, rows: Sequence[int], ended: list[Output]) -> Scored:
-    """One step's outputs as a `Scored`. `rows` has the pair's index for each request's id."""
-    results = [output.result for output in ended if isinstance(output.result, Likelihood)]
-    scores, greedy, passes = map(np.array, zip(*results, strict=True))
-    return Scored(schedule, [rows[output.id] for output in ended], scores.T, greedy, passes)
+def _by_row(rows: Sequence[int], ended: list[Output]) -> dict[int, Likelihood]:
+    """`rows` has the pair's index for each request's id."""
+    return {rows[id]: result for id, _, result, *_ in ended if isinstance(result, Likelihood)}
 
 
 def encoded_pairs(

@@ -128,7 +128,7 @@ def training_batches(
 
     def in_compilations(shape: Shape) -> float:
         flops = (shape[0] * a_token + shape[1] * a_read) / sharing
-        return flops / (programs * backend.flops_to_compile())
+        return flops / (programs * backend.hardware().flops_to_compile)
 
     batches: dict[Tree, TrainingBatch] = {}
     for shape, alike in _in_shapes(sorted(trees, key=lambda tree: tree.size), in_compilations):

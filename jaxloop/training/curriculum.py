@@ -15,7 +15,7 @@ from jaxloop.training.batches import Choices
 from jaxloop.training.gradients import Backprop
 
 # Items that an update takes together, such as the turns of a conversation. They share their tokens.
-Lesson = Sequence[Choices]
+ItemGroup = Sequence[Choices]
 
 
 class Update(NamedTuple):
@@ -56,12 +56,12 @@ def in_epochs(count: int, seed: Sequence[int]) -> Iterator[int]:
 
 
 def updates_of(
-    lesson: Callable[[int], Lesson], order: Iterator[int], size: int, turns: Iterator[int]
+    group: Callable[[int], ItemGroup], order: Iterator[int], size: int, turns: Iterator[int]
 ) -> Iterator[Update]:
-    """Updates of `size` lessons without end. A lesson is made only when its update comes."""
+    """Updates of `size` groups without end. A group is made only when its update comes."""
     for schedule in turns:
-        lessons = map(lesson, itertools.islice(order, size))
-        yield Update([item for items in lessons for item in items], schedule)
+        groups = map(group, itertools.islice(order, size))
+        yield Update([item for items in groups for item in items], schedule)
 
 
 def turns_of(count: int, seed: Sequence[int], *, drawn: bool) -> Iterator[int]:

@@ -18,7 +18,7 @@ from jaxloop.training.gradients import Backprop, Learned, batch_loss, loss_and_g
 T = TypeVar("T")
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     learned: Learned
     optimizer: Any
 
@@ -51,13 +51,13 @@ class TrainStep:
     def __init__(self, model: Model, optimizer: optax.GradientTransformation) -> None:
         self._model = model
 
-        def start(learned: Learned) -> State:
-            return _sharded(model, State(learned, optimizer.init(learned)))
+        def start(learned: Learned) -> TrainState:
+            return _sharded(model, TrainState(learned, optimizer.init(learned)))
 
-        def apply(state: State, sums: Sums) -> tuple[State, Sums, dict[str, jax.Array]]:
+        def apply(state: TrainState, sums: Sums) -> tuple[TrainState, Sums, dict[str, jax.Array]]:
             changes, moments = optimizer.update(sums.gradient, state.optimizer, state.learned)
             metrics = {"loss": sums.loss, "gradient_norm": optax.tree.norm(sums.gradient)}
-            new = State(optax.apply_updates(state.learned, changes), moments)
+            new = TrainState(optax.apply_updates(state.learned, changes), moments)
             return _sharded(model, (new, optax.tree.zeros_like(sums), metrics))
 
         self.start = jax.jit(start)
@@ -69,8 +69,8 @@ class TrainStep:
         self._sums: Sums | None = None
 
     def update(
-        self, state: State, backprop: Backprop, terms: Sequence[Term]
-    ) -> tuple[State, dict[str, float]]:
+        self, state: TrainState, backprop: Backprop, terms: Sequence[Term]
+    ) -> tuple[TrainState, dict[str, float]]:
         with on_mesh(self._model.mesh):
             sums = self._sums or self._zeros(state.learned)
             for term in terms:

@@ -27,7 +27,7 @@ from jaxloop.model.decoder import Model
 from jaxloop.model.inputs import as_token_lists
 from jaxloop.schedule import LORA, Schedule, at_passes
 from jaxloop.schedule.learned import WEIGHT_FILES
-from jaxloop.training.curriculum import Lesson, as_text, in_epochs, turns_of, updates_of
+from jaxloop.training.curriculum import ItemGroup, as_text, in_epochs, turns_of, updates_of
 from jaxloop.training.examples import Pair, checked_dialogue, reply_pairs
 from jaxloop.training.folder import CHECKPOINT, Metrics
 from jaxloop.training.optimizers import first_steps, optimizer_of
@@ -123,7 +123,7 @@ def train(
     settings |= {"updates": recipe.updates, "update_items": recipe.items, **learning._asdict()}
     hosts.require_same_call(model.mesh, **settings)
 
-    def lesson(index: int) -> Lesson:
+    def items_of(index: int) -> ItemGroup:
         return [[as_text(model, loops[-1], *pair)] for pair in pairs_of("", pool[index])]
 
     optimizer = optimizer or optimizer_of(recipe)
@@ -143,7 +143,7 @@ def train(
             hosts.from_first(lambda: _claim(stack, folder, settings))
         turns = turns_of(len(loops), [seed], drawn=learning.draws_passes)
         order = in_epochs(len(pool), [seed])
-        stream = updates_of(lesson, order, min(recipe.items, len(pool)), turns)
+        stream = updates_of(items_of, order, min(recipe.items, len(pool)), turns)
         trained = trainer.run(optimizer, stream, recipe.updates).schedule
         if folder is not None:
             hosts.from_first(

@@ -31,7 +31,7 @@ from jaxloop.training.gradients import Backprop, Learned, learned_of
 from jaxloop.training.memory import can_keep_products, training_tokens
 from jaxloop.training.recipe import Learning
 from jaxloop.training.starting_weights import with_learned
-from jaxloop.training.step import State, Term, TrainStep
+from jaxloop.training.step import Term, TrainState, TrainStep
 from jaxloop.utils.sizes import in_slices
 from jaxloop.utils.terminal import status_bar
 from jaxloop.utils.units import duration
@@ -96,7 +96,7 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         updates: Iterable[Update],
         count: int,
-        resumed: tuple[Progress, State] | None = None,
+        resumed: tuple[Progress, TrainState] | None = None,
     ) -> Trained:
         """Make the first `count` of these updates, apart from those that a checkpoint covers."""
         step = TrainStep(self.model, optimizer)
@@ -158,8 +158,8 @@ class Trainer:
             return step.place(arrays)
 
     def _resumed(
-        self, step: TrainStep, given: tuple[Progress, State] | None
-    ) -> tuple[Progress, State, Learned | None]:
+        self, step: TrainStep, given: tuple[Progress, TrainState] | None
+    ) -> tuple[Progress, TrainState, Learned | None]:
         """The progress, the state and the best weights: of a checkpoint, as given, or at first."""
         free = Footprint(self._placement).free_bytes()
         training_tokens(self._placement, self.schedules[-1], 1, free)  # before they are allocated

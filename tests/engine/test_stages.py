@@ -10,7 +10,7 @@ import jaxloop
 from eval import evaluate
 from jaxloop import generate, score
 from jaxloop.checkpoint import loading
-from jaxloop.engine.rehearsal import Rehearsal, without_weights
+from jaxloop.engine.precompiler import Precompiler, without_weights
 from jaxloop.placement import Placement
 from tests import reference
 from tests.checkpoints import random_prompts
@@ -98,23 +98,23 @@ def test_the_host_learns_of_a_stop_between_tokens(saved, model, request, platfor
     ],
 )
 @pytest.mark.slow
-def test_a_rehearsal_leaves_nothing_to_compile(saved, kind, placing):
+def test_precompiling_leaves_nothing_to_compile(saved, kind, placing):
     model = jaxloop.load(saved(kind), **placing)
     jax.clear_caches()
     empty = without_weights(Placement.attached(model.config, **placing))
-    with compilations() as rehearsed:
-        generate(empty, PROMPTS, stopwatch=Rehearsal(), **SETTINGS)
+    with compilations() as precompiled:
+        generate(empty, PROMPTS, stopwatch=Precompiler(), **SETTINGS)
     with compilations() as compiled:
         generate(model, PROMPTS, **SETTINGS)
-    assert "jit(decode)" in dict(rehearsed)
+    assert "jit(decode)" in dict(precompiled)
     assert compiled == []
 
 
 @pytest.mark.slow
 def test_an_experiment_compiles_while_its_weights_load(saved, tmp_path, monkeypatch):
-    def after_the_rehearsal(*arguments, load=loading.load_compact, **placing):
+    def after_precompiling(*arguments, load=loading.load_compact, **placing):
         for thread in threading.enumerate():
-            if thread.name == "rehearsal":
+            if thread.name == "precompiling":
                 thread.join()
         return load(*arguments, **placing)
 
@@ -123,11 +123,11 @@ def test_an_experiment_compiles_while_its_weights_load(saved, tmp_path, monkeypa
         evaluate(saved(), task="counting", out=tmp_path / name, **settings)
         return (tmp_path / name / "records.jsonl").read_text()
 
-    unrehearsed = records("first")
+    usual = records("first")
     jax.clear_caches()
     monkeypatch.setattr("eval.execution.compiling._SLOW_TO_LOAD", 0)
-    monkeypatch.setattr(loading, "load_compact", after_the_rehearsal)
+    monkeypatch.setattr(loading, "load_compact", after_precompiling)
     with compilations() as compiled:
-        assert records("second") == unrehearsed
+        assert records("second") == usual
     of_steps = [thread.name for name, thread in compiled if name in ("jit(prefill)", "jit(decode)")]
-    assert of_steps == ["rehearsal"] * 2
+    assert of_steps == ["precompiling"] * 2

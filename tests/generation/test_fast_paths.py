@@ -12,10 +12,9 @@ import jaxloop
 from jaxloop import Schedule, generate, score
 from jaxloop.devices import backend
 from jaxloop.engine.footprint import Footprint
-from jaxloop.generation.scoring import score_each
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts, save_random
-from tests.recording import Recorder, assert_cache_stays_in_place
+from tests.recording import Recorder, assert_cache_stays_in_place, likelihoods, totals
 from tests.reference import PATHS, assert_close, assert_greedy
 
 LOOP, PAGE = "block:2:5x2", 16
@@ -61,9 +60,9 @@ def test_choices_read_their_question_and_all_read_the_shots_once(model, theirs):
     choices = [[7, 8, 9], [7, 8], [5], []]
     prompts, ends = zip(*((q, end) for end in choices for q in questions), strict=True)
     recorder, schedule = Recorder(), Schedule.parse(LOOP, 8)
-    (found,) = score_each(model, prompts, ends, [schedule], stopwatch=recorder)
-    expected = [reference.log_probability(theirs, prompts[row], ends[row]) for row in found.rows]
-    assert_close(found.log_probabilities[0], expected)
+    found = likelihoods(model, prompts, ends, [schedule], stopwatch=recorder)[schedule]
+    pairs = zip(prompts, ends, strict=True)
+    assert_close(totals(found), [reference.log_probability(theirs, *pair) for pair in pairs])
     assert recorder.prefilled == distinct_tokens([[*q, 7, 8] for q in questions])
 
 

@@ -7,11 +7,16 @@ import torch
 
 import jaxloop
 from jaxloop import Schedule
-from jaxloop.generation.scoring import score_each
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
-from tests.recording import OPTIMISED, Recorder, loss_and_gradient, training_batch
+from tests.recording import (
+    OPTIMISED,
+    Recorder,
+    likelihoods,
+    loss_and_gradient,
+    training_batch,
+)
 from tests.reference import assert_close
 
 IDS = random_ids(2, 24)
@@ -66,17 +71,14 @@ def test_many_schedules_fork_from_the_plain_model_in_one_program(saved, loaded, 
     prompts = [IDS[0].tolist() + own for own in random_prompts(1, 7, 3, 2)]
     ends, schedules = random_prompts(3, 1, 2, 1), [Schedule.parse(text, 8) for text in theirs]
     ours, recorder = loaded(mesh=mesh, layout=layout), Recorder()
-    found = list(score_each(ours, prompts, ends, schedules, 4, (1, 3), recorder))
+    found = likelihoods(ours, prompts, ends, schedules, 4, (1, 3), recorder)
     programs = {call.lowered.as_text() for call in recorder.named("prefill")}
-    assert sum(len(scored.rows) for scored in found) == len(theirs) * len(prompts)
     assert len(programs) == 1
-    for scored in found:
-        model = theirs[str(scored.schedule)]
-        expected = [
-            [reference.log_probability(model, prompts[row], ends[row], heat) for row in scored.rows]
-            for heat in (1, 3)
-        ]
-        assert_close(scored.log_probabilities, expected)
+    for schedule, results in found.items():
+        for result, *pair in zip(results, prompts, ends, strict=True):
+            model = theirs[str(schedule)]
+            expected = [reference.log_probability(model, *pair, heat) for heat in (1, 3)]
+            assert_close(result.log_probabilities, expected)
 
 
 def test_learned_scales_and_their_gradient_through_a_shared_prefix(saved, model):

@@ -28,7 +28,7 @@ from jaxloop.placement import Placement
 from tests import reference
 from tests.checkpoints import HYBRIDS, random_ids, random_prompts
 from tests.eval.folders import write_rows
-from tests.recording import Recorder
+from tests.recording import Recorder, likelihoods, totals
 from tests.reference import PATHS, assert_close
 from tests.reference_loops import Looped
 
@@ -106,10 +106,10 @@ def test_schedules_that_fork_together(saved, loaded):
     model, texts = loaded("qwen3.5"), ["none", LOOP, "layer:2:4x3", "path:0:3,5,5,4:8"]
     prompts = [random_ids(530).tolist() + own for own in random_prompts(3, 30)]
     schedules = [Schedule.parse(text, model.config) for text in texts]
-    for scored in score_each(model, prompts, [[7, 8]] * 2, schedules):
-        theirs = reference.load(saved("qwen3.5"), PATHS[texts[schedules.index(scored.schedule)]])
-        expected = [reference.log_probability(theirs, prompts[at], [7, 8]) for at in scored.rows]
-        assert_close(scored.log_probabilities[0], expected)
+    for schedule, found in likelihoods(model, prompts, [[7, 8]] * 2, schedules).items():
+        theirs = reference.load(saved("qwen3.5"), PATHS[texts[schedules.index(schedule)]])
+        expected = [reference.log_probability(theirs, prompt, [7, 8]) for prompt in prompts]
+        assert_close(totals(found), expected)
 
 
 @slow

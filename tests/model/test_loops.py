@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import jaxloop
 from jaxloop import InputError, Schedule
-from jaxloop.generation.scoring import score_each
 from jaxloop.model.cost import Cost
 from jaxloop.model.step_table import StepTable
 from jaxloop.schedule.spans import SpanOptions
@@ -21,8 +20,10 @@ from tests.recording import (
     OPTIMISED,
     Recorder,
     assert_cache_stays_in_place,
+    likelihoods,
     loss_and_gradient,
     reply_and_logits,
+    totals,
     training_batch,
 )
 from tests.reference import assert_close
@@ -135,14 +136,14 @@ def test_decoding_after_a_shared_prefix(loaded, looped, text, mesh, layout):
 )
 def test_scores_and_passes_of_schedules_that_fork_together(loaded, looped, mesh, layout):
     texts = {parsed(text): text for text in UNITS}
-    found = list(score_each(loaded(mesh=mesh, layout=layout), PROMPTS, ENDS, list(texts)))
-    assert sum(len(scored.rows) for scored in found) == len(texts) * len(PROMPTS)
-    for scored in found:
-        theirs, pairs = looped(texts[scored.schedule]), [(PROMPTS[r], ENDS[r]) for r in scored.rows]
-        assert_close(scored.log_probabilities[0], [theirs.log_probability(*pair) for pair in pairs])
-        if scored.schedule.halting_units:
+    found = likelihoods(loaded(mesh=mesh, layout=layout), PROMPTS, ENDS, list(texts))
+    for schedule, results in found.items():
+        theirs, pairs = looped(texts[schedule]), list(zip(PROMPTS, ENDS, strict=True))
+        assert_close(totals(results), [theirs.log_probability(*pair) for pair in pairs])
+        if schedule.halting_units:
             used = [theirs.passes_used(prompt, end[:-1]) for prompt, end in pairs]
-            assert scored.extra_passes.tolist() == [(passes - 1).sum() for passes in used]
+            extra = [result.extra_passes for result in results]
+            assert extra == [(passes - 1).sum() for passes in used]
 
 
 def test_gradients_of_the_scales_reach_through_reused_keys_and_a_rule(saved, model):

@@ -12,10 +12,10 @@ import jaxloop
 from convert.to_orbax import to_orbax
 from convert.to_safetensors import to_safetensors
 from jaxloop import InputError, Schedule
-from jaxloop.generation.scoring import score_each
 from tests import reference
 from tests.checkpoints import edit_json, random_ids, random_prompts
 from tests.eval.folders import write_rows
+from tests.recording import likelihoods, totals
 from tests.reference import assert_close
 from tests.reference_ouro import Ouro
 
@@ -47,10 +47,9 @@ def test_decoding_and_scores_after_a_shared_prefix(saved, loaded, kind, mesh, la
     replies = jaxloop.generate(ours, prompts, schedule="own:x3", max_new_tokens=20, stop_ids=())
     reference.assert_greedy(expected, prompts, replies, 20)
     schedules = [Schedule.parse(f"own:x{passes}", ours.config) for passes in (1, 3, 5)]
-    for scored in score_each(ours, prompts, replies, schedules):
-        model = theirs(saved(kind), int(str(scored.schedule)[-1]))
-        wanted = [reference.log_probability(model, prompts[at], replies[at]) for at in scored.rows]
-        assert_close(scored.log_probabilities[0], wanted)
+    for schedule, found in likelihoods(ours, prompts, replies, schedules).items():
+        model, pairs = theirs(saved(kind), schedule.passes), zip(prompts, replies, strict=True)
+        assert_close(totals(found), [reference.log_probability(model, *pair) for pair in pairs])
 
 
 @pytest.mark.parametrize(

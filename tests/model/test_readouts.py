@@ -12,12 +12,11 @@ from flax import nnx
 import jaxloop
 from jaxloop import InputError, Schedule
 from jaxloop.engine.workload import Workload
-from jaxloop.generation.scoring import score_each
 from jaxloop.model.cost import Cost
 from jaxloop.model.step_table import StepTable
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
-from tests.recording import loss_and_gradient, training_batch
+from tests.recording import likelihoods, loss_and_gradient, totals, training_batch
 from tests.reference import PATHS, assert_close, assert_greedy
 from tests.reference_steps import Stepped, contrasted
 
@@ -105,12 +104,9 @@ def test_contrast_in_a_call_in_decoding_and_in_scoring(saved, loaded, kind, mesh
 @slow
 def test_contrasts_fork_from_the_plain_model(saved, model):
     schedules = [Schedule.parse(text, 8) for text in CONTRASTS]
-    found = list(score_each(model, PROMPTS, ENDS, schedules))
-    assert {str(scored.schedule) for scored in found} == set(CONTRASTS)
-    for scored in found:
-        theirs = Stepped(saved(), CONTRASTS[str(scored.schedule)])
-        expected = [reference.log_probability(theirs, PROMPTS[at], ENDS[at]) for at in scored.rows]
-        assert_close(scored.log_probabilities[0], expected)
+    for schedule, found in likelihoods(model, PROMPTS, ENDS, schedules).items():
+        theirs, pairs = Stepped(saved(), CONTRASTS[str(schedule)]), zip(PROMPTS, ENDS, strict=True)
+        assert_close(totals(found), [reference.log_probability(theirs, *pair) for pair in pairs])
 
 
 @slow
@@ -221,10 +217,9 @@ def test_a_hook_shares_nothing_with_the_plain_model_and_stays_out_of_the_branch(
         return contrasted(m.head(x), m.head(m.through(states[4], 5)), 1)
 
     hooked = Schedule.parse("block:2:5x2@contrast=1", 8).with_hook(shift)
-    found = score_each(model, PROMPTS[:1], ENDS[:1], [Schedule.parse(None, 8), hooked])
-    (scored,) = [scored for scored in found if scored.schedule == hooked]
+    found = likelihoods(model, PROMPTS[:1], ENDS[:1], [Schedule.parse(None, 8), hooked])
     theirs = reference.log_probability(Stepped(saved(), expected), PROMPTS[0], ENDS[0])
-    assert_close(scored.log_probabilities[0], [theirs])
+    assert_close(totals(found[hooked]), [theirs])
 
 
 def test_a_hook_is_named_and_limited_as_a_rule_is(tmp_path, model):

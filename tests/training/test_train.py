@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import jaxloop
 from jaxloop import InputError, Schedule
-from jaxloop.devices import backend
+from jaxloop.devices.hardware import CPU, PLATFORMS
 from jaxloop.engine.requests import Text
 from jaxloop.training.batches import training_batches
 from tests import reference
@@ -122,7 +123,7 @@ def test_the_loss_is_on_each_reply_and_its_end(saved, model, form):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_long_examples_do_not_pad_the_others(model, monkeypatch, seed):
-    monkeypatch.setattr(backend, "flops_to_compile", lambda: 1e9)  # for so small a model
+    monkeypatch.setitem(PLATFORMS, "cpu", replace(CPU, flops_to_compile=1e9))  # for a small model
     random = np.random.default_rng(seed)
     lengths = random.permutation([*random.integers(5, 30, 396), *[1200] * 4])
     rows = [random.integers(200, size=length, dtype=np.int32) for length in lengths]

@@ -3,7 +3,6 @@
 import shutil
 
 import jax
-import numpy as np
 import peft
 import pytest
 import torch
@@ -11,12 +10,11 @@ import torch
 import jaxloop
 from convert.to_safetensors import to_safetensors
 from jaxloop import InputError, Schedule
-from jaxloop.generation.scoring import score_each
 from jaxloop.model.step_table import StepTable
 from jaxloop.training.gradients import Backprop, learned_of, loss_and_gradient
 from tests import reference
 from tests.checkpoints import random_ids, random_prompts
-from tests.recording import training_batch
+from tests.recording import likelihoods, totals, training_batch
 from tests.reference import PATHS, assert_close, assert_greedy
 from tests.training.learned import LOOP, in_torch, trained, untrained
 
@@ -141,9 +139,8 @@ def test_learned_schedules_fork_from_one_plain_pass_on_a_mesh(loaded, model):
         trained("lora", model, None, {"lora": (2, 3, 4)}),
     ]
     sharded = loaded(mesh="data=2,model=2", layout="separate")
-    for found in score_each(sharded, PROMPTS, ENDS, schedules):
-        alone = jaxloop.score(model, PROMPTS, ENDS, schedule=found.schedule)
-        assert_close(found.log_probabilities[0], np.array(alone)[found.rows])
+    for schedule, found in likelihoods(sharded, PROMPTS, ENDS, schedules).items():
+        assert_close(totals(found), jaxloop.score(model, PROMPTS, ENDS, schedule=schedule))
 
 
 def test_peft_loads_the_adapter_and_an_export_merges_it(saved, model, tmp_path):

@@ -30,7 +30,7 @@ def without_weights(placement: Placement) -> Model:
     return assemble(placement.abstract_model(), placement.mesh, outer, layers)
 
 
-class Rehearsal(Stopwatch):
+class Precompiler(Stopwatch):
     """For an engine on a model `without_weights`: it compiles each program, and runs none."""
 
     def __init__(self) -> None:
