@@ -30,9 +30,9 @@ def loss_on_prose(
     if any(loss.tokens < len(rest) for loss in stored):
         first, *rest = rest
     losses = []
-    for scored in score_each(model, [[first]], [rest], schedules, all_prompt=True):
-        nats = -scored.log_probabilities.item() / len(rest)
+    for schedule, ended in score_each(model, [[first]], [rest], schedules, all_prompt=True):
+        nats = -ended[0].log_probability / len(rest)
         if not math.isfinite(nats):
-            refuse_if_plain(model, scored.schedule, [first, *rest], "a page of prose")
-        losses.append(Loss(str(scored.schedule), len(rest), nats if math.isfinite(nats) else None))
+            refuse_if_plain(model, schedule, [first, *rest], "a page of prose")
+        losses.append(Loss(str(schedule), len(rest), nats if math.isfinite(nats) else None))
     return losses

@@ -15,7 +15,8 @@ from eval.tasks import Item
 from eval.tasks.decoding import Reply
 from eval.tasks.prompter import EncodedItem
 from jaxloop import Model, Stopwatch
-from jaxloop.generation import Scored, refuse_if_plain, score_each
+from jaxloop.engine.requests import Likelihood
+from jaxloop.generation import refuse_if_plain, score_each
 from jaxloop.model.cost import Cost
 
 T = TypeVar("T")
@@ -50,12 +51,13 @@ class Batch:
         chunks = score_each(
             self.model, prompts, answers, schedules, self.size, stopwatch=self.stopwatch
         )
-        for ended in _by_item(map(_by_row, chunks), map(len, pairs)):
+        for ended in _by_item((likelihoods for _, likelihoods in chunks), map(len, pairs)):
             yield [self._scored_record(items[index], its) for index, its in ended.items()]
 
-    def _scored_record(self, item: Item, results: Sequence[tuple[float, bool, int]]) -> Record:
+    def _scored_record(self, item: Item, results: Sequence[Likelihood]) -> Record:
         tokens = self._tokens(item)
-        scores, greedy, extra_passes = zip(*results, strict=True)
+        scores = [result.log_probability for result in results]
+        _, greedy, extra_passes = zip(*results, strict=True)
         new_tokens: dict[tuple[int, ...], int] = {}  # by prompt, so a shared one is paid for once
         overflows = []
         tokens_read = 0
@@ -161,12 +163,6 @@ class Batch:
     @cached_property
     def _cost(self) -> Cost:
         return Cost(self.model)
-
-
-def _by_row(chunk: Scored) -> dict[int, tuple[float, bool, int]]:
-    columns = chunk.log_probabilities[0], chunk.greedy, chunk.extra_passes
-    results = zip(*(column.tolist() for column in columns), strict=True)
-    return dict(zip(chunk.rows, results, strict=True))
 
 
 def _by_item(groups: Iterable[dict[int, T]], sizes: Iterable[int]) -> Iterator[dict[int, list[T]]]:

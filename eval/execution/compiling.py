@@ -12,7 +12,7 @@ from eval.execution.batch import Batch
 from eval.experiment import Experiment
 from eval.methods import Cell
 from eval.tasks import Item
-from jaxloop.engine.rehearsal import Rehearsal, without_weights
+from jaxloop.engine.precompiler import Precompiler, without_weights
 from jaxloop.placement import Placement
 
 logger = logging.getLogger(__name__)
@@ -21,11 +21,11 @@ _SLOW_TO_LOAD = 1e9  # bytes. Fewer are read before a program is compiled
 
 
 class _Enough(Exception):
-    """Ends a cell's rehearsal."""
+    """Ends a cell's precompiling."""
 
 
-class _UntilLoaded(Rehearsal):
-    """A rehearsal that ends after a cell's first decoding step or result, or once `loaded`."""
+class _UntilLoaded(Precompiler):
+    """A precompiler that stops after a cell's first decoding step or result, or once `loaded`."""
 
     def __init__(self, loaded: threading.Event) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ def compiling_meanwhile(
     batch_size: int | None,
     draft: int | None,
 ) -> Iterator[None]:
-    """Rehearse these batches in a thread, for as long as the block takes to load the weights.
+    """Precompile these batches in a thread, for as long as the block takes to load the weights.
 
     It changes no result, and a program that it misses is compiled when it is needed. Several hosts
     do without it, since they must all make the same calls.
@@ -60,7 +60,7 @@ def compiling_meanwhile(
         return
     model, loaded = without_weights(placement), threading.Event()
 
-    def rehearse() -> None:
+    def precompile() -> None:
         for cell, items in first_batches:
             if loaded.is_set():
                 return
@@ -70,10 +70,10 @@ def compiling_meanwhile(
             except _Enough:
                 continue
             except Exception:  # the run itself will meet this, and report it
-                logger.debug("The rehearsal failed.", exc_info=True)
+                logger.debug("Precompiling failed.", exc_info=True)
                 return
 
-    thread = threading.Thread(target=rehearse, name="rehearsal")
+    thread = threading.Thread(target=precompile, name="precompiling")
     thread.start()
     try:
         yield

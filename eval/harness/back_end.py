@@ -206,7 +206,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         answers = [answer for _, _, answer in requests]
         results: dict[int, tuple[float, bool]] = {}
         with progress_bar("Scoring", len(requests)) as advance:
-            for chunk in score_each(
+            for _schedule, ended in score_each(
                 self._model,
                 contexts,
                 answers,
@@ -214,17 +214,15 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
                 self._sequences,
                 all_prompt=all_prompt,
             ):
-                scores = chunk.log_probabilities[0].tolist()
-                greedy = chunk.greedy.tolist()
-                for row, score, is_greedy in zip(chunk.rows, scores, greedy, strict=True):
-                    if math.isfinite(score):
-                        results[row] = score, is_greedy
+                for row, likelihood in ended.items():
+                    if math.isfinite(likelihood.log_probability):
+                        results[row] = likelihood.log_probability, likelihood.greedy
                     else:  # the harness would take a NaN for the likeliest
                         self._note_overflow([*contexts[row], *answers[row][:-1]])
                         results[row] = -math.inf, False
                     if keys[row] is not None:
                         self.cache_hook.add_partial("loglikelihood", keys[row], results[row])
-                advance(len(chunk.rows))
+                advance(len(ended))
         return [results[row] for row in range(len(requests))]
 
     def _note_overflow(self, ids: list[int]) -> None:

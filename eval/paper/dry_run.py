@@ -16,8 +16,7 @@ from jaxloop.checkpoint.source import TOKENIZER, Source
 from jaxloop.devices import backend
 from jaxloop.devices.published import published, usable_bytes
 from jaxloop.engine.prefix_tree import new_tokens
-from jaxloop.model.bound import Bound
-from jaxloop.model.cost import Cost
+from jaxloop.model.cost import Bound, Cost
 from jaxloop.placement import Placement
 from jaxloop.utils.options import parse_mesh
 from jaxloop.utils.units import with_prefix
@@ -43,7 +42,7 @@ class LeastTime:
         with backend.assuming(platform):
             placed = Placement.unplaced(config, dtype, layout, quantize)
             placed = placed.on_abstract_mesh(data, model)
-            self._batch_size = batch_size or data * backend.most_rows()
+            self._batch_size = batch_size or data * backend.hardware().most_rows
         self._bound = Bound(Cost(placed.abstract_model()), rates, placed.quantize, data, model)
         memory, weights = usable_bytes(platform, gigabytes), placed.weight_bytes()
         self._room = memory - weights if weights < memory else math.inf

@@ -26,7 +26,7 @@ from eval.search.trial import Trial
 from eval.store.entries import TEMPERED, Key, Record, Scores, Spacing, Training
 from eval.store.folder import SCHEDULE_FILES
 from jaxloop.devices import hosts
-from jaxloop.generation import Scored, as_texts, checked_pairs, refuse_if_plain, score_each
+from jaxloop.generation import as_texts, checked_pairs, refuse_if_plain, score_each
 from jaxloop.schedule import FittedOn, Schedule
 from jaxloop.training.batches import Choices
 
@@ -36,6 +36,8 @@ TEMPERATURES = 2 ** (np.arange(-24, 49) / 8)  # from 1/8 to 64
 _SCORES_A_WRITE = 32
 _SPACING_ITEMS = 8
 _TEMPERATURE_ITEMS = 1000
+
+ItemScores = tuple[Schedule, dict[int, np.ndarray]]  # by item, its score at each temperature
 
 
 @contextmanager
@@ -77,7 +79,7 @@ class Scorer:
 
         def total(scorer: Scorer) -> float:
             results = scorer._score([trial.plain], ids)
-            return sum(scored.log_probabilities.sum() for scored in results)
+            return float(sum(np.sum([*by_item.values()]) for _, by_item in results))
 
         def decided() -> list[Spacing]:
             is_new = not (self.table.scores or self.run.read(Training))
@@ -187,14 +189,14 @@ class Scorer:
         """The plain model's scores at the temperature that is best on the search items."""
         plain = [self.trial.plain]
         fits = self._score(plain, self.trial.search[:_TEMPERATURE_ITEMS], TEMPERATURES.tolist())
-        totals = np.sum([scored.log_probabilities.sum(axis=1) for scored in fits], axis=0)
+        totals = np.sum([scores for _, by_item in fits for scores in by_item.values()], axis=0)
         best = float(TEMPERATURES[totals.argmax()])
         yield self._entries(self._score(plain, ids, [best]), ids, best)
 
     def _score(
         self, schedules: Sequence[Schedule], ids: Sequence[Id], temperatures: Sequence[float] = (1,)
-    ) -> Iterator[Scored]:
-        """Yield each item once all its choices are scored. A result's `rows` index `ids`."""
+    ) -> Iterator[ItemScores]:
+        """Yield each item once all its choices are scored. Items go by their indices in `ids`."""
         runner = self.run.runner
         prompts, answers = self.trial.pairs(ids)
         rows_of = self.trial.rows(ids)
@@ -203,27 +205,24 @@ class Scorer:
         results = score_each(
             runner.model, prompts, answers, schedules, runner.batch_size, temperatures
         )
-        for scored in results:
-            overflowed = np.compress(np.isnan(scored.log_probabilities[0]), scored.rows)
-            if len(overflowed):
-                first = overflowed[0]
-                tokens = prompts[first] + answers[first][:-1]
-                refuse_if_plain(runner.model, scored.schedule, tokens, f"item {ids[owners[first]]}")
-            by_row = waiting[scored.schedule]
-            by_row.update(zip(scored.rows, scored.log_probabilities.T, strict=True))
-            touched = dict.fromkeys(owners[row] for row in scored.rows)
-            done = [index for index in touched if all(row in by_row for row in rows_of[index])]
+        for schedule, ended in results:
+            for row, likelihood in ended.items():
+                if math.isnan(likelihood.log_probability):
+                    tokens = prompts[row] + answers[row][:-1]
+                    refuse_if_plain(runner.model, schedule, tokens, f"item {ids[owners[row]]}")
+                waiting[schedule][row] = likelihood.log_probabilities
+            by_row, done = waiting[schedule], {}
+            for index in dict.fromkeys(owners[row] for row in ended):
+                if all(row in by_row for row in rows_of[index]):
+                    done[index] = _item_score([by_row.pop(row) for row in rows_of[index]])
             if done:
-                scores = [
-                    _item_score([by_row.pop(row) for row in rows_of[index]]) for index in done
-                ]
-                yield scored._replace(rows=done, log_probabilities=np.stack(scores, axis=1))
+                yield schedule, done
 
     def _entries(
-        self, results: Iterable[Scored], ids: Sequence[Id], temperature: float | None = None
+        self, results: Iterable[ItemScores], ids: Sequence[Id], temperature: float | None = None
     ) -> list[Scores]:
         """The results as the entries that the folder stores. They are added to the table too."""
-        entries = [_stored(scored, ids, temperature) for scored in results]
+        entries = [_stored(*result, ids, temperature) for result in results]
         self.table.add(entries)
         return entries
 
@@ -237,7 +236,9 @@ def _item_score(choices: list[np.ndarray]) -> np.ndarray:
     return right - logsumexp(choices, axis=0) if wrong else right
 
 
-def _stored(scored: Scored, ids: Sequence[Id], temperature: float | None) -> Scores:
-    values = scored.log_probabilities[0].tolist()
+def _stored(
+    schedule: Schedule, by_item: dict[int, np.ndarray], ids: Sequence[Id], temperature: float | None
+) -> Scores:
+    values = [float(at_temperatures[0]) for at_temperatures in by_item.values()]
     scores = [value if math.isfinite(value) else None for value in values]
-    return Scores(str(scored.schedule), [ids[row] for row in scored.rows], scores, temperature)
+    return Scores(str(schedule), [ids[index] for index in by_item], scores, temperature)

@@ -19,7 +19,7 @@ from eval.tasks.generated import Dice, Generated
 from eval.tasks.prompter import Pair
 from jaxloop.schedule import LORA, MAP, RANK, SCALES, Schedule
 from jaxloop.schedule.learned import LAYERS
-from jaxloop.training.curriculum import Lesson, Update, as_text, turns_of, updates_of
+from jaxloop.training.curriculum import ItemGroup, Update, as_text, turns_of, updates_of
 from jaxloop.training.examples import cut_to
 from jaxloop.training.optimizers import optimizer_of
 from jaxloop.training.recipe import Learning, Recipe, usual_rate
@@ -255,7 +255,7 @@ class Sides:
         choices = [self._ended.get(id) or trial.texts[id], *trial.wrong.get(id, ())]
         return [*([pair] for pair in trial.earlier.get(id, ())), choices]
 
-    def _lesson(self, items: list[list[Pair]]) -> Lesson:
+    def _lesson(self, items: list[list[Pair]]) -> ItemGroup:
         trial, model = self.scorer.trial, self.scorer.run.runner.model
         context = trial.options.get("context") or model.config.context_length
         return [

@@ -27,7 +27,7 @@ from jaxloop.training.curriculum import Update, updates_of
 from jaxloop.training.folder import CHECKPOINT, Progress
 from jaxloop.training.optimizers import optimizer_of
 from jaxloop.training.recipe import Learning, Recipe, usual_rate
-from jaxloop.training.step import State
+from jaxloop.training.step import TrainState
 from jaxloop.training.trainer import VALIDATION_LOSS, Trainer, TrainingOverflow
 
 _RESULT = "schedule.json"
@@ -160,12 +160,14 @@ class Stored:
 
     def _released_state(
         self, trainer: Trainer, optimizer: optax.GradientTransformation
-    ) -> tuple[Progress, State] | None:
+    ) -> tuple[Progress, TrainState] | None:
         """Any checkpoint of the first releases: scales in its entry, and weights with Orbax."""
         if not (entries := self.released_entries()):
             return None
         history = [{"loss": loss} for entry in entries for loss in entry.losses]
-        wanted, structure = jax.tree.flatten(State(trainer.start, optimizer.init(trainer.start)))
+        wanted, structure = jax.tree.flatten(
+            TrainState(trainer.start, optimizer.init(trainer.start))
+        )
         stored = entries[-1].state
         if not stored:
             from jaxloop.checkpoint.orbax_store import OrbaxStore  # which is slow to import

@@ -205,7 +205,9 @@ def _over_seeds(results: Results, pairs: Pairs) -> stats.Paired:
         both = paired_items(results.together[loop], results.together[other])
         in_order = [both[id] for id in sorted(both, key=str)]
         differences.append([ours.correct - theirs.correct for ours, theirs in in_order])
-    return stats.over_seeds(np.array(differences, float))
+    test = stats.over_seeds(np.array(differences, float))
+    possible = (None if bound is None else min(max(bound, -1), 1) for bound in test.difference[1:])
+    return test._replace(difference=stats.Estimate(test.difference.value, *possible))
 
 
 def _curves(results: Results, control: str) -> list[Figure]:

@@ -28,7 +28,7 @@ def upgrade_run(run: dict[str, Any]) -> None:
 def upgrade_entry(kind: type, fields: dict[str, Any], settings: Settings) -> None:
     """Do the same for a line of one of the run's JSONL files."""
     fields.pop("reader", None)  # in version 2, the release that read the reply
-    if kind is Training and "result" not in fields:  # version 1, which learned only scales
+    if kind is Training and fields.get("result") is None:  # version 1, which learned only scales
         untrained = recorded_schedule(fields["schedule"], Stack.recorded(settings["config"]))
         fields["result"] = str(untrained.with_scales(fields["scales"]))
     if kind is not Record:

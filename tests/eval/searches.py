@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from tokenizers import Tokenizer
 
-from jaxloop.generation.scoring import Scored
+from jaxloop.engine.requests import Likelihood
 from tests import reference
 from tests.eval.folders import records, write_rows
 
@@ -55,7 +55,7 @@ class Luck:
         ids = [self.items[tuple(prompt)] for prompt in prompts]
         for schedule in schedules:
             scores = np.tile(self.of(schedule)[ids], (len(temperatures), 1))
-            yield Scored(schedule, list(range(len(ids))), scores, None, None)
+            yield schedule, {row: Likelihood(own, False, 0) for row, own in enumerate(scores.T)}
 
     def compute_missing(self, _kind, wanted, compute, _advance=None):
         list(compute(list(wanted.values())))

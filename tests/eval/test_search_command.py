@@ -21,6 +21,7 @@ from eval.search.search import _halves, select
 from eval.search.trial import Trial
 from eval.tasks.data import Data
 from jaxloop import InputError, Schedule
+from jaxloop.devices.hardware import CPU, PLATFORMS
 from jaxloop.engine.requests import Text
 from jaxloop.schedule.stack import Stack
 from jaxloop.training.batches import training_batches
@@ -208,7 +209,7 @@ def test_items_that_differ_only_in_their_choices_are_halved(saved, tmp_path):
 
 
 def test_one_long_item_does_not_lengthen_the_other_batches(model, monkeypatch):
-    monkeypatch.setattr("jaxloop.devices.backend.flops_to_compile", lambda: 1e8)  # for this model
+    monkeypatch.setitem(PLATFORMS, "cpu", replace(CPU, flops_to_compile=1e8))  # for this model
     items = [[Text.of(random_ids(n), random_ids(1), as_reply=False)] for n in (400, 101, 100, 20)]
     batches = training_batches(model, Schedule.parse(None, 8), [[item] for item in items], None)
     assert [batch.chunk.ids.shape[1] for (batch,) in batches] == [416, 104, 104, 104]
