@@ -155,6 +155,7 @@ def _dataset(
         "prompt_column": ",".join([*shown.context, *prompts]) or None,
         "answer_column": answer,
         "choices_column": listed_in,
+        "first_index": options.first_index,
     }
     return Dataset(
         samples,

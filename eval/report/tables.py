@@ -143,7 +143,10 @@ def summary_table(rows: Sequence[SummaryRow], columns: Sequence[str] = QUALITY) 
     ]
     notes = [column.note for column in shown.values() if column.note]
     if any(row.method == CONSTANT for row in rows):
-        notes.insert(0, f"The row {CONSTANT} is a guess that never reads the input.")
+        notes.insert(
+            0,
+            f"The row {CONSTANT} guesses a common answer of the items, and never reads the input.",
+        )
     header = ["95% interval" if "interval" in name else name for name in shown]
     return Table(header, groups, " ".join(notes))
 

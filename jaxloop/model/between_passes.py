@@ -77,6 +77,7 @@ class PassUpdate(Loop):
         new_x, rule_carry = rule(x, gx, state.rule_carry, k)
         state = state._replace(rule_carry=rule_carry)
 
+        # An option that changes the update goes here. Those below decide which update is kept.
         if at.table.uses("halt"):
             counts = (step.halt > 0) & ~state.halted & ~jnp.logical_or(at.runs_once, step.in_branch)
             new_x = jnp.where(state.halted[..., None], x, new_x)

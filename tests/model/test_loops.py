@@ -95,12 +95,28 @@ def test_logits_of_a_prompt_and_of_each_cached_step_after_it(model, looped, text
     assert_close(logits, reference.logits(theirs.after(prompt), [prompt + reply])[0, -5:-1])
 
 
+# @contrast changes only the logits, and is refused with @on=prompt.
+NUMERIC_OPTIONS = [
+    name
+    for name, default in SpanOptions()._asdict().items()
+    if not isinstance(default, str) and name != "contrast"
+]
+
+
+@pytest.mark.parametrize("name", sorted(set(NUMERIC_OPTIONS) - {"anchor", "halt"}))
+def test_every_option_acts_and_leaves_the_last_word_to_halt_and_anchor(model, name):
+    def logits(passes, more=""):
+        return model(IDS, schedule=f"block:2:5x{passes}@{name}=0.5{more}")
+
+    assert not np.allclose(logits(3), model(IDS, schedule="block:2:5x3"), atol=1e-3)
+    assert_close(logits(3, "@anchor=1"), model(IDS))
+    assert_close(logits(3, "@halt=1000000"), logits(2))  # every token halts after its second pass
+
+
 def test_with_every_option_on_the_prompt_only_decoding_agrees_with_scoring(model):
     """Decoding skips a reply's later passes, and scoring runs them and discards their output."""
-    defaults = SpanOptions()._asdict()
-    del defaults["contrast"]  # which is refused with @on=prompt
-    options = [f"@{name}=0.5" for name, value in defaults.items() if not isinstance(value, str)]
-    schedule, prompt = parsed(f"block:2:5x3@on=prompt{''.join(options)}"), IDS[0].tolist()
+    options = "".join(f"@{name}=0.5" for name in NUMERIC_OPTIONS)
+    schedule, prompt = parsed(f"block:2:5x3@on=prompt{options}"), IDS[0].tolist()
     reply, logits = reply_and_logits(model, prompt, schedule, 4)
     decoded = jax.nn.log_softmax(logits)[np.arange(4), np.array(reply)].sum()
     assert_close(jaxloop.score(model, [prompt], [reply], schedule=schedule), [decoded])

@@ -24,6 +24,7 @@ class NormedLoop(ModelLoop):
 
 class OuroLoop(NormedLoop):
     def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        super().__init__(config, dtype=dtype, rngs=rngs)
         # Never run, since an exit threshold of 1 turns it off. It is kept for `save` and `export`.
         self.early_exit_gate = nnx.Dict(
             weight=nnx.Param(jnp.zeros((1, config.hidden_size), dtype)),
