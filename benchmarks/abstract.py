@@ -88,22 +88,22 @@ def compile_job(
     schedule: Schedule,
     batch_size: int,
     prompt: int,
-    budget: int,
+    token_limit: int,
     shared: int = 0,
     options: dict[str, Any] | None = None,
 ) -> list[Program]:
     """Compile the programs that the engine runs for one batch of prompts.
 
-    The prompts have `shared` tokens in common, and each reply spends the whole budget.
+    The prompts have `shared` tokens in common, and each reply reaches its token limit.
     """
     compiler = Compiler(options, held=placement.weight_bytes())
     prompts = np.random.default_rng(0).integers(1000, size=(batch_size, prompt), dtype=np.int32)
     prompts[:, :shared] = prompts[0, :shared]
-    workload = Workload.of(schedule, prompt, budget, batch_size)
+    workload = Workload.of(schedule, prompt, token_limit, batch_size)
     limits = Footprint(placement).unlimited(workload, batch_size)
     engine = Engine(without_weights(placement), schedule, limits, compiler)
     for ids in prompts:
-        engine.add(ReplyRequest(ids, budget))
+        engine.add(ReplyRequest(ids, token_limit))
     while engine.has_work:
         engine.step()
     return list(compiler.programs.values())

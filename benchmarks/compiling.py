@@ -29,12 +29,12 @@ EPILOG = """Example:
 """
 
 _INSTRUCTION, _AROUND_THE_STRING = 36, 24  # tokens of a prompt that are shared, and that are not
-_ANSWER, _ANSWER_BUDGET, _CHAIN_BUDGET = 3, 16, 4096
+_ANSWER, _ANSWER_LIMIT, _CHAIN_LIMIT = 3, 16, 4096
 _MORE = "layer:20:37x2", "layer:20:60x2", "layer:20:60x4", "model:x8"
 
 
 def run_method(
-    placement: Placement, free: int, compiler: Compiler, schedule: Schedule, budget: int
+    placement: Placement, free: int, compiler: Compiler, schedule: Schedule, token_limit: int
 ) -> None:
     """Take one method of the table through the real engine, at each of the paper's lengths.
 
@@ -48,9 +48,11 @@ def run_method(
         prompts[:, :_INSTRUCTION] = prompts[0, :_INSTRUCTION]
         rows = list(prompts.astype(np.int32))
         replies = np.full(size.samples, _ANSWER)
-        if budget == _CHAIN_BUDGET:
-            replies = rng.lognormal(np.log(8 * length), 0.4, size.samples).clip(2, budget)
-        workload = Workload.of(schedule, len(rows[0]), budget, len(rows), sum(new_tokens(rows)))
+        if token_limit == _CHAIN_LIMIT:
+            replies = rng.lognormal(np.log(8 * length), 0.4, size.samples).clip(2, token_limit)
+        workload = Workload.of(
+            schedule, len(rows[0]), token_limit, len(rows), sum(new_tokens(rows))
+        )
         limits = Footprint(placement).within(workload, None, free)
         if limits is None:
             raise InputError(f"One sequence under {schedule} does not fit beside the weights.")
@@ -90,13 +92,13 @@ def command(
     with backend.assuming("gpu"):
         placement = placed(config, mesh, None if quantize == "none" else quantize)
         free = usable_bytes("gpu", device_memory) - placement.weight_bytes()
-        table = (plain, _ANSWER_BUDGET), (loop, _ANSWER_BUDGET), (plain, _CHAIN_BUDGET)
-        for schedule, budget in table:
-            run_method(placement, free, compiler, schedule, budget)
+        table = (plain, _ANSWER_LIMIT), (loop, _ANSWER_LIMIT), (plain, _CHAIN_LIMIT)
+        for schedule, token_limit in table:
+            run_method(placement, free, compiler, schedule, token_limit)
         print_programs(f"The baseline, {loop} and chains of thought", compiler.programs.values())
         for schedule in more:
             known = len(compiler.programs)
-            run_method(placement, free, compiler, schedule, _ANSWER_BUDGET)
+            run_method(placement, free, compiler, schedule, _ANSWER_LIMIT)
             new = list(compiler.programs.values())[known:]
             print_programs(f"Then {schedule}, of {len(schedule.steps)} steps", new)
 

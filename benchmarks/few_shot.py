@@ -18,7 +18,7 @@ from eval.prose import PROSE
 _QUESTION = "Question: {{question}}\nAnswer:"
 _TOLERANCE = {"float32": 0.01, "bfloat16": 2.0, "int8": 2.0, "int4": 8.0}  # nats
 _STOP = "Question:"
-_BUDGET = 192
+_TOKEN_LIMIT = 192
 
 
 class FewShotJob(NamedTuple):
@@ -51,7 +51,11 @@ JOBS = {
         {
             "output_type": "generate_until",
             "doc_to_target": "{{answer}}",
-            "generation_kwargs": {"until": [_STOP], "do_sample": False, "max_gen_toks": _BUDGET},
+            "generation_kwargs": {
+                "until": [_STOP],
+                "do_sample": False,
+                "max_gen_toks": _TOKEN_LIMIT,
+            },
             "metric_list": [{"metric": "exact_match"}],
         },
     ),

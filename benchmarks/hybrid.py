@@ -37,12 +37,12 @@ def command(layers: Annotated[int, Option(metavar="N", min=4, help="The depth.")
         theirs.save_pretrained(folder)
         ours = jaxloop.load(folder, dtype="float32")
 
-    def their_replies(prompts: np.ndarray, budget: int) -> Any:
-        ids = theirs.generate(torch.tensor(prompts), max_new_tokens=budget, do_sample=False)
+    def their_replies(prompts: np.ndarray, token_limit: int) -> Any:
+        ids = theirs.generate(torch.tensor(prompts), max_new_tokens=token_limit, do_sample=False)
         return ids[:, prompts.shape[1] :].tolist()
 
-    def our_replies(prompts: np.ndarray, budget: int) -> Any:
-        return jaxloop.generate(ours, prompts.tolist(), max_new_tokens=budget)
+    def our_replies(prompts: np.ndarray, token_limit: int) -> Any:
+        return jaxloop.generate(ours, prompts.tolist(), max_new_tokens=token_limit)
 
     rows = []
     for count, length in _CASES:
@@ -59,8 +59,8 @@ def command(layers: Annotated[int, Option(metavar="N", min=4, help="The depth.")
 def _timed(replies: Callable[[int], Any]) -> tuple[float, float, Any]:
     """The seconds of the prefill, those of each further token, and the replies."""
     seconds = []
-    for budget in (1, 1, 1 + _DECODED, 1 + _DECODED):
-        started, found = perf_counter(), replies(budget)
+    for token_limit in (1, 1, 1 + _DECODED, 1 + _DECODED):
+        started, found = perf_counter(), replies(token_limit)
         seconds.append(perf_counter() - started)
     return seconds[1], (seconds[3] - seconds[1]) / _DECODED, found
 

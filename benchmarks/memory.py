@@ -30,7 +30,7 @@ def command(
     loop: Annotated[str, Option(metavar="SCHEDULE", help="The schedule.")] = DEFAULT_LOOP,
     batch_size: Annotated[int, Option(metavar="N", min=1, help="Sequences in a batch.")] = 100,
     prompt_tokens: Annotated[int, Option(metavar="N", min=1, help="Tokens in a prompt.")] = 192,
-    max_new_tokens: Annotated[int, Option(metavar="N", min=2, help="The budget.")] = 16,
+    max_new_tokens: Annotated[int, Option(metavar="N", min=2, help="The token limit.")] = 16,
     shared_tokens: Annotated[int, Option(metavar="N", min=0, help="Of them, in common.")] = 0,
     tpu: Annotated[
         str | None, Option(metavar="TOPOLOGY", help="Compile for this slice, with libtpu.")

@@ -55,8 +55,8 @@ def job(settings: Settings, out: Path) -> Iterator[Result]:
         "loop": settings.schedule,
         "lengths": "30,80",
         "samples": settings.samples,
-        "max-new-tokens": settings.job_budgets["baseline"],
-        "cot-tokens": settings.job_budgets["cot"],
+        "max-new-tokens": settings.job_token_limits["baseline"],
+        "cot-tokens": settings.job_token_limits["cot"],
         "out": out,
     } | settings.placing
     arguments = [f"--{name}={value}" for name, value in flags.items()]

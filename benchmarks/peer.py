@@ -55,7 +55,11 @@ class Peer:
             self.generate(self.looped, [[0] * 8], 4)  # torch's own start is not timed
 
     def generate(
-        self, model: Any, prompts: Sequence[list[int]], budget: int, stop_ids: Sequence[int] = ()
+        self,
+        model: Any,
+        prompts: Sequence[list[int]],
+        token_limit: int,
+        stop_ids: Sequence[int] = (),
     ) -> tuple[list[list[int]], float, float]:
         """The new tokens, the seconds in all, and those after the prefill."""
         width = max(map(len, prompts))
@@ -69,12 +73,12 @@ class Peer:
                 prefilled.append(perf_counter())
             return scores
 
-        static = self._static(model, len(prompts), width + budget) if self.compiled else {}
+        static = self._static(model, len(prompts), width + token_limit) if self.compiled else {}
         started = perf_counter()
         tokens = model.generate(
             ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
-            max_new_tokens=budget,
+            max_new_tokens=token_limit,
             eos_token_id=list(stop_ids) or None,
             pad_token_id=stop_ids[0] if stop_ids else 0,
             logits_processor=[clock],
@@ -152,7 +156,7 @@ def job(settings: Settings, compiled: bool, folder: Path) -> Iterator[Result]:
         equal, begin_alike = [], []
         for cell in cells:
             model = peer.looped if cell.looped else peer.plain
-            replies, whole, _ = peer.generate(model, cell.prompts, cell.budget, stops)
+            replies, whole, _ = peer.generate(model, cell.prompts, cell.token_limit, stops)
             seconds += whole
             for reply, ours in zip(replies, cell.replies, strict=True):
                 ids = [token for token in reply if token not in stops]
@@ -197,7 +201,7 @@ class _JobCell(NamedTuple):
     """One method at one length of the counting job, as jaxloop's run folder has it."""
 
     looped: bool
-    budget: int
+    token_limit: int
     prompts: list[list[int]]
     replies: list[str]
 
@@ -209,7 +213,7 @@ def _read_cells(settings: Settings, chat: Chat, folder: Path) -> list[_JobCell]:
     return [
         _JobCell(
             looped=method == str(settings.schedule),
-            budget=settings.job_budgets[method],
+            token_limit=settings.job_token_limits[method],
             prompts=[chat.encode(record.prompt) for record in records],
             replies=[record.reply for record in records],
         )

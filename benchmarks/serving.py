@@ -66,12 +66,12 @@ def _compare(
 ) -> None:
     """Both sides write the same replies, 32 at a time."""
     prompts = [_prompt(dice, 32) for _ in range(count)]
-    budgets = [dice.randint(32, 96) for _ in prompts]
+    token_limits = [dice.randint(32, 96) for _ in prompts]
     started = time.perf_counter()
-    replies = jaxloop.generate(model, prompts, max_new_tokens=budgets, batch_size=_CLIENTS)
+    replies = jaxloop.generate(model, prompts, max_new_tokens=token_limits, batch_size=_CLIENTS)
     alone, started = time.perf_counter() - started, time.perf_counter()
     with ThreadPoolExecutor(_CLIENTS) as pool:
-        texts = list(pool.map(partial(_streamed, port), prompts, budgets))
+        texts = list(pool.map(partial(_streamed, port), prompts, token_limits))
     served, tokens = time.perf_counter() - started, sum(map(len, replies))
     expected = tokenizer.batch_decode(replies, skip_special_tokens=True)
     equal = sum(a == b for a, b in zip(texts, expected, strict=True))
@@ -85,14 +85,14 @@ def _prompt(dice: random.Random, length: int) -> list[int]:
     return [dice.randrange(20, 250) for _ in range(length)]
 
 
-def _post(connection: HTTPConnection, prompt: list[int], budget: int, *, stream: bool) -> None:
-    body = {"model": "none", "prompt": prompt, "max_tokens": budget, "temperature": 0}
+def _post(connection: HTTPConnection, prompt: list[int], token_limit: int, *, stream: bool) -> None:
+    body = {"model": "none", "prompt": prompt, "max_tokens": token_limit, "temperature": 0}
     connection.request("POST", "/v1/completions", json.dumps(body | {"stream": stream}))
 
 
-def _streamed(port: int, prompt: list[int], budget: int) -> str:
+def _streamed(port: int, prompt: list[int], token_limit: int) -> str:
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
-        _post(connection, prompt, budget, stream=True)
+        _post(connection, prompt, token_limit, stream=True)
         lines = [line for line in connection.getresponse() if line.startswith(b"data: {")]
     return "".join(json.loads(line.removeprefix(b"data: "))["choices"][0]["text"] for line in lines)
 
@@ -102,8 +102,8 @@ def _maybe_disconnect(port: int, seed: int) -> None:
     dice = random.Random(seed)
     prompt, fate = _prompt(dice, dice.randint(1, 20)), dice.choice(("finish", "chunk", "moment"))
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
-        budget = dice.randint(1, 4) if fate == "finish" else 500
-        _post(connection, prompt, budget, stream=fate == "chunk" or dice.random() < 0.5)
+        token_limit = dice.randint(1, 4) if fate == "finish" else 500
+        _post(connection, prompt, token_limit, stream=fate == "chunk" or dice.random() < 0.5)
         if fate == "moment":
             time.sleep(dice.random())
             return

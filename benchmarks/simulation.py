@@ -17,7 +17,7 @@ from jaxloop.engine.requests import ReplyRequest
 from jaxloop.engine.scheduler import Decode, Scheduler
 from jaxloop.schedule.stack import DEFAULT_LOOP
 
-_STOP, _PROMPT, _BUDGET = 1, 192, 4096
+_STOP, _PROMPT, _TOKEN_LIMIT = 1, 192, 4096
 
 
 @dataclass
@@ -42,7 +42,7 @@ def simulate(
     scheduler = Scheduler(limits)
     done = Simulated()
     for prompt in np.random.default_rng(0).integers(9999, size=(len(lengths), _PROMPT), dtype="i4"):
-        scheduler.add(ReplyRequest(prompt, _BUDGET, {_STOP}))
+        scheduler.add(ReplyRequest(prompt, _TOKEN_LIMIT, {_STOP}))
     while scheduler.has_work:
         work = scheduler.plan()
         if isinstance(work, Prefill):
@@ -81,7 +81,7 @@ def gpu_limits(
     from jaxloop.placement import Placement
 
     config = shape_named(shape)
-    workload = Workload.of(Schedule.parse(loop, config.num_layers), _PROMPT, _BUDGET, chains)
+    workload = Workload.of(Schedule.parse(loop, config.num_layers), _PROMPT, _TOKEN_LIMIT, chains)
     with backend.assuming("gpu"):
         placement = Placement.unplaced(config, None, None, quantize)
         free = usable_bytes("gpu", gigabytes) - placement.weight_bytes()
@@ -99,7 +99,7 @@ def command(
     fixed_batch: Annotated[int, Option(metavar="N", min=1, help="To compare with.")] = 5,
     quantize: flags.Quantize = None,
 ) -> None:
-    """Count the decoding steps for chains of 100 to 1,200 tokens, with a budget of 4,096.
+    """Count the decoding steps for chains of 100 to 1,200 tokens, with a token limit of 4,096.
 
     Their prompts have 192 tokens and share none. No model runs, so nothing is timed or drafted.
     """

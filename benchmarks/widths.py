@@ -86,19 +86,21 @@ def command(
 def _passes(replies: Replies) -> list[str]:
     """The faster of two runs of each work."""
 
-    def runs(rows: int, length: int, budget: int) -> np.ndarray:
+    def runs(rows: int, length: int, token_limit: int) -> np.ndarray:
         prompts = _RANDOM[:rows, :length].tolist()
-        return np.asarray(np.min([replies(prompts, budget)[1:] for _ in range(2)], axis=0))
+        return np.asarray(np.min([replies(prompts, token_limit)[1:] for _ in range(2)], axis=0))
 
     return [_ms(runs(1, 64, 17)[1] / 16), _ms(runs(16, 8, 7)[1] / 6), _ms(runs(1, 512, 1)[0])]
 
 
 def _ours(
-    model: jaxloop.Model, prompts: Prompts, budget: int, **options: Any
+    model: jaxloop.Model, prompts: Prompts, token_limit: int, **options: Any
 ) -> tuple[Prompts, float, float]:
     clock = jaxloop.Stopwatch()
     options.setdefault("stop_ids", ())
-    replies = jaxloop.generate(model, prompts, max_new_tokens=budget, stopwatch=clock, **options)
+    replies = jaxloop.generate(
+        model, prompts, max_new_tokens=token_limit, stopwatch=clock, **options
+    )
     return replies, clock.by_work["prefill"], clock.by_work.get("decode", 0.0)
 
 
@@ -108,9 +110,9 @@ def _theirs(name: str, dtype: str) -> Replies:
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
 
-    def replies(prompts: Prompts, budget: int) -> tuple[Prompts, float, float]:
+    def replies(prompts: Prompts, token_limit: int) -> tuple[Prompts, float, float]:
         ids, cache, chosen, times = torch.tensor(prompts), None, [], [perf_counter()]
-        for _ in range(budget):
+        for _ in range(token_limit):
             output = model(ids, past_key_values=cache, logits_to_keep=1)
             ids, cache = output.logits.argmax(-1), output.past_key_values
             chosen.append(ids)
@@ -120,9 +122,9 @@ def _theirs(name: str, dtype: str) -> Replies:
     return replies
 
 
-def _llama_cpp(gguf: Path, prompts: Prompts, budget: int) -> tuple[Prompts, float, float]:
+def _llama_cpp(gguf: Path, prompts: Prompts, token_limit: int) -> tuple[Prompts, float, float]:
     """Its own benchmark, on random tokens of these sizes. It gives no replies."""
-    sizes = {"-npl": len(prompts), "-npp": len(prompts[0]), "-ntg": max(1, budget - 1)}
+    sizes = {"-npl": len(prompts), "-npp": len(prompts[0]), "-ntg": max(1, token_limit - 1)}
     flags = {"-m": gguf, "-c": 1024, "-t": os.cpu_count(), "--output-format": "jsonl", **sizes}
     words = [str(word) for flag in flags.items() for word in flag]
     times = json.loads(subprocess.run([_BENCH, *words], capture_output=True, check=True).stdout)

@@ -66,7 +66,7 @@ class Settings:
         return {name: value for name, value in given.items() if value is not None}
 
     @property
-    def job_budgets(self) -> dict[str, int]:
+    def job_token_limits(self) -> dict[str, int]:
         return {"baseline": 6, str(self.schedule): 6, "cot": 96}
 
 

@@ -87,9 +87,9 @@ class Experiment:
                 by default the first three, without cot where nothing would ask for reasoning.
             loops: The schedules that the looped methods run; by default `layer:25%:50%x2`.
             passes: Run each loop at each of these numbers of passes.
-            max_new_tokens: The token budget of a direct answer. A budget that is given must fit
+            max_new_tokens: The token limit of a direct answer. A limit that is given must fit
                 the context, and a default one is cut to fit.
-            cot_tokens: The token budget of a chain of thought.
+            cot_tokens: The token limit of a chain of thought.
             raw: Apply no chat template, and add no instruction.
             prompt: The prompt of baseline and loop, in place of the task's, with `{input}` for the
                 item and `{name}` for a file's column.
@@ -119,8 +119,8 @@ class Experiment:
             templates=templates,
             system=system,
             reply_prefix=reply_prefix or "",
-            max_new_tokens=_checked_budget(max_new_tokens),
-            cot_tokens=_checked_budget(cot_tokens),
+            max_new_tokens=_checked_limit(max_new_tokens),
+            cot_tokens=_checked_limit(cot_tokens),
             stops=_checked_stops(stop),
             voting=_checked_voting(voting),
         )
@@ -191,7 +191,9 @@ class Experiment:
     @property
     def settings(self) -> dict[str, Any]:
         """Everything that decides the records, except the weights and their dtype, as JSON."""
-        budgets = {f"{cell.method.style}, length {cell.length}": cell.budget for cell in self.cells}
+        token_limits = {
+            f"{cell.method.style}, length {cell.length}": cell.token_limit for cell in self.cells
+        }
         return {
             "config": self.config.as_json(),
             "task": self.task.name,
@@ -201,13 +203,13 @@ class Experiment:
             "tokenizer": self.chat.fingerprint,
             "digests": self.chat.digests,
             **self.prompter.settings,
-            "budgets": budgets,
+            "budgets": token_limits,
             "voting": self.voting._asdict(),
         }
 
     def _cells_for(self, methods: Sequence[Method], items: Sequence[Item]) -> list[Cell]:
         """One cell for each method, on these items of one length."""
-        # Methods of one style share their prompts and budget, so each style is measured once.
+        # Methods of one style share their prompts and token limit, so each style is measured once.
         styles = {method.style: method for method in methods}
         measured = {style: self._measured_cell(method, items) for style, method in styles.items()}
         cells = []
@@ -233,13 +235,13 @@ class Experiment:
         answer_lengths = (max(1, len(ids)) for request in requests for ids in request.answers)
         longest_answer = max(answer_lengths, default=0)
         generates = not all(request.answers for request in requests)
-        budget = self.prompter.budget(method.style, longest) if generates else 0
+        token_limit = self.prompter.token_limit(method.style, longest) if generates else 0
         return Cell(
             method=method,
             length=items[0].length,
             items=len(items),
             prompt_tokens=longest,
-            budget=budget,
+            token_limit=token_limit,
             sequences=1,
             scored=longest_answer,
         )
@@ -281,8 +283,8 @@ def _recognising(task: Task, method: Method) -> Method:
     return method._replace(schedule=replace(method.schedule, fitted_on=fitted_on))
 
 
-def _checked_budget(budget: int | None) -> int | None:
-    return None if budget is None else require_integer("A token budget", budget)
+def _checked_limit(token_limit: int | None) -> int | None:
+    return None if token_limit is None else require_integer("A token limit", token_limit)
 
 
 def _checked_stops(given: Sequence[str]) -> list[str]:

@@ -53,7 +53,7 @@ class Cell(NamedTuple):
     length: int | None
     items: int
     prompt_tokens: int  # of the longest prompt
-    budget: int  # the most tokens of a reply; 0 if nothing is generated
+    token_limit: int  # the most tokens of a reply; 0 if nothing is generated
     sequences: int  # of one item: the chains of a vote, or the choices that are scored
     scored: int = 0  # the tokens of the longest choice, if choices are scored
 

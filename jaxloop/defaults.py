@@ -1,4 +1,4 @@
-"""Defaults that are the same on every machine, and how a default budget gives way."""
+"""Defaults that are the same on every machine, and how a default token limit gives way."""
 
 import logging
 
@@ -13,16 +13,16 @@ FILE_ANSWER_TOKENS = 512  # on a user's file, where a model may work its answer 
 logger = logging.getLogger(__name__)
 
 
-def token_budget(config: Config, prompt_tokens: int, given: int | None, default: int) -> int:
-    """The user's budget, which must fit the context, or else the default, cut to fit."""
-    least = 1 if given is None else require_integer("A token budget", given)
+def fitted_token_limit(config: Config, prompt_tokens: int, given: int | None, default: int) -> int:
+    """The user's token limit, which must fit the context, or else the default, cut to fit."""
+    least = 1 if given is None else require_integer("A token limit", given)
     config.check_context(prompt_tokens, least)
     if given is not None:
         return least
     room = config.context_length - prompt_tokens
     if room < default:
         logger.warning(
-            "The budget of %d tokens is cut to %d, which is what a prompt of %d leaves of the "
+            "The limit of %d tokens is cut to %d, which is what a prompt of %d leaves of the "
             "model's context of %d.",
             default,
             room,

@@ -106,11 +106,13 @@ class _Spy(SamplingBatch):
         return logits.argmax(-1)
 
 
-def reply_and_logits(model, prompt, schedule, budget):
+def reply_and_logits(model, prompt, schedule, token_limit):
     """A greedy reply, and the logits from the prefill and from each decoding step."""
     _Spy.seen.clear()
     with patch("jaxloop.engine.device.SamplingBatch", _Spy):
-        (reply,) = generate(model, [prompt], schedule=schedule, max_new_tokens=budget, stop_ids=())
+        (reply,) = generate(
+            model, [prompt], schedule=schedule, max_new_tokens=token_limit, stop_ids=()
+        )
     jax.effects_barrier()
     return reply, np.array(_Spy.seen)
 

@@ -196,14 +196,14 @@ def logits(model, ids):
     return model(torch.tensor(np.asarray(ids))).logits.float().numpy()
 
 
-def greedy(model, prompt, budget, stop_ids=()):
+def greedy(model, prompt, token_limit, stop_ids=()):
     """transformers' own `generate` on one unpadded prompt, without the stop token."""
     model.generation_config.eos_token_id = list(stop_ids) or None
     ids = torch.tensor([prompt])
     new = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        max_new_tokens=budget,
+        max_new_tokens=token_limit,
         do_sample=False,
         repetition_penalty=1.0,
         pad_token_id=0,
@@ -211,13 +211,13 @@ def greedy(model, prompt, budget, stop_ids=()):
     return new[:-1] if new[-1] in stop_ids else new
 
 
-def assert_greedy(theirs, prompts, replies, budget, stops=()):
+def assert_greedy(theirs, prompts, replies, token_limit, stops=()):
     """Each token, and each stop, is the reference's choice after the tokens before it."""
     for prompt, reply in zip(prompts, replies, strict=True):
         chosen = logits(theirs, [prompt + reply])[0, len(prompt) - 1 :].argmax(-1)
         assert reply == chosen[:-1].tolist()
         assert not set(reply) & set(stops)
-        assert len(reply) == budget or chosen[-1] in stops
+        assert len(reply) == token_limit or chosen[-1] in stops
 
 
 def distance(ours, theirs):

@@ -38,10 +38,10 @@ PUBLISHED = {
 }
 
 
-def assert_planned(placement, schedule, rows, prompt, budget):
-    programs = compile_job(placement, schedule, rows, prompt, budget, options=OPTIMISED)
+def assert_planned(placement, schedule, rows, prompt, token_limit):
+    programs = compile_job(placement, schedule, rows, prompt, token_limit, options=OPTIMISED)
     peak = max(program.peak_bytes for program in programs)
-    footprint, workload = Footprint(placement), Workload.of(schedule, prompt, budget, rows)
+    footprint, workload = Footprint(placement), Workload.of(schedule, prompt, token_limit, rows)
     need = footprint.need(workload, footprint.unlimited(workload, rows))
     assert sum(need) == pytest.approx(peak - placement.weight_bytes(), rel=0.15)  # these are exact
 
@@ -81,7 +81,7 @@ def test_the_default_mesh_is_the_least_model_parallelism_that_fits(size, memory,
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype", "quantize", "mesh", "rows", "prompt", "budget"),
+    ("size", "dtype", "quantize", "mesh", "rows", "prompt", "token_limit"),
     [
         ("72B", "bfloat16", None, "model=8", 100, 192, 700),  # mostly cache
         ("72B", "bfloat16", "int8", "data=1", 8, 192, 16),
@@ -91,14 +91,14 @@ def test_the_default_mesh_is_the_least_model_parallelism_that_fits(size, memory,
 )
 @pytest.mark.slow
 def test_the_plan_is_within_15_percent_of_the_compilers_analysis(
-    size, dtype, quantize, mesh, rows, prompt, budget
+    size, dtype, quantize, mesh, rows, prompt, token_limit
 ):
     config = SHAPES[size]
     placement = Placement(
         config, np.dtype(dtype), device_mesh(mesh, config.head_groups), quantize=quantize
     )
     schedule = Schedule.parse("layer:25%:50%x2", config.num_layers)
-    assert_planned(placement, schedule, rows, prompt, budget)
+    assert_planned(placement, schedule, rows, prompt, token_limit)
 
 
 @pytest.mark.usefixtures("optimising_processes")
@@ -140,7 +140,7 @@ def test_a_given_batch_size_bounds_the_rows(monkeypatch):
 @pytest.mark.parametrize(
     ("workload", "field"),
     [
-        (Workload.of(LOOPED, 192, 30_000), "budget"),
+        (Workload.of(LOOPED, 192, 30_000), "token_limit"),
         (Workload.of(LOOPED, 30_000, 16), "prompt"),
         (Workload.to_score([LOOPED], 30_000), "prompt"),
     ],

@@ -71,11 +71,11 @@ def test_every_head_layout_on_any_mesh_gives_transformers_logits_and_tokens(
     ours = jaxloop.load(with_heads(*heads), dtype="float32", mesh=mesh, layout=layout)
     theirs = reference.load(with_heads(*heads), [0, 1, 1, 2])
     assert_close(ours(IDS[:3], schedule="layer:1:2x2"), reference.logits(theirs, IDS[:3]))
-    prompts, budget = random_prompts(1, 3, 40), 33
+    prompts, token_limit = random_prompts(1, 3, 40), 33
     replies = jaxloop.generate(
-        ours, prompts, schedule="layer:1:2x2", max_new_tokens=budget, stop_ids=()
+        ours, prompts, schedule="layer:1:2x2", max_new_tokens=token_limit, stop_ids=()
     )
-    assert_greedy(theirs, prompts, replies, budget)
+    assert_greedy(theirs, prompts, replies, token_limit)
 
 
 def test_split_biases_and_the_default_mesh(saved, loaded):

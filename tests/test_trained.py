@@ -148,8 +148,8 @@ def test_convert_then_count_gives_transformers_replies(as_qwen, tmp_path):
     plain, looped = reference.load(as_qwen), reference.load(as_qwen, layer_loop(30))
     methods = {"baseline": (plain, 16), "layer:7:15x2": (looped, 16), "cot": (plain, 24)}
     for record in records:
-        theirs, budget = methods[record["method"]]
-        ids = reference.greedy(theirs, tokenizer.encode(record["prompt"]).ids, budget, [2])
+        theirs, token_limit = methods[record["method"]]
+        ids = reference.greedy(theirs, tokenizer.encode(record["prompt"]).ids, token_limit, [2])
         assert record["reply"] == tokenizer.decode(ids)
 
 

@@ -31,7 +31,7 @@ class SummaryRow:
     bias: float | None  # the mean of the answer minus the truth
     correlation: float | None
     chains: int  # the replies generated, of which a vote has several for each item
-    cut_off: int  # the replies that reached their budget
+    cut_off: int  # the replies that reached their token limit
     steps: int  # of one pass
     new_tokens: float  # from here on, means for one item
     flops: float

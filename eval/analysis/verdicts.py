@@ -143,8 +143,8 @@ def judge(
         accuracy.subject.reference: [their for _, their in pairs.values()],
     }
     remedy = ""
-    if budgets := _short_budgets(sides):
-        remedy = f"raise {budgets}, which cut off many replies before their answer"
+    if token_limits := _short_limits(sides):
+        remedy = f"raise {token_limits}, which cut off many replies before their answer"
     if overflowed := sum(our.overflowed or their.overflowed for our, their in pairs.values()):
         remedy = (
             "weaken the schedule so that it does not overflow; jaxloop trace shows where it does"
@@ -191,7 +191,7 @@ def beside_controls(verdict: Verdict, controls: Mapping[str, Sequence[Comparison
 
 
 def cut_off_share(outcomes: Iterable[Outcome]) -> float:
-    """The share of items that have no answer because their token budget ran out."""
+    """The share of items that have no answer because their token limit was reached."""
     return fmean(
         outcome.cut_off > 0 and not (outcome.valid or outcome.overflowed) for outcome in outcomes
     )
@@ -215,8 +215,8 @@ def _reason(comparisons: Sequence[Comparison], outcome: Finding) -> str:
     return f"It gives {' and '.join(changes(comparisons))}{caveats.get(outcome, '')}"
 
 
-def _short_budgets(sides: Mapping[str, Sequence[Outcome]]) -> str:
-    """The flags of the budgets that left a good share of a method's replies with no answer."""
+def _short_limits(sides: Mapping[str, Sequence[Outcome]]) -> str:
+    """The flags of the token limits that left a good share of a method's replies with no answer."""
     flags = {
         "--cot-tokens" if is_reasoning(method) else "--max-new-tokens"
         for method, side in sides.items()

@@ -34,7 +34,7 @@ MaxNewTokens = Annotated[
     Option(
         metavar="N",
         min=1,
-        help="The token budget of a direct answer.",
+        help="The token limit of a direct answer.",
         show_default=f"{FILE_ANSWER_TOKENS} on a file, and {ANSWER_TOKENS} on a built-in task",
     ),
 ]
@@ -47,7 +47,7 @@ CotTokens = Annotated[
     Option(
         metavar="N",
         min=1,
-        help="The token budget of a chain of thought.",
+        help="The token limit of a chain of thought.",
         show_default=f"{COT_TOKENS}, or what the context leaves",
     ),
 ]

@@ -107,7 +107,7 @@ def _print_costs(
     rows = [row(part, cost) for part, cost in costs.items()]
     total = [sum(column) for column in zip(*costs.values(), strict=True)]
     header = ["part", "replies", "new tokens", "FLOPs"]
-    print("The cost, if every reply spends its budget. A shared cell counts once.\n")
+    print("The cost, if every reply reaches its token limit. A shared cell counts once.\n")
     print_figures([*header, "least time"] if device else header, [rows, [row("all", total)]])
     if device:
         count = math.prod(parse_mesh(mesh or "data=1"))

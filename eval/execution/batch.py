@@ -101,7 +101,7 @@ class Batch:
         sizes, overflows = [], []
         extra_passes = tokens_read = 0
         for _, kept, _ in replies:
-            chosen = min(len(kept.ids) + 1, self.cell.budget)  # counting the token that stopped it
+            chosen = min(len(kept.ids) + 1, self.cell.token_limit)  # with its stop token
             sizes.append((len(prompt), chosen))
             extra_passes += sum(kept.extra_passes[:chosen])
             tokens_read += len(prompt) + chosen - 1  # the last token chosen is never fed in

@@ -19,7 +19,7 @@ class RunProgress:
 
     The estimate assumes that a token costs as much for each step of its schedule as the tokens so
     far have, with one rate for prefill and one for decoding. It also assumes that replies are as
-    long as the earlier ones of their style. Until one has ended they are given their whole budget,
+    long as the earlier ones of their style. Until one has ended they are given their token limit,
     so the estimate is then an upper bound.
 
     Args:
@@ -72,7 +72,7 @@ class RunProgress:
             prompt_steps = (cell.prompt_tokens + cell.scored) * len(schedule.steps)
             done["prefill"] += self._read[cell] * prompt_steps
             left["prefill"] += (sequences - self._read[cell]) * prompt_steps
-            token_steps = len(schedule.reply_steps) if cell.budget > 1 else 0
+            token_steps = len(schedule.reply_steps) if cell.token_limit > 1 else 0
             done["decode"] += self._tokens[cell] * token_steps
             left["decode"] += self._tokens_left(cell) * token_steps
         rates = {
@@ -87,7 +87,7 @@ class RunProgress:
     def _tokens_left(self, cell: Cell) -> int:
         sequences = self._sequences[cell]
         unfinished = sequences - self._ended[cell]
-        most = min(unfinished * cell.budget, sequences * cell.budget - self._tokens[cell])
+        most = min(unfinished * cell.token_limit, sequences * cell.token_limit - self._tokens[cell])
         mean = self._mean_length(cell.method.style)
         return most if mean is None else min(most, round(unfinished * mean))
 
@@ -101,9 +101,9 @@ class RunProgress:
         return sum(self._tokens[cell] for cell in cells) / ended if ended else None
 
     def _is_upper_bound(self) -> bool:
-        """Whether the estimate gives some unfinished replies their whole budget."""
+        """Whether the estimate gives some unfinished replies their whole token limit."""
         for cell, sequences in self._sequences.items():
-            is_decoding = cell.budget > 1 and self._ended[cell] < sequences
+            is_decoding = cell.token_limit > 1 and self._ended[cell] < sequences
             if is_decoding and self._mean_length(cell.method.style) is None:
                 return True
         return False

@@ -114,7 +114,7 @@ class Runner:
 
     def _require_room(self, cell: Cell) -> None:
         tokens_read = cell.prompt_tokens + cell.scored
-        new_tokens = 0 if cell.scored else cell.budget
+        new_tokens = 0 if cell.scored else cell.token_limit
         workload = Workload.of(cell.method.schedule, tokens_read, new_tokens)
         Footprint(self.placement).limits(workload, loaded=isinstance(self._source, InMemory))
 

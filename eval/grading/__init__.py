@@ -45,7 +45,7 @@ def read_answer(
         choices: The allowed answers, under `choice`. A dict from letters to their texts lets a
             reply name either.
         reasoning: Whether it is a chain of thought, which has its answer at the end.
-        cut_off: Whether the token budget ended it.
+        cut_off: Whether the token limit ended it.
 
     Returns:
         A number, some LaTeX, a line of text, a literal's text, or a choice as `choices` spells it.
@@ -76,7 +76,7 @@ def is_right(
         match: A rule's name, as in `read_answer`, or a function of the reply and the target.
         choices: As in `read_answer`. A target that is a letter, yes or no needs none.
         reasoning: Whether the reply is a chain of thought.
-        cut_off: Whether the token budget ended it.
+        cut_off: Whether the token limit ended it.
 
     Returns:
         True if the answer is right. False if it is wrong, if the reply gives none or, with a

@@ -183,5 +183,5 @@ class SearchingRule(Rule):
         return not _JOINT.fullmatch(between)
 
     def _may_grow(self, rest: str) -> bool:
-        """Whether the token budget may have cut an answer short, given the text after it."""
+        """Whether the token limit may have cut an answer short, given the text after it."""
         return not rest.strip()

@@ -262,7 +262,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             for rows in rows_by_options.values():
                 decoding = self.decoding(requests[rows[0]].args[1])
                 encoded = (self.prompt_ids(requests[row].args[0]) for row in rows)
-                prompts = [self.truncated(ids, decoding.budget) for ids in encoded]
+                prompts = [self.truncated(ids, decoding.token_limit) for ids in encoded]
                 for ended in decoding.replies(
                     self._model,
                     prompts,
@@ -282,22 +282,22 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         return [replies[row] for row in range(len(requests))]
 
     def decoding(
-        self, asked: dict[str, Any], budget: int | None = None, more_stops: Sequence[str] = ()
+        self, asked: dict[str, Any], token_limit: int | None = None, more_stops: Sequence[str] = ()
     ) -> Decoding:
-        """How to decode under a request's options, with any other budget and more stop strings."""
+        """How to decode under a request's options, with any other limit and more stop strings."""
         options = dict(normalize_gen_kwargs(asked))
         stops = handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token)
-        asked_budget = options.pop("max_gen_toks")
+        asked_limit = options.pop("max_gen_toks")
         do_sample = options.pop("do_sample")
         sampling = {name: options.pop(name, None) for name in ("temperature", "top_k", "top_p")}
         unknown = {name: value for name, value in options.items() if _NO_EFFECT.get(name) != value}
         if unknown:
             raise InputError(f"The generation options {quote(unknown)} are not supported.")
-        budget = budget or asked_budget
-        if budget >= self.max_length:
+        token_limit = token_limit or asked_limit
+        if token_limit >= self.max_length:
             raise InputError(
-                f"A budget of {budget:,} tokens (max_gen_toks) leaves no room for a prompt in "
-                f"{self.max_length:,}. Lower the budget, or raise any --max-length."
+                f"A limit of {token_limit:,} tokens (max_gen_toks) leaves no room for a prompt in "
+                f"{self.max_length:,}. Lower the token limit, or raise any --max-length."
             )
         stops = [stop for stop in (*stops, *more_stops) if stop]
 
@@ -311,7 +311,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
             return str(postprocess_generated_text(said, stops, None))
 
         sampler = Sampler.of(**sampling) if do_sample else Sampler()
-        return Decoding(budget, sampler, self._stop_ids, has_stopped, text)
+        return Decoding(token_limit, sampler, self._stop_ids, has_stopped, text)
 
     def prompt_ids(self, text: str) -> list[int]:
         return self.tok_encode(text) or [self.prefix_token_id]

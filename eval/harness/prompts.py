@@ -57,12 +57,12 @@ class HarnessPrompter(Prompter):
             prompts, answers = zip(*self._pairs(document.requests), strict=True)
             return EncodedItem.of(prompts, answers)
         ids = self._back_end.prompt_ids(self.text(style, item))
-        return EncodedItem.of([self._fitted(ids, self._decoding(item).budget)])
+        return EncodedItem.of([self._fitted(ids, self._decoding(item).token_limit)])
 
-    def budget(self, style: Style, prompt_tokens: int) -> int:
+    def token_limit(self, style: Style, prompt_tokens: int) -> int:
         one_per_subtask = {self.subtask(item): item for item in self._task.items(None)}.values()
         generated = (item for item in one_per_subtask if self._documents[item.id].generates)
-        return max(self._decoding(item).budget for item in generated)
+        return max(self._decoding(item).token_limit for item in generated)
 
     def chains(self, method: Method, item: Item) -> int:
         return int(self._documents[item.id].requests[0].repeats)
@@ -96,7 +96,7 @@ class HarnessPrompter(Prompter):
             end = self.chat.encode_after(str(item.target), stops[0])
         else:
             end = self.chat.end_of_text(self._stop_ids)
-        return answer, end, min(self._decoding(item).budget, self._context - len(prompt))
+        return answer, end, min(self._decoding(item).token_limit, self._context - len(prompt))
 
     def _decoding(self, item: Item) -> Decoding:
         of_task = self._documents[item.id].requests[0].args[1]

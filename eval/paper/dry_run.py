@@ -58,11 +58,15 @@ class LeastTime:
     def of_cells(
         self, experiment: Experiment, cells: Iterable[Cell], batch_size: int | None = None
     ) -> float:
-        """The seconds if every reply spends its budget. A run takes one cell after another."""
+        """The seconds if every reply reaches its limit. A run takes one cell after another."""
         at_once = batch_size or self._batch_size
         return sum(
             self._bound.of_replies(
-                cell.method.schedule, _unshared(experiment, cell), cell.budget, at_once, self._room
+                cell.method.schedule,
+                _unshared(experiment, cell),
+                cell.token_limit,
+                at_once,
+                self._room,
             )
             for cell in cells
         )

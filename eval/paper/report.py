@@ -158,8 +158,8 @@ class _Parts:
                     f"At {longest} letters, {how}, chain of thought takes {slow / fast:.1f} "
                     f"times as long ({number(slow)} s against {number(fast)} s)."
                 )
-        budget = f"Its budget was at most {self.results.settings['cot_tokens']:,} tokens."
-        finding = " ".join([*ratios, budget]) if ratios else _UNFINISHED
+        token_limit = f"Its limit was at most {self.results.settings['cot_tokens']:,} tokens."
+        finding = " ".join([*ratios, token_limit]) if ratios else _UNFINISHED
         return finding, Section("Time", [finding, *blocks])
 
     def depth(self) -> tuple[str, Section]:

@@ -28,7 +28,7 @@ from jaxloop.utils.options import require_choice
 
 
 class PartCost(NamedTuple):
-    """What a part costs if every reply spends its whole token budget."""
+    """What a part costs if every reply reaches its token limit."""
 
     replies: int
     new_tokens: int
@@ -60,12 +60,12 @@ class Study:
 
         Args:
             model: A hub id, a folder or a `jaxloop.Model`.
-            size: The lengths, samples and budget; by default the paper's.
+            size: The lengths, samples and token limit; by default the paper's.
             parts: Which of the paper's tables and figures to run.
             seed: The seed of the strings.
             counts: binomial, or uniform, where guessing is poor.
             revision: A branch, tag or commit of a hub id.
-            max_new_tokens: The token budget of a direct answer.
+            max_new_tokens: The token limit of a direct answer.
             tokenizer: A transformers tokenizer, in place of the checkpoint's.
 
         Returns:
@@ -117,7 +117,7 @@ class Study:
                 cells += own.cells
                 seconds += least.of_cells(own, own.cells, batch) if least else 0
             answering = sum(
-                cell.items * flops(cell.method.schedule, cell.prompt_tokens, cell.budget)
+                cell.items * flops(cell.method.schedule, cell.prompt_tokens, cell.token_limit)
                 for cell in cells
             )
             unscored = {cell.method.schedule for cell in cells} - scored
@@ -125,7 +125,7 @@ class Study:
             scored.update(unscored)
             costs[part] = PartCost(
                 sum(cell.items for cell in cells),
-                sum(cell.items * cell.budget for cell in cells),
+                sum(cell.items * cell.token_limit for cell in cells),
                 answering + reading,
                 seconds,
             )

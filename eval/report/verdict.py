@@ -291,7 +291,7 @@ def _cost(analysis: Analysis, method: str, reference: str) -> str:
     cost = f"{_times(ours.flops, theirs.flops)} {whose} FLOPs" if theirs.flops else layers
     at_limit = [row for row in (theirs, ours) if row.cut_off > MANY_CUT_OFF * row.chains]
     if theirs.flops and at_limit and ours.new_tokens != theirs.new_tokens:
-        # The FLOPs of replies that never ended measure their budget, and not the method.
+        # The FLOPs of replies that never ended measure their token limit, and not the method.
         names = " and ".join(analysis.naming.label(row.method) for row in at_limit)
         if is_variant(method):
             cost = f"{layers} a token, with no total since replies of {names} ran to their limit"

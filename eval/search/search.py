@@ -59,7 +59,9 @@ def search(
     limits = Limits.of(stack.num_layers, spans, max_extra, budget)
     to_fit, to_choose = _halves(trial)
     placing = trial.for_gradients(placing)
-    settings = limits._asdict() | {"reply_tokens": [cell.budget for cell in trial.experiment.cells]}
+    settings = limits._asdict() | {
+        "reply_tokens": [cell.token_limit for cell in trial.experiment.cells]
+    }
     with opened(trial, "search", out, batch_size, placing, **settings) as scorer:
 
         def selected() -> Iterator[Selection]:

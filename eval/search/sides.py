@@ -188,12 +188,12 @@ class Sides:
 
     def _updates(self, side: str, seed: int) -> Iterator[Update]:
         trial, model = self.scorer.trial, self.scorer.run.runner.model
-        lessons = len(self.fresh or self._training_ids)
+        training_items = len(self.fresh or self._training_ids)
         drawn = self.learning.draws_passes
         updates = updates_of(
             lambda index: self._lesson(self._items_of(index)),
-            in_order(lessons, trial.seed, seed),
-            min(self.recipe.items, lessons),
+            in_order(training_items, trial.seed, seed),
+            min(self.recipe.items, training_items),
             turns_of(len(self._schedules(side)), [trial.seed, seed], drawn=drawn),
         )
         for number, update in zip(count(1), updates):

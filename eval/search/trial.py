@@ -233,7 +233,7 @@ def _within(context: int, ids: list[Id], texts: Mapping[Id, Pair]) -> list[Id]:
 
 
 def _for_solutions(task: Task, source: ModelSource, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with a chain of thought's prompt and budget unless others are given."""
+    """The options, with a chain of thought's prompt and token limit unless others are given."""
     items = (item for length in task.lengths for item in task.items(length))
     solutions = list(filter(None, map(task.solution_of, items)))
     if not solutions:

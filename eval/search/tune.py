@@ -117,8 +117,8 @@ def _settings(
     validate_every: int | None,
 ) -> dict[str, Any]:
     """What a run stores of a tuning. An option that is as usual is left out."""
-    budget = {name: getattr(recipe, name) for name in ("updates", "items", "learning_rate")}
-    settings: dict[str, Any] = {"loop": str(looped), "recipe": budget}
+    basics = {name: getattr(recipe, name) for name in ("updates", "items", "learning_rate")}
+    settings: dict[str, Any] = {"loop": str(looped), "recipe": basics}
     passes = list(learning.passes) if learning.passes else None
     learned = Learned(",".join(learning.kinds), learning.rank, passes, seeds)
     if learned != Learned():

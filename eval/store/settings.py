@@ -104,8 +104,8 @@ def merged_settings(
     of_records = _in_use(recorded, stored["match"])
     of_both = of_records & _in_use(asked["methods"], stored["match"])
     _refuse_other_flags(stored, asked, of_both, folder)
-    budgets = stored["budgets"].items()  # keyed by "STYLE, length N"
-    joined["budgets"] = {key: size for key, size in budgets if key.split(",")[0] in of_records}
+    token_limits = stored["budgets"].items()  # keyed by "STYLE, length N"
+    joined["budgets"] = {key: size for key, size in token_limits if key.split(",")[0] in of_records}
     for name, unused in _UNLESS_GIVEN.items():
         if recorded or "texts" in stored:
             require_same(name, stored.get(name, unused), asked.get(name, unused))

@@ -85,7 +85,7 @@ class Task(ABC):
         running: The cot-counter method's instruction, which says what to keep track of.
         match: How a reply is graded: exact, text, numeric, math or choice. With `choices_of`, also
             letter or likelihood. Or a method `match(reply, target)` that says whether it is right.
-        answer_tokens: The default token budget of a direct answer.
+        answer_tokens: The default token limit of a direct answer.
         lengths: The sizes that its items come in. Reports show each size separately.
 
     Example:

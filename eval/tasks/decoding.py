@@ -1,4 +1,4 @@
-"""How replies are generated: their budget, their sampler and where they end."""
+"""How replies are generated: their token limit, their sampler and where they end."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoding:
-    budget: int
+    token_limit: int
     sampler: Sampler
     stop_ids: Sequence[int]
     has_stopped: Callable[[list[int]], bool] | None  # whether tokens contain a stop string
@@ -31,7 +31,7 @@ class Decoding:
         for ended in generate_each(
             model,
             prompts,
-            max_new_tokens=self.budget,
+            max_new_tokens=self.token_limit,
             sampler=self.sampler,
             stop_ids=self.stop_ids,
             until=self.has_stopped,
@@ -49,4 +49,4 @@ class Decoding:
             needed = bisect_left(range(kept), True, key=lambda size: has_stopped(ids[:size]))
             ids = ids[:needed]
             kept = needed - 1
-        return Reply(self.text(ids), generated.cut(kept), cut_off=kept == self.budget)
+        return Reply(self.text(ids), generated.cut(kept), cut_off=kept == self.token_limit)

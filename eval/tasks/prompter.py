@@ -75,7 +75,7 @@ class Prompter(ABC):
     def _tokenised(self, style: Style, item: Item) -> EncodedItem: ...
 
     @abstractmethod
-    def budget(self, style: Style, prompt_tokens: int) -> int:
+    def token_limit(self, style: Style, prompt_tokens: int) -> int:
         """The most tokens that a reply may have after a prompt of this length."""
 
     @abstractmethod
@@ -95,21 +95,21 @@ class Prompter(ABC):
         """The prompt and the right reply of an item whose choices are not scored."""
 
     def ended(self, item: Item, pair: Pair) -> Pair:
-        """An item's prompt and right reply, with as much of the reply's end as its budget allows.
+        """An item's prompt and right reply, with as much of the reply's end as its limit allows.
 
         An answer that is scored, and so never written, stays as it is.
         """
         if self.encoded(Style.ANSWER, item).answers:
             return pair
         prompt, answer = pair
-        reply, end, budget = self._reply_and_end(item, prompt, answer)
-        return prompt, reply + end[: max(0, budget - len(reply))]
+        reply, end, token_limit = self._reply_and_end(item, prompt, answer)
+        return prompt, reply + end[: max(0, token_limit - len(reply))]
 
     @abstractmethod
     def _reply_and_end(
         self, item: Item, prompt: list[int], answer: list[int]
     ) -> tuple[list[int], list[int], int]:
-        """The answer without any end, the tokens that end a reply, and that reply's budget."""
+        """The answer without any end, the tokens that end a reply, and that reply's token limit."""
 
     def spaced_pair(self, item: Item) -> Pair | None:
         """`answer_pair` with a space before the reply, if that is free text after a raw prompt."""

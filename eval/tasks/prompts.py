@@ -22,7 +22,7 @@ from eval.tasks.templates import PLACEHOLDER, opening_of
 from jaxloop import Config
 from jaxloop.checkpoint.conversation import ASSISTANT, SYSTEM, USER, Message, turn
 from jaxloop.checkpoint.tokenizer import THOUGHTS, Chat
-from jaxloop.defaults import token_budget
+from jaxloop.defaults import fitted_token_limit
 from jaxloop.errors import InputError, quote
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """The user's options for prompts and replies. None leaves a template or budget to the task."""
+    """The user's options for prompts and replies. None leaves a template or limit to the task."""
 
     templates: Mapping[Style, str | None]
     system: str | None
@@ -142,11 +142,13 @@ class TemplatePrompter(Prompter):
         self._config.check_context(len(ids), max([1, *map(len, answers)]))
         return EncodedItem.of([ids], answers, terminated)
 
-    def budget(self, style: Style, prompt_tokens: int) -> int:
+    def token_limit(self, style: Style, prompt_tokens: int) -> int:
         if style != Style.ANSWER:
-            return token_budget(self._config, prompt_tokens, self._options.cot_tokens, COT_TOKENS)
+            return fitted_token_limit(
+                self._config, prompt_tokens, self._options.cot_tokens, COT_TOKENS
+            )
         given = self._options.max_new_tokens
-        return token_budget(self._config, prompt_tokens, given, self._usual_answer_tokens)
+        return fitted_token_limit(self._config, prompt_tokens, given, self._usual_answer_tokens)
 
     def chains(self, method: Method, item: Item) -> int:
         return self._options.voting.chains if is_vote(method.name) else 1
@@ -164,7 +166,7 @@ class TemplatePrompter(Prompter):
             return replies.stop_position(opened, chat.decode(ids), stops)
 
         return Decoding(
-            cell.budget,
+            cell.token_limit,
             Sampler(self._options.voting.temperature if is_vote(cell.method.name) else 0.0),
             chat.stop_ids(self._config.stop_ids, stops),
             has_stopped=(lambda ids: stop_position(ids) is not None) if stops else None,
@@ -185,12 +187,12 @@ class TemplatePrompter(Prompter):
         self, item: Item, prompt: list[int], answer: list[int]
     ) -> tuple[list[int], list[int], int]:
         limit = self._options.max_new_tokens or self._usual_answer_tokens
-        budget = min(limit, self._config.context_length - len(prompt))
+        token_limit = min(limit, self._config.context_length - len(prompt))
         if self.chat.templated:
-            return answer[: len(answer) - len(self._end_of_turn)], self._end_of_turn, budget
+            return answer[: len(answer) - len(self._end_of_turn)], self._end_of_turn, token_limit
         if stops := [*self._options.stops, *self._next_example(Style.ANSWER)]:
-            return answer, self.chat.encode_after(self._written_target(item), stops[0]), budget
-        return answer, self.chat.end_of_text(self._config.stop_ids), budget
+            return answer, self.chat.encode_after(self._written_target(item), stops[0]), token_limit
+        return answer, self.chat.end_of_text(self._config.stop_ids), token_limit
 
     def spaced_pair(self, item: Item) -> Pair | None:
         target = self._written_target(item)
@@ -234,7 +236,7 @@ class TemplatePrompter(Prompter):
 
     @cached_property
     def _usual_answer_tokens(self) -> int:
-        """The default token budget of a direct answer.
+        """The default token limit of a direct answer.
 
         It is the task's own, unless that leaves no room for a thought or for the longest answer.
         """

@@ -51,7 +51,7 @@ HYBRID = replace(  # as Qwen3.5, and it is the layer with linear attention that 
 )
 FP8 = replace(DENSE, quantization=Quantization("fp8", 128, "fp8"))
 
-_BUDGETS = [40, 12, 12, 8, 8, 6]  # so that rows end at different times
+_TOKEN_LIMITS = [40, 12, 12, 8, 8, 6]  # so that rows end at different times
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.25}
 
 
@@ -75,9 +75,11 @@ def forward(model: Model, reference: Reference) -> np.ndarray:
 
 def decoding(model: Model, reference: Reference, prompts: int = len(PROMPTS)) -> np.ndarray:
     """How far each token is from the reference's best. A reply that ends early is all errors."""
-    budgets = _BUDGETS[:prompts]
-    replies = generate(model, PROMPTS[:prompts], schedule=LOOP, max_new_tokens=budgets, draft=0)
-    return _gaps(reference, PROMPTS, replies, budgets)
+    token_limits = _TOKEN_LIMITS[:prompts]
+    replies = generate(
+        model, PROMPTS[:prompts], schedule=LOOP, max_new_tokens=token_limits, draft=0
+    )
+    return _gaps(reference, PROMPTS, replies, token_limits)
 
 
 def drafts(model: Model, reference: Reference) -> np.ndarray:
@@ -92,14 +94,17 @@ def drafts(model: Model, reference: Reference) -> np.ndarray:
 
 
 def _gaps(
-    reference: Reference, prompts: list[list[int]], replies: list[list[int]], budgets: list[int]
+    reference: Reference,
+    prompts: list[list[int]],
+    replies: list[list[int]],
+    token_limits: list[int],
 ) -> np.ndarray:
     gaps = []
-    for prompt, reply, budget in zip(prompts, replies, budgets, strict=False):
-        if len(reply) < budget:
+    for prompt, reply, token_limit in zip(prompts, replies, token_limits, strict=False):
+        if len(reply) < token_limit:
             return np.array([np.inf])
-        logits = reference.logits(prompt + reply[:-1])[-budget:]
-        gaps += list((logits.max(axis=-1) - logits[range(budget), reply]) / logits.std())
+        logits = reference.logits(prompt + reply[:-1])[-token_limit:]
+        gaps += list((logits.max(axis=-1) - logits[range(token_limit), reply]) / logits.std())
     return np.array(gaps)
 
 

@@ -94,8 +94,8 @@ def command(
             if len(repliers) > 1:
                 print(heading(replier.schedule), flush=True)
             interrupted.clear()
-            budget = min(reply_options.max_new_tokens or REPLY_TOKENS, context - len(ids))
-            pieces = reply_options.pieces(replier, ids, budget)
+            token_limit = min(reply_options.max_new_tokens or REPLY_TOKENS, context - len(ids))
+            pieces = reply_options.pieces(replier, ids, token_limit)
             reply = print_reply(replier, pieces, interrupted.is_set)
             history += [turn(USER, message), turn(ASSISTANT, reply)]
 

@@ -145,7 +145,7 @@ MaxNewTokens = Annotated[
     Option(
         metavar="N",
         min=1,
-        help="The token budget of an answer.",
+        help="The token limit of an answer.",
         show_default=f"{ANSWER_TOKENS}, or what the context leaves",
     ),
 ]

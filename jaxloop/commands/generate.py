@@ -7,7 +7,7 @@ from typer import Argument
 
 from jaxloop.commands import flags
 from jaxloop.commands.streaming import ReplyOptions, heading, print_reply
-from jaxloop.defaults import REPLY_TOKENS, token_budget
+from jaxloop.defaults import REPLY_TOKENS, fitted_token_limit
 from jaxloop.errors import InputError
 
 EPILOG = f"""{flags.SCHEDULES_HELP}
@@ -62,7 +62,9 @@ def command(
             chat = Chat(load_tokenizer(source), raw=raw, context=config.context_length)
             turns = [turn(SYSTEM, system)] if system else []
             ids = chat.encode(chat.prompt([*turns, turn(USER, prompt)]))
-            budget = token_budget(config, len(ids), reply_options.max_new_tokens, REPLY_TOKENS)
+            token_limit = fitted_token_limit(
+                config, len(ids), reply_options.max_new_tokens, REPLY_TOKENS
+            )
             require_same(
                 {"loops": list(map(str, schedules)), "prompt": ids, "draft": draft}
                 | asdict(reply_options)
@@ -71,10 +73,10 @@ def command(
 
         model = load_compact(source, **asdict(device_options))
         for schedule in schedules:
-            context = max(3, len(ids) + budget)  # 3 is the least that an engine takes
+            context = max(3, len(ids) + token_limit)  # 3 is the least that an engine takes
             limits, _ = online_limits(model, [schedule], 1, context, draft)
             replier = Replier(model, Engine(model, schedule, limits), 0, chat)
-            pieces = reply_options.pieces(replier, ids, budget)
+            pieces = reply_options.pieces(replier, ids, token_limit)
             if is_first():
                 print(heading(schedule), flush=True)
                 print_reply(replier, pieces)

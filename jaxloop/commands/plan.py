@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxloop.commands import flags, least_time
-from jaxloop.defaults import ANSWER_TOKENS, token_budget
+from jaxloop.defaults import ANSWER_TOKENS, fitted_token_limit
 from jaxloop.devices import gpu_share
 from jaxloop.devices.hardware import PLATFORMS
 from jaxloop.devices.published import published, usable_bytes
@@ -27,8 +27,8 @@ Examples:
 """
 
 _LEGEND = """
-Memory is one device's peak if every reply spends its budget. Working memory is an estimate of the
-rest: spare pages, temporaries, and the old cache while a larger one is filled."""
+Memory is one device's peak if every reply reaches its token limit. Working memory is an estimate
+of the rest: spare pages, temporaries, and the old cache while a larger one is filled."""
 _DEFAULT_BATCH = """\
 The default batch is how many such prompts start at once. As replies fill the memory, some wait."""
 _TRAINING = "Training is a rough total for the batch in one pass. tune splits one that is too big."
@@ -97,7 +97,7 @@ def command(
     source = checkpoint.find()
     config = read_config(source)
     schedules = flags.schedules(["none"], loops or [config.stack.default_loop], None, config)
-    budget = token_budget(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
+    token_limit = fitted_token_limit(config, prompt_tokens, max_new_tokens, ANSWER_TOKENS)
 
     from jaxloop.devices import backend
     from jaxloop.devices.memory import warn_if_plan_unreliable
@@ -133,16 +133,20 @@ def command(
         sizes = data_size(placement.mesh), model_size(placement.mesh)
         table = []
         for schedule in schedules:
-            workload = Workload.of(schedule, prompt_tokens, budget, batch_size)
+            workload = Workload.of(schedule, prompt_tokens, token_limit, batch_size)
             need = footprint.need(workload, footprint.unlimited(workload, batch_size))
             total = weights + sum(need)
             memories = {"weights": weights, **need._asdict(), "total": total}
             row = {"schedule": str(schedule), "steps": str(workload.steps)}
             row |= {name: with_prefix(size, "B") for name, size in memories.items()}
-            row["FLOPs a reply"] = with_prefix(cost.flops(schedule, prompt_tokens, budget), "FLOP")
+            row["FLOPs a reply"] = with_prefix(
+                cost.flops(schedule, prompt_tokens, token_limit), "FLOP"
+            )
             if known is not None:
                 bound = Bound(cost, known.rates, placement.quantize, *sizes)
-                seconds = bound.of_replies(schedule, {range(prompt_tokens): batch_size}, budget)
+                seconds = bound.of_replies(
+                    schedule, {range(prompt_tokens): batch_size}, token_limit
+                )
                 row["least time"] = least_time.shown(seconds)
             if learning is not None:
                 trained = schedule
@@ -163,7 +167,9 @@ def command(
     usable = "" if memory is None else f", of which JAX may use {with_prefix(memory, 'B')} each"
     print(f"Model: {source.name}, {size}, {placement.precision}, {placement.layout}")
     print(f"Mesh:  {mesh_text(placement.mesh)}, on {device or platform} devices{usable}")
-    print(f"Batch: {batch_size}, with {prompt_tokens} prompt tokens and {budget} new ones each\n")
+    print(
+        f"Batch: {batch_size}, with {prompt_tokens} prompt tokens and {token_limit} new ones each\n"
+    )
     print_figures(list(table[0]), [[list(row.values()) for row in table]])
     print(_LEGEND if memory is None else f"{_LEGEND}\n{_DEFAULT_BATCH}")
     if device is not None:

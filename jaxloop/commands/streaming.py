@@ -24,7 +24,7 @@ class ReplyOptions:
         Option(
             metavar="N",
             min=1,
-            help="The token budget of a reply.",
+            help="The token limit of a reply.",
             show_default=f"{REPLY_TOKENS}, or what the context leaves",
         ),
     ] = None
@@ -42,11 +42,13 @@ class ReplyOptions:
     def __post_init__(self) -> None:
         check_sampling(self.temperature, self.top_k, self.top_p)
 
-    def pieces(self, replier: "Replier", ids: list[int], budget: int) -> Generator[str, None, None]:
+    def pieces(
+        self, replier: "Replier", ids: list[int], token_limit: int
+    ) -> Generator[str, None, None]:
         from jaxloop.engine.requests import Sampler
 
         sampler = Sampler.of(self.temperature, self.top_k, self.top_p)
-        return replier.reply(ids, budget, sampler, self.seed)
+        return replier.reply(ids, token_limit, sampler, self.seed)
 
 
 def heading(schedule: Schedule) -> str:

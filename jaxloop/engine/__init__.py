@@ -41,8 +41,8 @@ saving can repay compiling a new program.
 
 What causes a compilation
 -------------------------
-No program depends on the schedule's path or its length, the budgets, the stop ids, the sampling
-settings or the prompts' lengths. A new one is needed when one of these changes:
+No program depends on the schedule's path or its length, the token limits, the stop ids, the
+sampling settings or the prompts' lengths. A new one is needed when one of these changes:
 
 - The chunk size: 32, 128 or 512 tokens on a CPU, and 128, 512 or 2,048 on an accelerator. The size
   of the job and the free memory choose one. A chat or a server also uses the smaller ones.

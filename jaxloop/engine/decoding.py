@@ -26,7 +26,7 @@ class Cursor(NamedTuple):
 
     tokens: Any  # the last ones chosen
     position_ids: Any
-    tokens_left: Any  # what remains of each budget; 0 for padding, and for a row that has stopped
+    tokens_left: Any  # until each token limit; 0 for padding, and for a row that has stopped
     step: Any  # the tokens that each row has gained since the host made the batch
 
 

@@ -85,8 +85,8 @@ class Engine:
             length = len(request.tokens)
             decodes = False
         else:
-            length = len(request.prompt) + request.budget - 1  # the last token is never fed in
-            decodes = request.budget > 1  # the first token comes from the prefill
+            length = len(request.prompt) + request.token_limit - 1  # the last token is never fed in
+            decodes = request.token_limit > 1  # the first token comes from the prefill
         if length > self._limits.longest or (decodes and not self._limits.rows):
             raise InputError(
                 f"A sequence of {length:,} tokens is more than this engine was planned for, which "

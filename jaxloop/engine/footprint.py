@@ -55,7 +55,7 @@ class Footprint:
         limits = self.within(workload, batch_size, free)
         if limits is None:
             raise self._too_large(workload, free)
-        if batch_size is None or not workload.budget:
+        if batch_size is None or not workload.token_limit:
             return limits
         return replace(limits, batch=-(-batch_size // limits.replicas))
 
@@ -99,14 +99,14 @@ class Footprint:
         return limits.replicas * min([limits.rows, *room])
 
     def unlimited(self, workload: Workload, batch_size: int | None) -> EngineLimits:
-        """The limits if there is memory for every reply to spend its budget."""
+        """The limits if there is memory for every reply to reach its token limit."""
         replicas = data_size(self.placement.mesh)
         sequences = -(-workload.sequences // replicas)
         most = backend.hardware().most_rows if batch_size is None else -(-batch_size // replicas)
         rows = min(bucket_rows(sequences), most)
 
         tokens = (workload.tokens or workload.sequences * workload.prompt) / replicas
-        if rows < sequences and workload.budget:  # a quarter of the rows should fill a chunk
+        if rows < sequences and workload.token_limit:  # a quarter of the rows should fill a chunk
             tokens *= max(1, rows / 2) / sequences
         elif rows < sequences and batch_size is not None:
             tokens = min(tokens, rows * workload.prompt)
@@ -190,12 +190,12 @@ class Footprint:
             is_brief=workload.is_short and not hardware.compiles_quickly,
         )
         own_tokens = workload.tokens // workload.sequences if workload.tokens else workload.prompt
-        row_pages = limits.pages_for(own_tokens + min(workload.budget, LOOKAHEAD)) + 1
+        row_pages = limits.pages_for(own_tokens + min(workload.token_limit, LOOKAHEAD)) + 1
         first_pages = rows * row_pages
         if not workload.is_open:  # the longest prompt is sure to come
             first_pages = limits.pages_for(workload.prompt) + max(first_pages, limits.written_pages)
         if limits.has_wide_cache and workload.tokens:  # a small job never fills that many
-            reply_pages = limits.pages_for(min(workload.budget, LOOKAHEAD)) + 1
+            reply_pages = limits.pages_for(min(workload.token_limit, LOOKAHEAD)) + 1
             all_pages = limits.pages_for(workload.tokens) + workload.sequences * reply_pages
             first_pages = min(first_pages, all_pages)
         pools = _pools_for(workload, limits, pages, placement)
@@ -229,7 +229,7 @@ class Footprint:
         return sum(self.need(workload, least))
 
     def _too_large(self, workload: Workload, free: int) -> InputError:
-        """The error for a sequence that does not fit. It names a budget or a prompt that would."""
+        """The error for a sequence that does not fit. It names sizes that would."""
 
         def longest(field: str, **rest: Any) -> int:
             def need(size: Any) -> int:
@@ -237,21 +237,21 @@ class Footprint:
 
             return largest_fitting(getattr(workload, field), need, free)
 
-        short = min(workload.budget, ANSWER_TOKENS)
+        short = min(workload.token_limit, ANSWER_TOKENS)
         if workload.is_open:
             return InputError(
                 f"A prompt and reply of {workload.longest + 1:,} tokens do not fit, over "
                 f"{workload.steps:,} steps. The {max(free, 0) / 1e9:.2f} GB a device that is "
                 f"free for them holds {longest('prompt'):,}.{memory_remedy()}"
             )
-        if budget := longest("budget"):
-            remedy = f"A budget of {budget:,} tokens would fit"
-        elif prompt := longest("prompt", budget=short):
+        if token_limit := longest("token_limit"):
+            remedy = f"A limit of {token_limit:,} tokens would fit"
+        elif prompt := longest("prompt", token_limit=short):
             remedy = f"A prompt of {prompt:,} tokens would fit"
-            remedy += f", with a budget of {short}" if short < workload.budget else ""
+            remedy += f", with a token limit of {short}" if short < workload.token_limit else ""
         else:
             remedy = "Free some memory, or use bfloat16"
-        reply = f" and {workload.budget:,} new ones" if workload.budget else ""
+        reply = f" and {workload.token_limit:,} new ones" if workload.token_limit else ""
         return InputError(
             f"One sequence of {workload.prompt:,} tokens{reply}, over {workload.steps:,} steps, "
             f"needs {self._least_bytes(workload) / 1e9:.2f} GB a device, and the weights leave "
@@ -303,7 +303,7 @@ def _pools_for(
         window = max(windows.values())
         row_pages = limits.pages_for(window + limits.steps) + 1
         prefill_pages = limits.pages_for(window + limits.chunk) + 1
-        # This pool gets a share of `pages`. A reply that spends its budget needs the first term. A
+        # This pool gets a share of `pages`. A reply that reaches its limit needs the first term. A
         # short one needs as many pages in both pools, so the second term keeps this pool from
         # becoming very small beside the other.
         share = max(row_pages / sequence_pages, 1 - len(windows) / reply_slots)

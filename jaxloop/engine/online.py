@@ -65,9 +65,9 @@ def precompile(model: Model, schedules: Sequence[Schedule], limits: EngineLimits
     """Compile the programs of ordinary requests, at every size of chunk and of batch."""
     engine = Engine(model, schedules, limits, Precompiler())
     random = np.random.default_rng(0)
-    budget = min(_PRECOMPILED_TOKENS, limits.longest)
+    token_limit = min(_PRECOMPILED_TOKENS, limits.longest)
     for schedule, options in product(range(len(schedules)), _ORDINARY):
-        batches = [(rows * limits.replicas, 1, budget) for rows in limits.batch_sizes]
+        batches = [(rows * limits.replicas, 1, token_limit) for rows in limits.batch_sizes]
         chunks = [
             (1, min(size, limits.longest), 1) for size in (*limits.smaller_chunks, limits.chunk)
         ]

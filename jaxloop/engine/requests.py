@@ -33,7 +33,7 @@ class ReplyRequest(NamedTuple):
     """A prompt to reply to."""
 
     prompt: np.ndarray  # int32
-    budget: int
+    token_limit: int
     stop_ids: Collection[int] = ()
     until: Callable[[list[int]], bool] | None = None  # whether a reply so far is complete
     sampler: Sampler = Sampler()
@@ -48,7 +48,7 @@ class ReplyRequest(NamedTuple):
 
         `until` is asked at fixed lengths, so that a reply does not depend on its batch.
         """
-        if self.stops_at(reply[-1]) or len(reply) == self.budget:
+        if self.stops_at(reply[-1]) or len(reply) == self.token_limit:
             return True
         interval = 4 if len(reply) < 256 else 16  # a call costs more as the reply grows
         return self.until is not None and len(reply) % interval == 1 and self.until(reply.copy())

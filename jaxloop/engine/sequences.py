@@ -64,10 +64,10 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        """How many tokens of its budget remain. A text to be scored has none."""
-        return (
-            self.request.budget - len(self.reply) if isinstance(self.request, ReplyRequest) else 0
-        )
+        """How many more tokens it may have. A text to be scored has none."""
+        if not isinstance(self.request, ReplyRequest):
+            return 0
+        return self.request.token_limit - len(self.reply)
 
     @property
     def will_decode(self) -> bool:

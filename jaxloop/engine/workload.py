@@ -15,7 +15,7 @@ class Workload(NamedTuple):
     prompt: int  # the tokens of the longest prompt, with any continuation
     sequences: int = 1
     tokens: int | None = None  # the distinct tokens of all the prompts; by default none are shared
-    budget: int = 0
+    token_limit: int = 0
     slot_layers: tuple[int, ...] = ()  # the layer of each slot that decoding needs
     reuses_kv: bool = False
     forked: bool = False  # several schedules are scored
@@ -29,7 +29,7 @@ class Workload(NamedTuple):
         cls,
         schedule: Schedule,
         prompt: int,
-        budget: int,
+        token_limit: int,
         sequences: int = 1,
         tokens: int | None = None,
     ) -> "Workload":
@@ -38,7 +38,7 @@ class Workload(NamedTuple):
             step.layer for step in schedule.reply_steps if not (step.reuses_kv or step.is_recurrent)
         )
         return cls.to_score([schedule], prompt, sequences, tokens)._replace(
-            budget=budget, slot_layers=layers
+            token_limit=token_limit, slot_layers=layers
         )
 
     @classmethod
@@ -70,14 +70,14 @@ class Workload(NamedTuple):
     @property
     def decodes(self) -> bool:
         """Whether a reply may need more than its first token, which comes from the prefill."""
-        return self.budget > 1
+        return self.token_limit > 1
 
     @property
     def is_short(self) -> bool:
         """Whether every reply is too short to repay compiling a program that suits it better."""
-        return self.budget <= 32 and not self.is_open
+        return self.token_limit <= 32 and not self.is_open
 
     @property
     def longest(self) -> int:
         """The most tokens that are fed in for one sequence. A reply's last token never is."""
-        return self.prompt + max(0, self.budget - 1)
+        return self.prompt + max(0, self.token_limit - 1)

@@ -55,7 +55,7 @@ def generate(
         prompts: One text, a list of texts, or lists of token ids, of any lengths. A conversation,
             which is a list of `{"role": ..., "content": ...}`, may stand for any text.
         schedule: The order of the layers; by default the plain model.
-        max_new_tokens: The budget of each reply. A list gives each prompt its own.
+        max_new_tokens: The token limit of each reply. A list gives each prompt its own.
         stop_ids: By default the checkpoint's; `()` never stops early.
         until: Called on the host with a reply's ids so far, after its first token and then after
             every fourth, or every 16th past 256. True ends the reply there.
@@ -75,7 +75,7 @@ def generate(
     Returns:
         The replies in order and in the prompts' form: one text, a list of texts, or lists of ids.
         They leave out the prompt and the stop token, so a reply has `max_new_tokens` ids exactly
-        when its budget cut it off. If the model overflows, its reply ends there, with a warning.
+        when that limit cut it off. If the model overflows, its reply ends there, with a warning.
 
     Example:
         >>> reply = jaxloop.generate(model, "Name a colour.", chat=True, schedule="layer:0:1x2")
@@ -201,17 +201,17 @@ def _requests(
     rows = as_token_lists(prompts, "prompts", model.config)
     stops = tuple(as_stop_ids(stop_ids))
     if np.ndim(max_new_tokens):
-        budgets = require_list("max_new_tokens", max_new_tokens)
+        token_limits = require_list("max_new_tokens", max_new_tokens)
     else:
-        budgets = [require_integer("max_new_tokens", max_new_tokens, 0)] * len(rows)
-    if len(budgets) != len(rows):
-        raise InputError(f"There are {len(rows)} prompts but {len(budgets)} budgets.")
+        token_limits = [require_integer("max_new_tokens", max_new_tokens, 0)] * len(rows)
+    if len(token_limits) != len(rows):
+        raise InputError(f"There are {len(rows)} prompts but {len(token_limits)} token limits.")
     requests = []
-    for row, given, key in zip(rows, budgets, prompt_keys(rows, seed).tolist(), strict=True):
-        budget = require_integer("max_new_tokens", given, 0)
-        if budget:
-            model.config.check_context(len(row), budget)
-        requests.append(ReplyRequest(row, budget, stops, until, sampler, key))
+    for row, given, key in zip(rows, token_limits, prompt_keys(rows, seed).tolist(), strict=True):
+        token_limit = require_integer("max_new_tokens", given, 0)
+        if token_limit:
+            model.config.check_context(len(row), token_limit)
+        requests.append(ReplyRequest(row, token_limit, stops, until, sampler, key))
     return requests
 
 
@@ -227,7 +227,7 @@ def _started(
 ) -> Iterator[list[Output]]:
     """The steps of a new engine with these requests. An output's id is its request's index."""
     settings = [
-        (request.budget, request.stop_ids, repr(request.sampler), request.key)
+        (request.token_limit, request.stop_ids, repr(request.sampler), request.key)
         for request in requests
     ]
     draft = None if draft is None else require_integer("draft", draft, least=0)
@@ -235,14 +235,14 @@ def _started(
     prompts = [request.prompt for request in requests]
     require_same_call(model.mesh, prompts=prompts, schedule=str(schedule), options=options)
 
-    # A request with a budget of 0 ends at once, and the engine never sees it.
+    # A request with a token limit of 0 ends at once, and the engine never sees it.
     empty = [
         Output(index, [], Completion([]))
         for index, request in enumerate(requests)
-        if not request.budget
+        if not request.token_limit
     ]
     order = depth_first(prompts, backend.hardware().page_size // 2)
-    order = [index for index in order if requests[index].budget]
+    order = [index for index in order if requests[index].token_limit]
     if not order:
         return iter([empty])
 
@@ -260,15 +260,15 @@ def _started(
 def _workload(schedule: Schedule, requests: list[ReplyRequest]) -> Workload:
     """The sizes of these requests.
 
-    The budget is what takes the longest prompt to the greatest length that any sequence reaches.
+    Its token limit takes the longest prompt to the greatest length that any sequence reaches.
     It is at least 2 if any request decodes.
     """
     prompts = [request.prompt for request in requests]
     longest = max(map(len, prompts))
-    greatest_length = max(len(request.prompt) + request.budget for request in requests)
-    greatest_budget = max(request.budget for request in requests)
-    budget = max(greatest_length - longest, min(greatest_budget, 2))
-    return Workload.of(schedule, longest, budget, len(requests), sum(new_tokens(prompts)))
+    greatest_length = max(len(request.prompt) + request.token_limit for request in requests)
+    greatest_limit = max(request.token_limit for request in requests)
+    token_limit = max(greatest_length - longest, min(greatest_limit, 2))
+    return Workload.of(schedule, longest, token_limit, len(requests), sum(new_tokens(prompts)))
 
 
 def _warn_of_overflows(replies: Sequence[Completion], schedule: object) -> None:

@@ -28,7 +28,7 @@ class Replier:
         self._engine, self._index = engine, index
 
     def reply(
-        self, ids: list[int], budget: int, sampler: Sampler, seed: int
+        self, ids: list[int], token_limit: int, sampler: Sampler, seed: int
     ) -> Generator[str, None, None]:
         """Yield a piece of text, which may be empty, for each step of the engine.
 
@@ -37,7 +37,9 @@ class Replier:
         prompt = np.array(ids, np.int32)
         stop_ids = self._chat.stop_ids(self._model.config.stop_ids)
         (key,) = prompt_keys([prompt], seed).tolist()
-        request = ReplyRequest(prompt, budget, stop_ids, None, sampler, key, schedule=self._index)
+        request = ReplyRequest(
+            prompt, token_limit, stop_ids, None, sampler, key, schedule=self._index
+        )
         id = self._engine.add(request)
         text = ReplyText(self._chat)
         self.remark = "interrupted"  # unless the reply gets to its end
@@ -50,7 +52,8 @@ class Replier:
 
         completion = outputs[-1].result
         assert isinstance(completion, Completion)
-        self.remark = f"cut off at {budget} tokens" if len(completion.ids) == budget else ""
+        is_cut_off = len(completion.ids) == token_limit
+        self.remark = f"cut off at {token_limit} tokens" if is_cut_off else ""
         if completion.overflowed:
             refuse_if_plain(self._model, self.schedule, ids + completion.ids, "this prompt")
             self.remark = f"overflowed after {len(completion.ids)} tokens"

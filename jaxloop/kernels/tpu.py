@@ -36,7 +36,7 @@ def paged_attention(
     if width > _TABLE_ENTRIES:
         raise InputError(
             f"A TPU's kernel takes sequences of up to {_TABLE_ENTRIES * page:,} tokens. Give a "
-            "smaller --context or budget, or set JAXLOOP_KERNELS=off."
+            "smaller --context or token limit, or set JAXLOOP_KERNELS=off."
         )
     numbers = jnp.minimum(jnp.arange(width), position_ids[:, None] // page)
     pages = jnp.take_along_axis(tables, numbers, axis=1)

@@ -121,11 +121,11 @@ class Bound:
         self,
         schedule: Schedule,
         prompts: Mapping[range, int],
-        budget: int,
+        token_limit: int,
         at_once: float = math.inf,
         room: float = math.inf,
     ) -> float:
-        """Replies that each take `budget` tokens, one in each pass.
+        """Replies that each take `token_limit` tokens, one in each pass.
 
         Args:
             prompts: The positions of a prompt's tokens, less any that an earlier prompt shares, and
@@ -133,7 +133,11 @@ class Bound:
             at_once: The most replies in a pass.
             room: The most bytes of cache on each device, which also limits a pass.
         """
-        cost, steps, fed = self.cost, schedule.reply_steps, budget - 1  # the last is never fed back
+        cost, steps, fed = (
+            self.cost,
+            schedule.reply_steps,
+            token_limit - 1,
+        )  # the last is never fed back
         prefill = decoding = cache = 0
         for own, count in prompts.items():
             prefill += count * cost.layer_flops(schedule.steps, own)

@@ -117,7 +117,7 @@ class _Routes:
             prompt = await run_in_threadpool(chat_prompt, self._chat, body)
             content.clear()
         response = ChatResponse(body.model, self._chat, body.num_logprobs is not None)
-        return await self._answer(request, body, [self._budgeted(prompt, body)], response)
+        return await self._answer(request, body, [self._with_token_limit(prompt, body)], response)
 
     async def completions(self, request: Request) -> Any:
         async with self._bodies.read(request) as content:
@@ -140,13 +140,14 @@ class _Routes:
         prompts = []
         for given in body.prompts:
             if not isinstance(given, str):  # before they are decoded
-                self._budgeted(EncodedPrompt(given), body)
-            prompts.append(self._budgeted(plain_prompt(self._plain, given, echo=body.echo), body))
+                self._with_token_limit(EncodedPrompt(given), body)
+            prompt = plain_prompt(self._plain, given, echo=body.echo)
+            prompts.append(self._with_token_limit(prompt, body))
         return prompts
 
-    def _budgeted(self, prompt: EncodedPrompt, body: Body) -> EncodedPrompt:
-        """The checked prompt with its budget: by default, all that the limits leave."""
-        context, length, least = self._worker.context, len(prompt.ids), body.budget or 1
+    def _with_token_limit(self, prompt: EncodedPrompt, body: Body) -> EncodedPrompt:
+        """The checked prompt with its token limit: by default, all that the limits leave."""
+        context, length, least = self._worker.context, len(prompt.ids), body.token_limit or 1
         if length + least > context:
             message = (
                 f"The context holds {context:,} tokens, and this asks for {length:,} in the "
@@ -157,7 +158,7 @@ class _Routes:
         most = context - length
         if body.num_logprobs is not None:
             most = min(most, MAX_SCORES // (body.n * (1 + body.num_logprobs)))
-        return prompt._replace(budget=most if body.budget is None else body.budget)
+        return prompt._replace(token_limit=most if body.token_limit is None else body.token_limit)
 
     async def _answer(
         self, request: Request, body: Body, prompts: list[EncodedPrompt], response: Response
@@ -190,7 +191,7 @@ def _check_caller(request: Request, access: Access) -> None:
 def _check_scores(body: Body, prompts: list[EncodedPrompt]) -> None:
     if body.num_logprobs is None:
         return
-    tokens = sum(prompt.budget for prompt in prompts)
+    tokens = sum(prompt.token_limit for prompt in prompts)
     tokens += sum(len(prompt.ids) for prompt in prompts if prompt.echo is not None)
     if body.n * tokens * (1 + body.num_logprobs) > MAX_SCORES:
         message = f"That may be over the limit of {MAX_SCORES:,} log-probabilities in a response."

@@ -138,7 +138,7 @@ class Body(_Fields):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     @property
-    def budget(self) -> int | None:
+    def token_limit(self) -> int | None:
         """None for all that the context leaves."""
         raise NotImplementedError
 
@@ -162,7 +162,7 @@ class CompletionBody(Body):
         return [self.prompt] if is_one else list(self.prompt)
 
     @property
-    def budget(self) -> int:
+    def token_limit(self) -> int:
         given = (n for n in (self.max_tokens, self.max_completion_tokens) if n is not None)
         return min(given, default=_COMPLETION_TOKENS)
 
@@ -228,7 +228,7 @@ class ChatBody(Body, _Thinking):
         return checked_conversation("messages", turns), start
 
     @property
-    def budget(self) -> int | None:
+    def token_limit(self) -> int | None:
         return min(filter(None, (self.max_completion_tokens, self.max_tokens)), default=None)
 
     @property

@@ -85,7 +85,7 @@ class Delta(NamedTuple):
 class ChoiceStream:
     """Turns an engine's outputs into deltas, with up to `top` other tokens in each score.
 
-    The engine is always asked for a token, which is dropped here if the budget is 0.
+    The engine is always asked for a token, which is dropped here if the token limit is 0.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class ChoiceStream:
     def add(self, output: Output) -> Delta:
         shown: list[tuple[str, str]] = []  # of the thought, and of the answer
         offsets: list[int] = []
-        for token in output.tokens[: self.prompt.budget]:
+        for token in output.tokens[: self.prompt.token_limit]:
             if not self._parts.has_stopped:
                 text = self._text.add([token])
                 # Any more than its own text is of earlier bytes that made no character.
@@ -117,7 +117,7 @@ class ChoiceStream:
                 raise _overflow()
             rest = self._text.finish()
             shown.append(self._parts.add(rest, is_last=True))
-            ends_itself = self._tokens < self.prompt.budget
+            ends_itself = self._tokens < self.prompt.token_limit
             finish_reason = "stop" if ends_itself or self._parts.has_stopped else "length"
             offsets += [self._characters + len(rest)] * ends_itself
 

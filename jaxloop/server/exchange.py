@@ -60,7 +60,7 @@ class Exchange:
             prompt = prompts[index // body.n]
             request = ReplyRequest(
                 prompt=rows[index],
-                budget=max(1, prompt.budget),
+                token_limit=max(1, prompt.token_limit),
                 stop_ids=stop_ids,
                 sampler=body.sampler,
                 key=key,

@@ -10,7 +10,7 @@ from jaxloop.server.bodies import ChatBody
 
 class EncodedPrompt(NamedTuple):
     ids: list[int]
-    budget: int = 0
+    token_limit: int = 0
     is_continued: bool = True  # whether the reply carries its text on, with any space between
     echo: str | None = None  # its text, if the reply is to begin with it
     offsets: list[int] | None = None  # of its tokens in that text

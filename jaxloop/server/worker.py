@@ -58,7 +58,7 @@ class Worker:
         """After compiling, and a short reply under each schedule, so that any failure is here."""
         self._precompile()
         for schedule in range(len(self.schedules)):
-            self.engine.add(ReplyRequest(np.zeros(1, np.int32), budget=2, schedule=schedule))
+            self.engine.add(ReplyRequest(np.zeros(1, np.int32), token_limit=2, schedule=schedule))
         list(self.engine.run())
         Thread(target=self._serve, name="engine", daemon=True).start()
 

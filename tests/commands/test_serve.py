@@ -119,12 +119,12 @@ def test_a_stop_string_or_a_stop_token_ends_a_reply(server, model):
     assert ended.usage.completion_tokens == sum(len(c.logprobs.tokens) for c in ended.choices)
 
 
-@pytest.mark.parametrize(("length", "budget"), [(600, 6), (9, 1), (9, 0)])
-def test_log_probabilities_with_echo_equal_pytorchs(server, saved, length, budget):
+@pytest.mark.parametrize(("length", "token_limit"), [(600, 6), (9, 1), (9, 0)])
+def test_log_probabilities_with_echo_equal_pytorchs(server, saved, length, token_limit):
     prompt, theirs = random_ids(length).tolist(), reference.load(saved(), reference.PATHS[LOOP])
-    settings = GREEDY | {"prompt": prompt, "max_tokens": budget, "echo": True, "logprobs": 2}
+    settings = GREEDY | {"prompt": prompt, "max_tokens": token_limit, "echo": True, "logprobs": 2}
     (choice,) = server.client.completions.create(**settings).choices
-    ids = prompt + (reference.greedy(theirs, prompt, budget) if budget else [])
+    ids = prompt + (reference.greedy(theirs, prompt, token_limit) if token_limit else [])
     every = theirs(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
     found = choice.logprobs
     assert (found.token_logprobs[0], found.top_logprobs[0], len(found.tokens)) == (

@@ -64,10 +64,12 @@ def test_stalled_and_greedy_clients_hold_little_and_delay_nobody(server, send, m
     steps, step = [], engine.step
 
     def watched():
-        has_short = any(job.request.budget == 3 for job in server.worker._running.values())
+        has_short = any(job.request.token_limit == 3 for job in server.worker._running.values())
         outputs = step()
         jobs = server.worker._running
-        steps.append((has_short, any(jobs[output.id].request.budget == 3 for output in outputs)))
+        steps.append(
+            (has_short, any(jobs[output.id].request.token_limit == 3 for output in outputs))
+        )
         return outputs
 
     monkeypatch.setattr(engine, "step", watched)

@@ -52,7 +52,7 @@ def test_requests_with_their_own_settings_come_and_go_in_mid_run(saved, model):
         engine.add(ReplyRequest(prompts[2], 31))
 
 
-def test_a_budget_for_each_prompt(saved, model):
+def test_a_token_limit_for_each_prompt(saved, model):
     replies = jaxloop.generate(model, PROMPTS, max_new_tokens=[9, 0, 1], stop_ids=())
     theirs = reference.load(saved())
     assert replies == [
@@ -60,7 +60,7 @@ def test_a_budget_for_each_prompt(saved, model):
         [],
         reference.greedy(theirs, PROMPTS[2], 1),
     ]
-    with pytest.raises(InputError, match="3 prompts but 2 budgets"):
+    with pytest.raises(InputError, match="3 prompts but 2 token limits"):
         jaxloop.generate(model, PROMPTS, max_new_tokens=[1, 2])
 
 

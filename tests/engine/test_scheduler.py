@@ -212,7 +212,7 @@ def test_requests_that_come_and_go_each_end_once_with_their_own_reply_and_leak_n
             request._replace(schedule=random.randrange(2), client=random.randrange(3))
             for request in requests
         ]
-    longest = max(len(request.prompt) + request.budget - 1 for request in requests)
+    longest = max(len(request.prompt) + request.token_limit - 1 for request in requests)
     if not sizes["state_slots"]:
         sizes = sizes | {"draft": min(draft, sizes["page"] - 1), "free_rows": 16}
     limits = limits_of(longest, layer_in_tokens=9999, **sizes)
@@ -237,7 +237,7 @@ def test_requests_that_come_and_go_each_end_once_with_their_own_reply_and_leak_n
     device.assert_nothing_is_held()
     for id, ids in ended.items():
         history, reply = prompts[id].tolist(), []
-        while len(reply) < requests[id].budget and STOP not in reply:
+        while len(reply) < requests[id].token_limit and STOP not in reply:
             is_long = int(len(history + reply) > device.long_after)
             reply.append(model([*history, *reply, is_long], stop_rate))
         assert ids == streamed[id] == [token for token in reply if token != STOP]
@@ -319,12 +319,12 @@ def test_the_scheduler_imports_no_jax():
 
 
 @pytest.mark.parametrize("schedule", [0, 1])
-@pytest.mark.parametrize("budget", [1, 50])
-def test_a_short_request_is_served_beside_a_client_with_many_long_ones(schedule, budget):
+@pytest.mark.parametrize("token_limit", [1, 50])
+def test_a_short_request_is_served_beside_a_client_with_many_long_ones(schedule, token_limit):
     random, device = np.random.default_rng(0), Simulated(limits_of(200, rows=6, steps=4))
     for length in random.integers(20, 60, 99):
         device.scheduler.add(
-            ReplyRequest(random.integers(1, 9, length, np.int32), budget, client=0)
+            ReplyRequest(random.integers(1, 9, length, np.int32), token_limit, client=0)
         )
     for _ in range(20):
         device.step()

@@ -108,7 +108,7 @@ def test_runs_are_merged_only_if_their_items_and_settings_agree(tmp_path, other,
         assert (cause or "model:x3") in (tmp_path / "out" / name).read_text()
 
 
-def test_a_run_of_votes_joins_one_of_loops_whatever_its_direct_budget(tmp_path):
+def test_a_run_of_votes_joins_one_of_loops_whatever_its_direct_token_limit(tmp_path):
     loops = run(tmp_path / "a", {"baseline": 10, "model:x2": 12}, max_new_tokens=2)
     votes = run(tmp_path / "b", {"cot-vote": 20}, max_new_tokens=512)
     assert {row.task for row in eval.compare([loops, votes], tmp_path / "out").rows} == {"toy"}

@@ -44,14 +44,14 @@ def test_records_hold_transformers_replies_for_all_three_methods(count, folder, 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     theirs = {name: reference.load(folder, reference.PATHS.get(name)) for name in methods}
     for record in records:
-        word, budget = ("Think", 6) if record["method"] == "cot" else ("Count", 4)
+        word, token_limit = ("Think", 6) if record["method"] == "cot" else ("Count", 4)
         message = f"{word}: {' '.join(record['input'])}"
         assert record["prompt"] == f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
         assert record["target"] == record["input"].count("a")
         prompt = tokenizer.encode(record["prompt"]).ids
-        ids = reference.greedy(theirs[record["method"]], prompt, budget, STOP_IDS)
+        ids = reference.greedy(theirs[record["method"]], prompt, token_limit, STOP_IDS)
         assert (record["reply"], record["new_tokens"]) == (tokenizer.decode(ids), len(ids))
-        assert record["finish"] == ("length" if len(ids) == budget else "stop")
+        assert record["finish"] == ("length" if len(ids) == token_limit else "stop")
 
     summary = list(csv.DictReader((out / "summary.csv").read_text().splitlines()))
     assert [row["method"] for row in summary] == [*methods, "constant"] * 2
@@ -151,7 +151,7 @@ def test_anothers_results_or_a_folder_in_use_are_refused(count, folder, out):
         assert "Another process" in count("--out", out).err
 
 
-def test_a_default_budget_is_cut_to_the_context_with_a_notice(cli, folder, out):
+def test_a_default_token_limit_is_cut_to_the_context_with_a_notice(cli, folder, out):
     edit_json(folder / "config.json", max_position_embeddings=32)
     flags = "--lengths 4 --samples 2 --methods cot --mesh data=1 --cot-prompt {input}".split()
     result = cli("count", "--model", folder, "--out", out, *flags)

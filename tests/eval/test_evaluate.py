@@ -19,12 +19,14 @@ def evaluate(cli, saved):
     return lambda *flags: cli("eval", "--model", saved(), *SMALL, *flags)
 
 
-def replies(folder, prompts, path=None, budget=4):
+def replies(folder, prompts, path=None, token_limit=4):
     theirs, tokenizer = (
         reference.load(folder, path),
         Tokenizer.from_file(f"{folder}/tokenizer.json"),
     )
-    ids = (reference.greedy(theirs, tokenizer.encode(p).ids, budget, STOP_IDS) for p in prompts)
+    ids = (
+        reference.greedy(theirs, tokenizer.encode(p).ids, token_limit, STOP_IDS) for p in prompts
+    )
     return list(map(tokenizer.decode, ids))
 
 
@@ -144,7 +146,7 @@ def test_bad_input_exits_2_and_leaves_no_run(evaluate, tmp_path, flags, message)
     assert not (tmp_path / "run").exists()
 
 
-def test_a_budget_too_small_for_an_answer_is_pointed_out(cli, saved, tmp_path):
+def test_a_token_limit_too_small_for_an_answer_is_pointed_out(cli, saved, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [("Is it?", "no")])
     flags = "--methods baseline --max-new-tokens 1 --mesh data=1 --out run".split()
     result = cli("eval", "--model", saved(), "--data", data, *flags)

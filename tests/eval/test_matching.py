@@ -210,7 +210,7 @@ def test_real_replies(method, reply, cut_off, answer):
     assert Counting().read(reply, reasoning=method == "cot", cut_off=cut_off) == answer
 
 
-def test_an_answer_only_reply_is_read_even_if_it_filled_its_budget():
+def test_an_answer_only_reply_is_read_even_if_it_filled_its_token_limit():
     assert Counting().read("15", reasoning=False, cut_off=True) == 15
 
 
@@ -227,7 +227,9 @@ def test_several_numbers_are_never_read(counts, between):
 
 
 @given(st.text("ab 19+=.\n"), WORDS, COUNTS, st.text(" \n*`", max_size=5))
-def test_no_unmarked_line_above_the_last_matters_unless_the_budget_ran_out(work, words, count, end):
+def test_no_unmarked_line_above_the_last_matters_unless_the_token_limit_ran_out(
+    work, words, count, end
+):
     reply = f"{work}\n{words}{count}{end}"
     assert read_chain_of_thought(reply, cut_off=False) == count
     assert read_chain_of_thought(f"First {reply}", cut_off=True) is None

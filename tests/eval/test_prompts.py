@@ -186,14 +186,14 @@ def test_a_prompt_is_tokenised_once(model, tmp_path, monkeypatch):
     assert sum("needle" in text for text in encoded) == 1
 
 
-def test_the_default_budgets(saved, folder):
-    def budget(task, model):
+def test_the_default_token_limits(saved, folder):
+    def token_limit(task, model):
         return Experiment.prepare(task, model, methods=["baseline"]).settings["max_new_tokens"]
 
-    assert (budget(Data(WORKED), saved()), budget(Addition([1], 2), saved())) == (512, 16)
-    assert budget(Data([{"prompt": "?", "answer": "ab" * 300}]), saved()) == 1200
+    assert (token_limit(Data(WORKED), saved()), token_limit(Addition([1], 2), saved())) == (512, 16)
+    assert token_limit(Data([{"prompt": "?", "answer": "ab" * 300}]), saved()) == 1200
     (folder / "chat_template.jinja").write_text(TEMPLATE + "<think>\n")
-    assert budget(Addition([1], 2), folder) == 4096
+    assert token_limit(Addition([1], 2), folder) == 4096
     assert first_prompts(Experiment.prepare(Data(QUIZ), folder))[0].endswith("</think>\n\n")
 
 

@@ -96,7 +96,7 @@ def test_methods_lengths_and_samples_grow(count, tmp_path):
     )
 
 
-def test_a_budget_may_change_until_a_record_depends_on_it(cli, count, shallow, tmp_path):
+def test_a_token_limit_may_change_until_a_record_depends_on_it(cli, count, shallow, tmp_path):
     flags, out = "--lengths 6 --samples 2 --methods baseline,cot", tmp_path / "out"
     whole = count(out, flags)
     (out / "records.jsonl").write_bytes(b"".join(whole.splitlines(keepends=True)[:2]))

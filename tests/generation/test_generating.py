@@ -26,11 +26,11 @@ def test_padding_batch_size_and_order_change_nothing(model, theirs, batch_size, 
     assert replies == [reference.greedy(theirs, prompt, 8, STOP_IDS) for prompt in prompts]
 
 
-@pytest.mark.parametrize("budget", [1, 16, 129, 130, 310])
-def test_a_reply_is_the_same_however_often_its_cache_grows(model, theirs, budget):
+@pytest.mark.parametrize("token_limit", [1, 16, 129, 130, 310])
+def test_a_reply_is_the_same_however_often_its_cache_grows(model, theirs, token_limit):
     (prompt,) = random_prompts(16)
-    (reply,) = generate(model, [prompt], schedule=LOOP, max_new_tokens=budget, stop_ids=())
-    assert len(reply) == budget
+    (reply,) = generate(model, [prompt], schedule=LOOP, max_new_tokens=token_limit, stop_ids=())
+    assert len(reply) == token_limit
     assert reference.logits(theirs, [prompt + reply])[0, 15:-1].argmax(-1).tolist() == reply
 
 
@@ -45,7 +45,7 @@ def test_each_row_stops_by_itself_at_any_of_the_checkpoints_stop_ids(model, thei
     assert generate(stopping, PROMPTS, schedule=LOOP, max_new_tokens=8, stop_ids=()) == free
 
 
-def test_a_new_length_budget_or_short_loop_compiles_nothing(model, caplog):
+def test_a_new_length_token_limit_or_short_loop_compiles_nothing(model, caplog):
     def compilations(length, **settings):
         caplog.clear()
         with jax.log_compiles():

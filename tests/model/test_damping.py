@@ -46,19 +46,21 @@ def test_a_scale_of_0_or_an_anchor_of_1_gives_the_plain_model(saved, model, opti
 
 
 @pytest.mark.parametrize(
-    ("mesh", "layout", "budget"),
+    ("mesh", "layout", "token_limit"),
     [
         ("data=2,model=2", "stacked", 8),
         pytest.param("data=1", "separate", 33, marks=pytest.mark.slow),
     ],
 )
-def test_cached_decoding_on_a_mesh_and_with_separate_layers(saved, loaded, mesh, layout, budget):
+def test_cached_decoding_on_a_mesh_and_with_separate_layers(
+    saved, loaded, mesh, layout, token_limit
+):
     prompts, theirs = random_prompts(3, 20), reference.damped(saved(), UNITS[ALL_THREE])
     ours = loaded(mesh=mesh, layout=layout)
     replies = jaxloop.generate(
-        ours, prompts, schedule=ALL_THREE, max_new_tokens=budget, stop_ids=()
+        ours, prompts, schedule=ALL_THREE, max_new_tokens=token_limit, stop_ids=()
     )
-    reference.assert_greedy(theirs, prompts, replies, budget)
+    reference.assert_greedy(theirs, prompts, replies, token_limit)
 
 
 @pytest.mark.parametrize(
