@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +134,10 @@ def grouped(folders: Sequence[RunFolder]) -> tuple[list[Group], list[str]]:
         groups.setdefault((model, task), Group(model, task)).add(run)
     if not groups:
         raise InputError("None of these runs has any answers yet.")
+    # Schedules that differ only in a hash are numbered in this order, alike in every group.
+    schedules = dict(pair for group in groups.values() for pair in group.naming.schedules.items())
+    for group in groups.values():
+        group.naming = replace(group.naming, schedules={**schedules, **group.naming.schedules})
     order = list(dict.fromkeys(model for model, _ in groups))
     return sorted(groups.values(), key=lambda group: order.index(group.model)), notes
 

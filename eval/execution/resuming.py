@@ -4,6 +4,7 @@ from eval.experiment import Experiment
 from eval.methods import style_of
 from eval.store.entries import Record
 from eval.store.folder import RunFolder
+from eval.store.upgrade import Version1Record
 from eval.tasks import Item
 from eval.tasks.harness import HarnessTask
 from jaxloop.checkpoint.control_tokens import Escaped
@@ -13,18 +14,17 @@ from jaxloop.errors import InputError, quote
 def require_same_items(folder: RunFolder, experiment: Experiment) -> None:
     task = experiment.task
     items = {item.id: item for length in task.lengths for item in task.items(length)}
-    is_version_1 = folder.holds_a_run and folder.run()["format_version"] == 1
     for record in folder.read(Record):
         if record.id not in items:
             continue
-        if change := _change(record, items[record.id], experiment, is_version_1):
+        if change := _change(record, items[record.id], experiment):
             raise InputError(
                 f"{folder.path} holds a run whose item {record.id} {change} It is left as it is; "
                 "choose another folder."
             )
 
 
-def _change(record: Record, item: Item, experiment: Experiment, is_version_1: bool) -> str | None:
+def _change(record: Record, item: Item, experiment: Experiment) -> str | None:
     """How the item now differs from its stored record, as the end of a sentence, or None."""
     task = experiment.task
     style = style_of(record.method)
@@ -36,6 +36,7 @@ def _change(record: Record, item: Item, experiment: Experiment, is_version_1: bo
         return f"is {quote(stored)}, not {quote(asked)}."
     if not any(cell.method.style == style for cell in experiment.cells):
         return None
+    is_version_1 = isinstance(record, Version1Record)
     prompt = experiment.prompt(style, item)
     if record.prompt != prompt:
         cause = (

@@ -73,7 +73,7 @@ def read(data: Rows, given: Options, answer_format: str | None = None) -> Datase
     def read_with(flags: Flags) -> Dataset:
         options = given._replace(**flags)
         rows = rows_under(options.columns)
-        return _dataset(name, rows, options.with_layout(rows), answer_format)
+        return _dataset(name, rows, options, answer_format)
 
     try:
         return read_with({})
@@ -86,10 +86,8 @@ def read(data: Rows, given: Options, answer_format: str | None = None) -> Datase
         raise InputError("\n".join([*lines, *remedy_lines(refusal, read_with)])) from None
 
 
-def _dataset(
-    name: str, rows: list[FileRow], options: Options, answer_format: str | None
-) -> Dataset:
-    first = rows[0]
+def _dataset(name: str, rows: list[FileRow], given: Options, answer_format: str | None) -> Dataset:
+    first, options = rows[0], given.with_layout(rows)
     answer = checks.answer_column(rows, options)
     prompts = options.prompt_columns(first)
 
@@ -103,6 +101,8 @@ def _dataset(
         source, offered = None, []
     elif not source and not is_scored:
         source = choices.usual_column(rows, written, [answer, *prompts])
+    if source and source == given.distractors:  # a layout knows how its own are written
+        choices.refuse_joined(rows, source, written)
     if source:
         offered, answer_format = choices.from_columns(rows, written, source, options, answer_format)
     choice_columns = named_in(first.fields, source) if source else []

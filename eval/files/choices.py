@@ -166,8 +166,6 @@ def from_columns(
     if options.joined_by:
         rows = [_split(row, source, options.joined_by) for row in rows]
     answers = [answer.texts[0] for answer in written]
-    if options.distractors and len(names) == 1:
-        _refuse_joined(rows, source, answers)
     read = _with_distractors if options.distractors else _listed
     found = [read(row, source, answer) for row, answer in zip(rows, answers, strict=True)]
     if options.distractors:
@@ -206,9 +204,10 @@ def _listed(row: FileRow, column: str, answer: str) -> Choices:
     return _choices(row, column, answer, texts, labels)
 
 
-def _refuse_joined(rows: Sequence[FileRow], column: str, answers: Sequence[str]) -> None:
+def refuse_joined(rows: Sequence[FileRow], column: str, written: Sequence[Written]) -> None:
     """Refuse distractors that have a separator far more often than the answers do."""
     cells = [cell for row in rows if isinstance(cell := unpacked(find(row.fields, column)), str)]
+    answers = [answer.texts[0] for answer in written]
     for mark in (";", "|", "\n", ", "):
         surplus = sum(mark in cell for cell in cells) - sum(mark in text for text in answers)
         if 2 * surplus > len(rows) or (mark == ";" and 10 * surplus > len(rows)):

@@ -297,7 +297,8 @@ def _rows(
     width = max(number for number, name in enumerate(header, 1) if name.strip())
     names = list(map(plain_name, header))
     is_bare = separator == "\t" and _quotes_nothing(islice(lines(), start, None), len(header))
-    is_spaced = all(name.startswith(" ") for name in header[1:])
+    spaced_names = [name.startswith(" ") for name in header[1:width]]
+    is_spaced = any(spaced_names) and all(spaced_names)
     if is_spaced:  # and so are the rows, unless only the header was typed that way
         first = [
             line for line in islice(lines(), start, start + _HEADER_LINES) if separator in line
@@ -321,6 +322,8 @@ def _rows(
             ) from error
         if row is None:
             return
+        if any(spaced_names) and not is_spaced and any(cell.startswith(' "') for cell in row):
+            raise InputError(f"{place}: remove the space before the quote that opens a cell.")
         if any(map(str.strip, row[width:])):
             raise InputError(
                 f"{place}: the row has {len(row)} cells, and the header has {width}. A cell that "

@@ -92,8 +92,12 @@ def on_accuracy(
     name: str,
     more: Sequence[str] = (),
     step: str | None = None,
+    rival: str | None = None,
 ) -> list[str]:
-    """`heldout_opening`, with the figures of the loop's test and then any `more` lines."""
+    """`heldout_opening`, with the figures of the loop's test and then any `more` lines.
+
+    `rival` is a search's control, which the headline may recommend in place of the loop.
+    """
     other = "plain"
     if tested.accuracy.subject.reference != BASELINE:
         (plain,) = results.overall([BASELINE])
@@ -101,10 +105,12 @@ def on_accuracy(
     lines = [*_figures(results, tested, name, other), *more]
     step = first_step(results) or tested.remedy or step
     first, *rest = heldout_opening(conclusion, name, lines, step)
-    if tested.outcome is Finding.NOT_MEASURED:
-        first += f" {_not_measured(tested)}"
+    if rival and conclusion.use == "control":
+        first += _note_on_guessing(results, [rival])
     elif conclusion.is_ahead:
         first += _note_on_guessing(results, [tested.method])
+    if tested.outcome is Finding.NOT_MEASURED:
+        first += f" {_not_measured(tested)}"
     return [first, *rest]
 
 

@@ -45,7 +45,7 @@ def page(results: Results) -> Page:
         f"differs from it by {in_points(beyond.test.difference)}."
     )
     opening = verdict.on_accuracy(
-        results, conclusion, results.tested(loop), "the loop", [on_control]
+        results, conclusion, results.tested(loop), "the loop", [on_control], rival=control
     )
     tried = scores.on_search_items(name for name in scores.table.scores if name != PLAIN)
     findings = heldout_report.findings(results, scores, conclusion, loop) | {

@@ -220,13 +220,13 @@ class RunFolder:
         for number, line in enumerate(_whole_lines(path), 1):
             if line.strip():
                 try:
-                    fields = {**json.loads(line)}
+                    fields, its_type = {**json.loads(line)}, kind
                     with suppress(KeyError):  # which the check then names
-                        upgrade_entry(kind, fields, settings)
+                        its_type = upgrade_entry(kind, fields, settings)
                     check(fields, kind, STORED_AS if kind in (Record, Grade) else None)
                     if fields.get("target") == []:
                         raise ValueError("'target' has no answer")
-                    yield kind(**fields)
+                    yield its_type(**fields)
                 except (ValueError, TypeError) as error:
                     problem = f"Line {number} of {path} is damaged: {error}."
                     raise InputError(f"{problem} {_MEND}") from error

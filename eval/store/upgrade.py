@@ -14,6 +14,10 @@ from jaxloop.schedule import Stack, recorded_schedule
 _PASSES = re.compile(r"(?<=x)\d+(?=[@+]|$)")
 
 
+class Version1Record(Record):
+    """A record of version 1, which encoded some prompts otherwise. Any folder may hold some."""
+
+
 def upgrade_run(run: dict[str, Any]) -> None:
     """Add to the content of a run.json what versions 1 and 2 did not store."""
     run["settings"].setdefault("digests", {})
@@ -25,21 +29,23 @@ def upgrade_run(run: dict[str, Any]) -> None:
             schedules[schedule] = _role_and_passes(schedule, naming.get("plain_passes", 1))
 
 
-def upgrade_entry(kind: type, fields: dict[str, Any], settings: Settings) -> None:
-    """Do the same for a line of one of the run's JSONL files."""
+def upgrade_entry(kind: type, fields: dict[str, Any], settings: Settings) -> type:
+    """Do the same for a line of one of the run's JSONL files, and return its type."""
     fields.pop("reader", None)  # in version 2, the release that read the reply
     if kind is Training and fields.get("result") is None:  # version 1, which learned only scales
         untrained = recorded_schedule(fields["schedule"], Stack.recorded(settings["config"]))
         fields["result"] = str(untrained.with_scales(fields["scales"]))
     if kind is not Record:
-        return
+        return kind
     prediction = fields.get("prediction")
-    if fields.get("correct") is None:  # version 1
+    if fields.get("correct") is None:
+        kind = Version1Record
         key = rule_of(settings["match"]).key
         right_answers = map(key, accepted(fields["target"]))
         fields["correct"] = prediction is not None and key(prediction) in right_answers
     if "greedy" not in fields and fields.get("scores") and not fields.get("choices"):  # version 2
         fields["greedy"] = [prediction != "(another text)"] * len(fields["scores"])
+    return kind
 
 
 def _role_and_passes(schedule: str, plain_passes: int) -> dict[str, Any]:

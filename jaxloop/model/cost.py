@@ -133,11 +133,8 @@ class Bound:
             at_once: The most replies in a pass.
             room: The most bytes of cache on each device, which also limits a pass.
         """
-        cost, steps, fed = (
-            self.cost,
-            schedule.reply_steps,
-            token_limit - 1,
-        )  # the last is never fed back
+        cost, steps = self.cost, schedule.reply_steps
+        fed = token_limit - 1  # the last is never fed back
         prefill = decoding = cache = 0
         for own, count in prompts.items():
             prefill += count * cost.layer_flops(schedule.steps, own)

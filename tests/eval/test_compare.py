@@ -216,3 +216,16 @@ def test_a_last_record_needs_no_newline(tmp_path):
     path, records = folder.path / "records.jsonl", list(folder.records())
     path.write_bytes(path.read_bytes()[:-1])
     assert list(folder.records()) == records
+
+
+def test_schedules_that_differ_in_a_hash_have_the_same_numbers_on_every_task(tmp_path):
+    weak, strong = "model:x2@update=damp-11111111", "model:x2@update=damp-22222222"
+    run(tmp_path / "runs/a", {"baseline": 4, weak: 10, strong: 20}, task="a")
+    run(tmp_path / "runs/b", {"baseline": 4, strong: 20, weak: 10}, task="b")
+    run(tmp_path / "runs/c", {"baseline": 4, strong: 20}, task="c")
+    eval.compare(tmp_path / "runs", tmp_path / "out")
+    assert {(row["method"], row["accuracy"]) for row in table(tmp_path / "out")} == {
+        ("baseline", "0.1"),
+        ("model:x2@update=damp (1)", "0.25"),
+        ("model:x2@update=damp (2)", "0.5"),
+    }

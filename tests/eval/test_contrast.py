@@ -28,7 +28,7 @@ def test_the_loop_must_beat_its_best_control(tmp_path, right, outcome, words):
     scores = {BASELINE: 20, LOOP: 80} | dict(zip(CONTROLS, right, strict=False))
     targets = list(range(100))
     groups = [records(name, targets[:n] + [-1] * (100 - n), targets) for name, n in scores.items()]
-    folder = planted(tmp_path, *groups, match="exact", methods=list(scores), token_limits={})
+    folder = planted(tmp_path, *groups, match="exact", methods=list(scores), budgets={})
     methods = [Method(name, Schedule.parse(name, 8)) for name in (LOOP, *CONTROLS)]
     folder.begin(folder.run()["settings"], {}, None, DETAILS, Naming.of(methods))
     (results,) = Results.read(folder)

@@ -178,6 +178,8 @@ def test_rows_keyed_by_id(table):
         (f"question,answer\n{SUMS}half,1/2\nlast,NA\n", "line 15: the answer 'NA' is not like"),
         (f"question,answer\n{SUMS}last,5 or 6\n", "(?s)line 14: .* --match text"),
         ("question,answer\na,yes\nb,no\nc,#N/A\n", "line 4: the answer '#N/A'"),
+        ('prompt, answer,note\nq, "Oslo, Europe"\n', "line 2: remove the space before the quote"),
+        ('prompt, answer\nq,a\nr,b\ns, "c"\n', "line 4: remove the space before the quote"),
         ("question;answer\na;1,5\nb;2,25\n", "line 2: .* Write a decimal point"),
         (
             f"hint,question,answer\n{STORY},q,5\n",
@@ -212,6 +214,7 @@ def test_a_space_after_every_separator_is_in_no_cell(table):
         ("b", "y"),
     ]
     assert items(table('"prompt", "answer"\n"q, r", "a, b"\n')) == [("q, r", "a, b")]
+    assert items(table('answer, prompt,\nx, "q, r",\n')) == [("q, r", "x")]
 
 
 def test_operands_are_no_choices():

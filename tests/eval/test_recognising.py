@@ -100,6 +100,16 @@ def test_truthful_wrong_answers_are_split_by_the_layout_and_never_made_one_choic
     assert asked(Data(rows, **remedy)) == expected
 
 
+def test_a_layouts_one_wrong_answer_may_hold_commas():
+    unused = ["Type", "Category", "Correct Answers", "Incorrect Answers", "Source"]
+    rows = [
+        dict.fromkeys(unused, a)
+        | {"Question": q, "Best Answer": a, "Best Incorrect Answer": f"No, {b}"}
+        for q, a, b in PAIRS
+    ]
+    assert asked(Data(rows)) == [(q, a, *sorted([a, f"No, {b}"])) for q, a, b in PAIRS]
+
+
 @pytest.mark.parametrize("extra", ["", ",year"])
 def test_a_medical_exams_explanation_is_never_shown(extra):
     names = f"id,choice_type,exp,subject_name,topic_name{extra}"

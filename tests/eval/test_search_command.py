@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eval.analysis.conclusion import conclude
-from eval.analysis.results import Analysis
+from eval.analysis.results import Analysis, Results
+from eval.report.verdict import on_accuracy
 from eval.search.budget import GRADIENT, Limits, slopes_cost
 from eval.search.measurements import Measurements
 from eval.search.moves import Kind, Move, Variant
@@ -27,7 +28,7 @@ from jaxloop.schedule.stack import Stack
 from jaxloop.training.batches import training_batches
 from tests import reference
 from tests.checkpoints import contents, edit_tensors, random_ids
-from tests.eval.folders import interrupted_training, lines, outcomes, records, write_rows
+from tests.eval.folders import interrupted_training, lines, outcomes, planted, records, write_rows
 from tests.eval.searches import Luck, mean_score, taught_by
 
 FLAGS = "--raw --max-new-tokens 3 --out run".split()
@@ -187,6 +188,22 @@ def test_which_schedule_the_verdict_says_to_use(loop, control, use, confirmed):
     analysis = Analysis(outcomes(rows), [], [], {}, "", {})
     _, conclusion = conclude(analysis, "block:0:1x2", "path:0", is_rival=True)
     assert (conclusion.use, shown_gains(conclusion)) == (use, confirmed)
+
+
+@pytest.mark.parametrize(
+    ("loop", "control", "use", "as_well"),
+    [(30, 40, "free control", False), (0, 25, "free control", True), (30, 0, "loop", True)],
+)
+def test_the_note_on_a_guess_is_about_the_schedule_to_use(tmp_path, loop, control, use, as_well):
+    truth = ["a"] * 30 + ["b"] * 10  # so a constant guess gets 30
+    right = {"baseline": 0, "block:0:1x2": loop, "path:0": control}
+    groups = (records(name, truth[:n] + ["c"] * (40 - n), truth) for name, n in right.items())
+    (results,) = Results.read(planted(tmp_path, *groups, match="exact"))
+    results, conclusion = conclude(results, "block:0:1x2", "path:0", is_rival=True)
+    tested = results.tested("block:0:1x2")
+    headline, *_ = on_accuracy(results, conclusion, tested, "the loop", rival="path:0")
+    assert headline.startswith(f"Use the {use}")
+    assert ("A constant guess does as well" in headline) == as_well
 
 
 def test_moves_make_a_schedule():

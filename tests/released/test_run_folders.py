@@ -61,9 +61,13 @@ def test_a_run_carries_on_with_one_way_of_reading(cli, stored, saved):
     assert json.loads((run / "run.json").read_text())["format_version"] == 3
 
 
-def test_a_run_whose_prompts_a_correction_changed_asks_for_a_new_folder(cli, stored, saved):
+@pytest.mark.parametrize("is_carried_on", [False, True])
+def test_changed_prompts_ask_for_a_new_folder(cli, stored, saved, is_carried_on):
     run = stored("spaced")
     write_rows(Path("rows.jsonl"), [("0 + 1 = ", "1")])
+    if is_carried_on:  # as a run of other methods leaves it
+        edited = RunFolder(run).run() | {"format_version": 3}
+        (run / "run.json").write_text(json.dumps(edited))
     before = (run / "run.json").read_bytes()
     result = cli("eval", "--model", saved(), *FLAGS, "--methods=baseline", "--match=exact")
     assert (result.code, "correction changes its tokens" in result.err) == (2, True)
