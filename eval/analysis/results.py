@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -71,7 +71,7 @@ class Analysis:
         verdict = judge(comparisons, ours, theirs, self.flag, left_out, self.naming.label)
         if reference != BASELINE:
             return verdict
-        controls = {name: self.against(method, name) for name in self.naming.controls(method)}
+        controls = {name: self.verdict(method, name) for name in self.naming.controls(method)}
         return beside_controls(verdict, controls)
 
     def tested(self, method: str, reference: str = BASELINE) -> Verdict:
@@ -95,6 +95,12 @@ class Analysis:
             if comparison.subject._replace(scope=test.subject.scope) != test.subject
         ]
         return replace(self, comparisons=[test, *others])
+
+    def at(self, lengths: Collection[int]) -> Self:
+        """A copy with only the items and the comparisons of these lengths."""
+        outcomes = {length: found for length, found in self.outcomes.items() if length in lengths}
+        comparisons = [test for test in self.comparisons if test.subject.scope in lengths]
+        return replace(self, outcomes=outcomes, comparisons=comparisons)
 
     def overall(self, methods: list[str]) -> list[SummaryRow]:
         """A row for each method, over the items that all of them have answered."""

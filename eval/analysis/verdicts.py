@@ -169,15 +169,17 @@ def judge(
     )
 
 
-def beside_controls(verdict: Verdict, controls: Mapping[str, Sequence[Comparison]]) -> Verdict:
+def beside_controls(verdict: Verdict, controls: Mapping[str, Verdict | None]) -> Verdict:
     """The verdict against the baseline, in which a gain stands only if it beats every control."""
     if not controls or verdict.outcome not in (Finding.BETTER, Finding.CLOSER):
         return verdict
-    unbeaten = [name for name, tests in controls.items() if finding_of(tests) is not Finding.BETTER]
-    if missing := [name for name, tests in controls.items() if not tests]:
+    tested = {name: found for name, found in controls.items() if found}
+    beaten = [name for name, found in tested.items() if found.outcome is Finding.BETTER]
+    unbeaten = [name for name in controls if name not in beaten]
+    if missing := [name for name in controls if name not in tested]:
         sentence = f"Its control, {missing[0]}, has not been run."
     else:
-        accuracy = {name: widest(controls[name])[ACCURACY].theirs for name in unbeaten or controls}
+        accuracy = {name: tested[name].accuracy.theirs for name in unbeaten or controls}
         best = max(accuracy, key=accuracy.__getitem__)
         result = "is not shown to beat" if unbeaten else "also beats"
         sentence = f"It {result} contrast with no loop: {accuracy[best]:.0%} with {best}."

@@ -10,7 +10,7 @@ from pathlib import Path
 from eval.analysis.results import Results
 from eval.analysis.stats import Estimate
 from eval.analysis.summary import SummaryRow
-from eval.analysis.verdicts import Finding, changes, finding_of
+from eval.analysis.verdicts import Finding
 from eval.methods import BASELINE, CONSTANT, COT
 from eval.paper import published
 from eval.paper.grid import PARTS, Grid
@@ -109,17 +109,10 @@ class _Parts:
         ]
         if rows:
             blocks.append(Folded("The figures", [tables.summary_table(rows)]))
-        long = [
-            comparison
-            for comparison in self.results.against(str(self.grid.main), COT)
-            if isinstance(comparison.subject.scope, int)
-            and comparison.subject.scope >= published.LONG
-        ]
+        long = [length for length in self.results.outcomes if length and length >= published.LONG]
         finding = "No such length was run."
-        if long:
-            finding = f"Against chain of thought: {finding_of(long)}."
-            if shown_changes := changes(long):
-                finding += f" It gives {' and '.join(shown_changes)}."
+        if tested := self.results.at(long).verdict(str(self.grid.main), COT):
+            finding = f"Against chain of thought: {tested.outcome}. {tested.reason}."
         return finding, Section("Error by length", blocks)
 
     def time(self) -> tuple[str, Section]:
@@ -158,8 +151,8 @@ class _Parts:
                     f"At {longest} letters, {how}, chain of thought takes {slow / fast:.1f} "
                     f"times as long ({number(slow)} s against {number(fast)} s)."
                 )
-        token_limit = f"Its limit was at most {self.results.settings['cot_tokens']:,} tokens."
-        finding = " ".join([*ratios, token_limit]) if ratios else _UNFINISHED
+        note = f"Its limit was at most {self.results.settings['cot_tokens']:,} tokens."
+        finding = " ".join([*ratios, note]) if ratios else _UNFINISHED
         return finding, Section("Time", [finding, *blocks])
 
     def depth(self) -> tuple[str, Section]:
@@ -281,14 +274,8 @@ class _Parts:
 
     def _counts(self, loops: Iterable[str], length: int) -> str:
         """A sentence on how many of these loops did better or worse than the baseline."""
-        counts: Counter[Finding] = Counter()
-        for loop in loops:
-            comparisons = self.results.against(loop, BASELINE)
-            at_length = [
-                comparison for comparison in comparisons if comparison.subject.scope == length
-            ]
-            if at_length:
-                counts[finding_of(at_length)] += 1
+        verdicts = map(self.results.at([length]).verdict, loops)
+        counts = Counter(tested.outcome for tested in verdicts if tested)
         if not counts:
             return _UNFINISHED
         text = (
@@ -299,10 +286,11 @@ class _Parts:
             text += f", {counts[Finding.CLOSER]} only came closer"
         if counts[Finding.MIXED]:
             text += f", {counts[Finding.MIXED]} had mixed results"
-        return (
-            f"{text} and {counts[Finding.WORSE]} did worse; for {counts[Finding.NO_EVIDENCE]} "
-            "there is no evidence."
-        )
+        text += f" and {counts[Finding.WORSE]} did worse; "
+        text += f"for {counts[Finding.NO_EVIDENCE]} there is no evidence."
+        if unmeasured := counts[Finding.NOT_MEASURED]:
+            text += f" For {unmeasured}, too many replies have no answer to tell."
+        return text
 
     def _against_baseline(self, results: Results) -> str:
         loop = str(self.grid.main)

@@ -17,17 +17,21 @@ CONTROLS = [f"block:2:5x1@contrast={weight}" for weight in (0.1, 0.2, 0.4)]
 
 
 @pytest.mark.parametrize(
-    ("right", "outcome", "words"),
+    ("right", "wrong", "outcome", "words"),
     [
-        ((20, 30, 20), "better", "also beats contrast with no loop: 30% with " + CONTROLS[1]),
-        ((20, 78, 20), "no evidence", "not shown to beat contrast with no loop: 78% with"),
-        ((20, 20), "no evidence", f"{CONTROLS[2]}, has not been run"),
+        ((20, 30, 20), None, "no evidence", "not shown to beat contrast"),  # they were cut off
+        ((20, 30, 20), -1, "better", "also beats contrast with no loop: 30% with " + CONTROLS[1]),
+        ((20, 78, 20), -1, "no evidence", "not shown to beat contrast with no loop: 78% with"),
+        ((20, 20), -1, "no evidence", f"{CONTROLS[2]}, has not been run"),
     ],
 )
-def test_the_loop_must_beat_its_best_control(tmp_path, right, outcome, words):
+def test_the_loop_must_beat_its_best_control(tmp_path, right, wrong, outcome, words):
     scores = {BASELINE: 20, LOOP: 80} | dict(zip(CONTROLS, right, strict=False))
     targets = list(range(100))
-    groups = [records(name, targets[:n] + [-1] * (100 - n), targets) for name, n in scores.items()]
+    groups = [
+        records(name, targets[:n] + [wrong if name in CONTROLS else -1] * (100 - n), targets)
+        for name, n in scores.items()
+    ]
     folder = planted(tmp_path, *groups, match="exact", methods=list(scores), budgets={})
     methods = [Method(name, Schedule.parse(name, 8)) for name in (LOOP, *CONTROLS)]
     folder.begin(folder.run()["settings"], {}, None, DETAILS, Naming.of(methods))

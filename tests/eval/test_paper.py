@@ -9,7 +9,7 @@ from eval.paper.grid import PARTS, Grid, Size
 from eval.prose import PROSE
 from tests import reference
 from tests.checkpoints import PROSE_TOKENS, QWEN_7B, contents, edit_json, save_random
-from tests.eval.folders import lines
+from tests.eval.folders import lines, planted, records
 
 
 def texts(part, layers=80):
@@ -90,6 +90,29 @@ def test_parts_add_up_in_one_folder_and_share_their_cells(cli, tmp_path, monkeyp
     for path in out.rglob("*.jsonl"):
         path.write_text(path.read_text().partition("\n")[0] + "\n")
     assert "unfinished" in cli("report", out).out
+
+
+@pytest.mark.parametrize(
+    ("wrong", "against_cot", "counted"),
+    [
+        (-1, "better", "1 did better"),
+        (None, "not measured. Most replies of cot were cut off", "0 did better"),
+    ],
+    ids=["wrong", "cut off"],
+)
+def test_a_loop_never_beats_replies_that_were_cut_off(cli, tmp_path, wrong, against_cot, counted):
+    """At the short length every method is right, which must not hide the long one's cut-offs."""
+    truth = list(range(40, 80))
+    loops = [str(Grid(8).main), str(Grid(8).loops("depth")[0])]
+    answers = dict.fromkeys(["baseline", "cot"], [wrong] * 40) | dict.fromkeys(loops, truth)
+    groups = [records(method, given, truth, 100) for method, given in answers.items()]
+    groups += [records(method, truth * 2, truth * 2, 30) for method in answers]
+    parts = {"lengths": [30, 100], "depth": [100]}
+    run = planted(tmp_path / "run", *groups, kind="paper", config={"num_layers": 8}, parts=parts)
+    assert cli("report", run.path).code == 0
+    page = (run.path / "report.html").read_text()
+    assert f"Against chain of thought: {against_cot}" in page
+    assert f"loops at length 100, {counted}" in page
 
 
 def test_an_unknown_part_is_refused(cli, saved):
