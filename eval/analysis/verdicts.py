@@ -149,7 +149,7 @@ def judge(
         remedy = (
             "weaken the schedule so that it does not overflow; jaxloop trace shows where it does"
         )
-    if mostly_cut := [label(name) for name, side in sides.items() if cut_off_share(side) > 0.5]:
+    if mostly_cut := [label(name) for name, side in sides.items() if is_mostly_cut_off(side)]:
         outcome, where = Finding.NOT_MEASURED, ""
         reason = f"Most replies of {' and '.join(mostly_cut)} were cut off with no answer"
     if outcome is Finding.NO_EVIDENCE and 2 * overflowed > len(pairs):
@@ -197,6 +197,11 @@ def cut_off_share(outcomes: Iterable[Outcome]) -> float:
     return fmean(
         outcome.cut_off > 0 and not (outcome.valid or outcome.overflowed) for outcome in outcomes
     )
+
+
+def is_mostly_cut_off(outcomes: Iterable[Outcome]) -> bool:
+    """Whether a comparison with these would measure their token limit, and not their method."""
+    return cut_off_share(outcomes) > 0.5
 
 
 def changes(comparisons: Sequence[Comparison]) -> dict[str, Comparison]:

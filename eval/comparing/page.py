@@ -68,7 +68,7 @@ def _verdict(rows: Sequence[TableRow], notes: Sequence[str]) -> list[str]:
             f"right answers, and {len(worse)} fewer."
         ]
     else:
-        lines = ["Nothing is compared: no run has both the baseline and another method."]
+        lines = ["Nothing is compared: no run has answers from the baseline and another method."]
     for word, changed in (("Better", better), ("Worse", worse)):
         largest_first = sorted(changed, key=lambda row: -abs(row.difference or 0))
         for row in largest_first[:_MOST_NAMED]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eval.analysis.outcomes import Items, outcomes_of, pooled, unseen
+from eval.analysis.verdicts import is_mostly_cut_off
 from eval.grading import BY_HARNESS
 from eval.methods import BASELINE, CONSTANT
 from eval.naming import Naming
@@ -46,7 +47,11 @@ class ComparedRun:
         if left_out:
             doubts.append("leaves out the items that a loop was fitted or chosen on")
         methods = pooled(outcomes_of(kept, settings))
-        return cls(folder.path, settings, Naming.read(stored), methods, doubts)
+        naming = Naming.read(stored)
+        if cut := [name for name, items in methods.items() if is_mostly_cut_off(items.values())]:
+            names = ", ".join(map(naming.label, cut))
+            doubts.append(f"shows no difference with {names}, whose replies were mostly cut off")
+        return cls(folder.path, settings, naming, methods, doubts)
 
     @property
     def model(self) -> dict[str, Any]:

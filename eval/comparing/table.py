@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from eval.analysis import stats
 from eval.analysis.comparisons import paired_items
 from eval.analysis.summary import summary_row
+from eval.analysis.verdicts import is_mostly_cut_off
 from eval.comparing.runs import Group
 from eval.methods import BASELINE, CONSTANT
 
@@ -67,8 +68,13 @@ def table_rows(groups: Sequence[Group]) -> list[TableRow]:
 
 
 def _differences(group: Group, method: str) -> list[int]:
-    """For each paired item: 1 if only the method is right, -1 if only its baseline is, else 0."""
+    """For each paired item: 1 if only the method is right, -1 if only its baseline is, else 0.
+
+    There are none if most replies of either were cut off.
+    """
     if method == BASELINE or (baseline := group.baselines[method]) is None:
         return []
     pairs = paired_items(group.methods[method], baseline).values()
+    if any(map(is_mostly_cut_off, zip(*pairs, strict=True))):
+        return []
     return [ours.correct - theirs.correct for ours, theirs in pairs]

@@ -229,3 +229,11 @@ def test_schedules_that_differ_in_a_hash_have_the_same_numbers_on_every_task(tmp
         ("model:x2@update=damp (1)", "0.25"),
         ("model:x2@update=damp (2)", "0.5"),
     }
+
+
+def test_there_is_no_difference_from_a_baseline_that_was_cut_off(cli, tmp_path):
+    groups = records("baseline", [None] * 40, TRUTH), records("model:x2", TRUTH, TRUTH)
+    result = cli("compare", planted(tmp_path / "run", *groups).path, "--out", "out")
+    assert "baseline, whose replies were mostly cut off" in " ".join(result.out.split())
+    found = [(row["accuracy"], row["difference"]) for row in table(tmp_path / "out")]
+    assert found == [("0.0", ""), ("1.0", "")]
