@@ -113,6 +113,22 @@ def test_every_option_acts_and_leaves_the_last_word_to_halt_and_anchor(model, na
     assert_close(logits(3, "@halt=1000000"), logits(2))  # every token halts after its second pass
 
 
+@pytest.mark.parametrize("name", sorted(set(NUMERIC_OPTIONS) - {"anchor"}))
+def test_every_option_keeps_to_its_own_span(model, name):
+    undone = f"block:0:2x2+block:2:5x3@{name}=0.5@anchor=1"
+    assert_close(model(IDS, schedule=undone), model(IDS, schedule="block:0:2x2"))
+
+
+def test_every_option_has_a_finite_gradient_where_a_pass_changes_nothing(model):
+    options = "".join(f"@{name}=0.5" for name in NUMERIC_OPTIONS if name != "scale")
+
+    def total(embeddings):
+        return model(inputs_embeds=embeddings, schedule=f"block:2:5x3{options}@scale=0").sum()
+
+    embeddings = jax.random.normal(jax.random.key(0), (1, 3, model.config.hidden_size))
+    assert np.isfinite(jax.grad(total)(embeddings)).all()
+
+
 def test_with_every_option_on_the_prompt_only_decoding_agrees_with_scoring(model):
     """Decoding skips a reply's later passes, and scoring runs them and discards their output."""
     options = "".join(f"@{name}=0.5" for name in NUMERIC_OPTIONS)
