@@ -151,7 +151,8 @@ def test_a_sequence_that_cannot_fit_is_refused_with_one_that_can(
     footprint = with_free_memory(monkeypatch, 1e9)
     with pytest.raises(InputError, match=r"1\.00 GB free") as refusal:
         footprint.limits(workload, given)
-    size = int(re.search(rf"A {field} of ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    noun = field.removeprefix("token_")
+    size = int(re.search(rf"A {noun} of ([\d,]+)", str(refusal.value))[1].replace(",", ""))
     assert footprint.limits(workload._replace(**{field: size}), given).rows <= 1
     with pytest.raises(InputError):
         footprint.limits(workload._replace(**{field: size + 1}), given)
