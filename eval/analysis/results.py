@@ -31,6 +31,7 @@ class Analysis:
     flag: str  # the command-line flag to change if replies give no answer
     left_out: Mapping[str, int]  # by method, how many items a search had fitted or chosen on
     naming: Naming = field(default_factory=Naming, kw_only=True)
+    limit_flag: str = field(default="--max-new-tokens", kw_only=True)  # sets a reply's token limit
 
     @cached_property
     def rows(self) -> list[SummaryRow]:
@@ -68,7 +69,8 @@ class Analysis:
             return None
         left_out = max(self.left_out.get(name, 0) for name in (method, reference))
         ours, theirs = self.together[method], self.together[reference]
-        verdict = judge(comparisons, ours, theirs, self.flag, left_out, self.naming.label)
+        label = self.naming.label
+        verdict = judge(comparisons, ours, theirs, self.flag, self.limit_flag, left_out, label)
         if reference != BASELINE:
             return verdict
         controls = {name: self.verdict(method, name) for name in self.naming.controls(method)}

@@ -112,13 +112,14 @@ def judge(
     ours: Items,
     theirs: Items,
     flag: str,
+    limit_flag: str,
     left_out: int,
     label: Callable[[str], str],
 ) -> Verdict:
     """The verdict from all comparisons of two methods.
 
-    `flag` is the command-line flag to suggest if their replies cannot be read, and `label` gives
-    the name by which a reader knows a method.
+    `flag` is the command-line flag to suggest if their replies cannot be read, and `limit_flag` if
+    direct replies are cut off. `label` gives the name by which a reader knows a method.
     """
     pairs = paired_items(ours, theirs)
     overall = widest(comparisons)
@@ -143,7 +144,7 @@ def judge(
         accuracy.subject.reference: [their for _, their in pairs.values()],
     }
     remedy = ""
-    if token_limits := _short_limits(sides):
+    if token_limits := _short_limits(sides, limit_flag):
         remedy = f"raise {token_limits}, which cut off many replies before their answer"
     if overflowed := sum(our.overflowed or their.overflowed for our, their in pairs.values()):
         remedy = (
@@ -222,10 +223,10 @@ def _reason(comparisons: Sequence[Comparison], outcome: Finding) -> str:
     return f"It gives {' and '.join(changes(comparisons))}{caveats.get(outcome, '')}"
 
 
-def _short_limits(sides: Mapping[str, Sequence[Outcome]]) -> str:
+def _short_limits(sides: Mapping[str, Sequence[Outcome]], limit_flag: str) -> str:
     """The flags of the token limits that left a good share of a method's replies with no answer."""
     flags = {
-        "--cot-tokens" if is_reasoning(method) else "--max-new-tokens"
+        "--cot-tokens" if is_reasoning(method) else limit_flag
         for method, side in sides.items()
         if cut_off_share(side) > MANY_CUT_OFF
     }

@@ -271,12 +271,13 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
                     batch_size=self._sequences,
                     draft=self._draft,
                 ):
-                    for index, (text, kept, _cut_off) in ended.items():
+                    for index, (text, kept, cut_off) in ended.items():
                         row = rows[index]
                         if kept.overflowed:
                             self._note_overflow([*prompts[index], *kept.ids])
                             text = OVERFLOWED
                         replies[row] = text
+                        requests[row].cut_off = cut_off  # for the verdict; a reply is only text
                         self.cache_hook.add_partial("generate_until", requests[row].args, text)
                     advance(len(ended))
         return [replies[row] for row in range(len(requests))]

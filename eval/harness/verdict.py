@@ -55,14 +55,22 @@ def print_verdict(runs: Mapping[Schedule, Tasks], losses: Sequence[Loss], out: s
     }
     left_out = {name: len(ids) for name, ids in seen.items() if ids}
     nats = {loss.schedule: loss.value for loss in losses}
-    flag = "--num_fewshot or --gen_kwargs"
     naming = Naming.of(methods)
     (comparisons,) = compare({None: kept}, namings=[naming])
-    analysis = Analysis({None: kept}, comparisons, [], nats, flag, left_out, naming=naming)
+    analysis = Analysis(
+        outcomes={None: kept},
+        comparisons=comparisons,
+        timings=[],
+        losses=nats,
+        flag="--num_fewshot or --gen_kwargs",
+        limit_flag="max_gen_toks in --gen_kwargs",
+        left_out=left_out,
+        naming=naming,
+    )
     if not analysis.verdicts and not left_out:
         print("No verdict: no task has a score of 0 or 1 for each item.")
         return
-    print(*verdict.opening(analysis), sep="\n")
+    print(*verdict.with_note_on_cut_offs(verdict.opening(analysis), analysis), sep="\n")
     if out and analysis.verdicts:
         earlier = Path(out, VERDICTS)
         if earlier.exists():  # it is kept under its date, as the harness's own results are
@@ -103,6 +111,7 @@ def _outcome(document: Document, schedule: Schedule) -> Outcome:
         answer=answer,
         truth=document.target,
         correct=bool(metrics.get(document.metric)),
+        cut_off=int(document.generates and document.requests[0].cut_off),
         steps=len(schedule.path),
         overflowed=overflowed,
     )

@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
 from convert.to_safetensors import to_safetensors
 from eval.search.trial import Trial
@@ -136,6 +137,30 @@ def test_several_loops_end_with_the_verdict_that_eval_gives(cli, saved, tasks, t
     )
     for key in ("method", "n", "outcome", "accuracy", "fixed_ids", "broken_ids"):
         assert first[0][key] == second[0][key]
+
+
+@pytest.mark.parametrize(("plain", "outcome"), [("Hm", "better"), ("Hmmm", "not measured")])
+def test_a_loop_does_not_beat_replies_that_were_cut_off(
+    cli, saved, tasks, tmp_path, monkeypatch, plain, outcome
+):
+    def generate_each(_model, prompts, *, schedule, **_):
+        ids = tokenizer.encode("7" if str(schedule) == LOOP else plain)
+        return [{row: Completion(ids) for row in range(len(prompts))}]
+
+    tokenizer = AutoTokenizer.from_pretrained(saved())
+    monkeypatch.setattr("eval.tasks.decoding.generate_each", generate_each)
+    rows = [{"q": f"Q{number}", "text": "7"} for number in range(20)]
+    (tasks / "rows.json").write_text(json.dumps(rows))
+    task = yaml.safe_load((tasks / "replies.yaml").read_text())
+    task["generation_kwargs"] = {"until": ["."], "max_gen_toks": 4}
+    task["filter_list"][0]["filter"][0]["regex_pattern"] = "([0-9])"
+    (tasks / "replies.yaml").write_text(yaml.safe_dump(task))
+
+    flags = ["--tasks=replies", "--include-path", tasks, "--mesh=data=1", "--out=out"]
+    result = cli("lm-eval", "--model", saved(), "--loop=none", "--loop", LOOP, *flags)
+    (verdict,) = json.loads((tmp_path / "out/verdict.json").read_text())
+    assert (verdict["outcome"], len(verdict["fixed_ids"])) == (outcome, 20)
+    assert ("max_gen_toks" in result.out.splitlines()[-1]) == (outcome == "not measured")
 
 
 def test_tasks_with_no_right_answers_give_no_verdict(cli, saved, tasks):
