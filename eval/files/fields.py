@@ -8,10 +8,12 @@ from decimal import Decimal
 from typing import Any
 
 from eval.files.rows import Fields, FileRow, Number, as_fields, plain_name, require_length
+from jaxloop.checkpoint.conversation import ASSISTANT, USER
 from jaxloop.errors import InputError, quote
 
 ABSENT = object()
 
+_SPEAKERS = {"human": USER, "gpt": ASSISTANT}
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_TEXTS = re.compile(rf"\[(?:(?:{_QUOTED})\s*)+\]")
 
@@ -38,6 +40,13 @@ def find(value: Any, path: str) -> Any:
         if plain_name(first) in named:
             return find(named[plain_name(first)], rest)
     return ABSENT
+
+
+def as_turn(fields: Any) -> dict[str, Any]:
+    """A turn of a conversation, in OpenAI's form or in ShareGPT's."""
+    who, what = ("role", "content") if has(fields, "role") else ("from", "value")
+    speaker = str(find(fields, who)).strip().lower()
+    return {"role": _SPEAKERS.get(speaker, speaker), "content": find(fields, what)}
 
 
 def is_within(path: str, column: str) -> bool:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from eval.files.columns import Options, column_names, contains
-from eval.files.fields import as_passage, as_text, find, has, is_within, required, unpacked
+from eval.files.fields import as_passage, as_text, as_turn, find, has, is_within, required, unpacked
 from eval.files.rows import FileRow, plain_name
 from jaxloop.checkpoint.conversation import Message, checked_conversation
 from jaxloop.errors import InputError, quote
@@ -119,5 +119,5 @@ def _conversation(row: FileRow, column: str) -> list[Message] | None:
     cell = unpacked(cell) if row.in_table else cell
     if not isinstance(cell, list) or not any(has(turn, "role") for turn in cell):
         return None
-    turns = [{key: find(turn, key) for key in ("role", "content")} for turn in cell]
+    turns = list(map(as_turn, cell))
     return checked_conversation(f"{row.place}: {quote(column)}", turns)

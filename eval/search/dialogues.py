@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from eval.files.fields import as_text, find, has, required, unpacked
+from eval.files.fields import as_text, as_turn, find, has, required, unpacked
 from eval.files.questions import Question
 from eval.files.rows import Fields, FileRow, Header, read_rows
 from eval.models import AnyModel, ModelSource
@@ -31,7 +31,6 @@ File = str | os.PathLike[str]
 MESSAGES, COMPLETION = "messages", "completion"
 _TURNS_COLUMNS = MESSAGES, "conversations", "conversation"
 _TEST = "test-"  # opens the id of each row of a test file
-_SPEAKERS = {"human": USER, "gpt": ASSISTANT}
 
 
 class Dialogue(NamedTuple):
@@ -64,14 +63,6 @@ def _asked(turns: Sequence[Message]) -> str:
     return identity("\n".join(texts), (), "")
 
 
-def _as_turn(fields: Any) -> dict[str, Any]:
-    """A turn in OpenAI's form, or in ShareGPT's."""
-    if has(fields, "role"):
-        return {key: find(fields, key) for key in ("role", "content")}
-    speaker = str(find(fields, "from"))
-    return {"role": _SPEAKERS.get(speaker, speaker), "content": find(fields, "value")}
-
-
 def _turns_column(fields: Fields) -> str:
     return next((name for name in _TURNS_COLUMNS if has(fields, name)), MESSAGES)
 
@@ -80,7 +71,7 @@ def _form(fields: Fields) -> str | None:
     if has(fields, "prompt") and has(fields, COMPLETION):
         return COMPLETION
     turns = unpacked(find(fields, _turns_column(fields)))
-    roles = [_as_turn(last)["role"] for last in turns[-1:]] if isinstance(turns, list) else []
+    roles = [as_turn(last)["role"] for last in turns[-1:]] if isinstance(turns, list) else []
     return MESSAGES if roles == [ASSISTANT] else None
 
 
@@ -105,7 +96,7 @@ def read_dialogues(file: File) -> Iterator[Dialogue]:
         listed = unpacked(cell) if row.in_table else cell
         if not isinstance(listed, list) or not all(isinstance(one, tuple) for one in listed):
             return [turn(role, as_text(row, column, cell))]
-        return list(map(_as_turn, listed))
+        return list(map(as_turn, listed))
 
     for row in _rows(file):
         if has(row.fields, COMPLETION):

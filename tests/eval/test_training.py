@@ -304,6 +304,9 @@ def test_chats_that_open_alike_are_split_by_their_rows_in_any_form(shallow, tmp_
         "id,Messages\n" + "".join(f'1,"{row["messages"]}"\n' for row in chats)
     )
     files = [write_lines(tmp_path / "a.jsonl", chats), write_lines(tmp_path / "b.jsonl", shared)]
+    files.append(tmp_path / "typed.jsonl")
+    typed = files[0].read_text().replace("user", " User").replace("assistant", "ASSISTANT")
+    files[-1].write_text(typed)
     first, *others = (
         dialogue_trial(file, shallow)
         for file in (*files, tmp_path / "c.parquet", tmp_path / "d.csv")
