@@ -70,7 +70,7 @@ def test_two_tasks_at_two_passes_load_once_and_resume(cli, saved, tmp_path, monk
     rows = write_rows(tmp_path / "Sums.jsonl", [("1 + 1", 2), ("2 + 2", 4)])
     tasks = ["--data", rows, "--task", "parity", "--lengths", 3, "--samples", 2, "--raw"]
     command = ["eval", "--model", saved(), *tasks, *FLAGS, "--loop", "block:2:5x9", "--out", "out"]
-    assert "qwen-untied0 on 2 tasks" in cli(*command, "--passes", "1,2").out
+    assert f"{saved().name} on 2 tasks" in cli(*command, "--passes", "1,2").out
     stored = lines(tmp_path / "out/sums/records.jsonl")
     assert [r["method"] for r in stored[::2]] == ["baseline", "block:2:5x1", "block:2:5x2"]
     theirs, tokenizer = reference.load(saved(), reference.PATHS["block:2:5x2"]), byte_tokenizer()
