@@ -5,14 +5,13 @@ import logging
 
 import pytest
 import yaml
-from transformers import AutoTokenizer
 
 from convert.to_safetensors import to_safetensors
 from eval.search.trial import Trial
 from eval.tasks.harness import HarnessTask
 from jaxloop import InputError
 from jaxloop.engine.requests import Completion
-from tests.checkpoints import edit_json, save_random
+from tests.checkpoints import byte_tokenizer, edit_json, save_random
 from tests.eval.folders import lines, scaled_by, summary
 
 LOOP = "block:1:3x2@scale=0.5"
@@ -144,10 +143,9 @@ def test_a_loop_does_not_beat_replies_that_were_cut_off(
     cli, saved, tasks, tmp_path, monkeypatch, plain, outcome
 ):
     def generate_each(_model, prompts, *, schedule, **_):
-        ids = tokenizer.encode("7" if str(schedule) == LOOP else plain)
+        ids = byte_tokenizer().encode("7" if str(schedule) == LOOP else plain)
         return [{row: Completion(ids) for row in range(len(prompts))}]
 
-    tokenizer = AutoTokenizer.from_pretrained(saved())
     monkeypatch.setattr("eval.tasks.decoding.generate_each", generate_each)
     rows = [{"q": f"Q{number}", "text": "7"} for number in range(20)]
     (tasks / "rows.json").write_text(json.dumps(rows))
